@@ -1,0 +1,278 @@
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use hyper::body::Body;
+use hyper::header::LOCATION;
+use hyper::http::request::Parts;
+use hyper::{Method, Request, Response, StatusCode, Uri};
+
+use super::body::BoxError;
+use super::connection::{Http, exchange};
+use super::{Payload, ResponseBody};
+use crate::net::{Address, Call, Lease, Pool, Servers};
+use crate::tls::Connector;
+use crate::{Error, ErrorKind, Keyloader, Options, lock};
+
+/// An HTTP client for one service, which may have several servers. It is a tower `Service`.
+///
+/// After a rotation, new requests take new connections while those in flight finish. Clones
+/// share their connections.
+///
+/// ```no_run
+/// # async fn run(keys: freshtls::Keyloader) -> Result<(), freshtls::Error> {
+/// let client = freshtls::http::Client::builder(&keys, "https://api.internal:8443").build()?;
+/// let body = client.get("/health").await?.into_body().bytes(1 << 20).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    servers: Servers<Http>,
+    redirect_targets: Vec<Arc<Pool<Http>>>,
+}
+
+impl Client {
+    /// Begins a client for `address`: `https://host[:port][/prefix]`. For a local agent or
+    /// proxy, `http://` and `unix:///path` send requests without TLS.
+    pub fn builder(keys: &Keyloader, address: impl Into<String>) -> ClientBuilder {
+        ClientBuilder {
+            keys: keys.clone(),
+            addresses: vec![address.into()],
+            redirect_origins: Vec::new(),
+            server_name: None,
+            alpn: &["h2", "http/1.1"],
+            options: Options::new(),
+        }
+    }
+
+    /// Sends a GET for `path`, which may have a query. See [`send`](Self::send).
+    pub async fn get(&self, path: &str) -> Result<Response<ResponseBody>, Error> {
+        let request = Request::get(path).body(String::new());
+        self.send(
+            request.map_err(|error| Error::invalid(format!("the path is not valid: {error}")))?,
+        )
+        .await
+    }
+
+    /// Sends a request, and returns with the head of the response, whatever its status.
+    ///
+    /// The URI is a path, or an absolute URI of one of the client's servers. GET, HEAD, OPTIONS
+    /// and LIST are tried again after a passing fault, and on another server after a 503. Other
+    /// methods are sent again only if the server provably did not act on them. A body is kept
+    /// for that if its length is known and at most 64 KiB. Dropping the future cancels the
+    /// request and harms no other.
+    ///
+    /// # Errors
+    /// When no server gives a response.
+    pub async fn send<B>(&self, request: Request<B>) -> Result<Response<ResponseBody>, Error>
+    where
+        B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let (head, body) = request.into_parts();
+        self.check_origin(&head.uri)?;
+        let payload = Payload::new(body).await?;
+        let servers = &self.0.servers;
+        let timeout = Some(servers.options().timeout.unwrap_or(DEFAULT_TIMEOUT));
+        let call =
+            Call { repeatable: is_read(&head.method), once: false, wait: Duration::ZERO, timeout };
+        // Counts the 503s that were passed over, so that the last server's answer is returned.
+        let passed_over = Mutex::new(0);
+        let attempt = async |lease| {
+            let response = self.attempt(lease, &head, &payload).await?;
+            if response.status() == StatusCode::SERVICE_UNAVAILABLE
+                && call.repeatable
+                && !payload.is_spent()
+            {
+                let mut passed_over = lock(&passed_over);
+                *passed_over += 1;
+                if *passed_over < servers.pools().len() {
+                    return Err(Error::new(ErrorKind::Unavailable, "answered 503"));
+                }
+            }
+            Ok(response)
+        };
+        servers.run(call, &attempt).await
+    }
+
+    pub(crate) fn servers(&self) -> &Servers<Http> {
+        &self.0.servers
+    }
+
+    /// One exchange, and a second if a standby points at the active server.
+    pub(crate) async fn attempt(
+        &self,
+        lease: Lease<Http>,
+        head: &Parts,
+        payload: &Payload,
+    ) -> Result<Response<ResponseBody>, Error> {
+        let response = exchange(lease, head, payload).await?;
+        if !matches!(
+            response.status(),
+            StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
+        ) {
+            return Ok(response);
+        }
+        Box::pin(self.follow(response, head, payload)).await
+    }
+
+    async fn follow(
+        &self,
+        response: Response<ResponseBody>,
+        head: &Parts,
+        payload: &Payload,
+    ) -> Result<Response<ResponseBody>, Error> {
+        let Some(origin) = other_server(&response, &head.uri) else { return Ok(response) };
+        let pools = self.0.servers.pools();
+        let Some(target) = pools
+            .iter()
+            .chain(&self.0.redirect_targets)
+            .find(|pool| pool.address().same_origin(&origin))
+        else {
+            let origin = format!("{}://{origin}", if origin.tls { "https" } else { "http" });
+            let message = format!(
+                "the server redirects to {origin}, which is not one of our addresses, so nothing was sent there. \
+                 Fix: add it as an address, or allow it (--allow-redirect {origin})"
+            );
+            return Err(Error::new(ErrorKind::RedirectRefused, message));
+        };
+        if payload.is_spent() {
+            self.0.servers.prefer(target);
+            let mut error = Error::new(
+                ErrorKind::RedirectRefused,
+                format!(
+                    "the server redirects to {origin}, but the request's body was a stream. Fix: send it there directly"
+                ),
+            );
+            error.0.last_attempt = true;
+            return Err(error);
+        }
+        let redirected = async { exchange(target.acquire().await?, head, payload).await };
+        let response =
+            redirected.await.map_err(|error| self.0.servers.attribute(error, target.address()))?;
+        if response.status().is_redirection() && other_server(&response, &head.uri).is_some() {
+            return Err(Error::new(ErrorKind::Leaderless, "the servers redirect to each other"));
+        }
+        target.note_success();
+        self.0.servers.prefer(target);
+        Ok(response)
+    }
+
+    fn check_origin(&self, uri: &Uri) -> Result<(), Error> {
+        let Some(authority) = uri.authority() else { return Ok(()) };
+        let origin =
+            Address::url(&format!("{}://{authority}", uri.scheme_str().unwrap_or("https")))?;
+        if self.0.servers.pools().iter().any(|pool| pool.address().same_origin(&origin)) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{origin} is not one of this client's servers; give a path, or build a client for it"
+        )))
+    }
+}
+
+impl<B> tower_service::Service<Request<B>> for Client
+where
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<ResponseBody>;
+    type Error = Error;
+    type Future = BoxFuture<'static, Result<Self::Response, Error>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let client = self.clone();
+        Box::pin(async move { client.send(request).await })
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.servers.fmt(f)
+    }
+}
+
+/// Sets up a [`Client`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ClientBuilder {
+    keys: Keyloader,
+    addresses: Vec<String>,
+    redirect_origins: Vec<String>,
+    server_name: Option<String>,
+    alpn: &'static [&'static str],
+    options: Options,
+}
+
+impl ClientBuilder {
+    /// Adds a server to fail over to.
+    pub fn address(mut self, address: impl Into<String>) -> Self {
+        self.addresses.push(address.into());
+        self
+    }
+
+    /// The name to verify servers as, and to send as SNI. Default: each address's host.
+    pub fn server_name(self, name: impl Into<String>) -> Self {
+        Self { server_name: Some(name.into()), ..self }
+    }
+
+    /// Lets a 307 or 308 for the same path send the request, with its token, to `origin`. The
+    /// client's own addresses are always allowed.
+    pub fn allow_redirect(mut self, origin: impl Into<String>) -> Self {
+        self.redirect_origins.push(origin.into());
+        self
+    }
+
+    /// Does not offer HTTP/2. Upgrades such as WebSocket need this.
+    pub fn http1_only(self) -> Self {
+        Self { alpn: &["http/1.1"], ..self }
+    }
+
+    /// Timeouts and limits.
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Makes the client. It connects at its first request.
+    ///
+    /// # Errors
+    /// When an address or the server name is not valid.
+    pub fn build(self) -> Result<Client, Error> {
+        let parse = |list: &[String]| {
+            list.iter().map(|text| Address::url(text)).collect::<Result<Vec<_>, _>>()
+        };
+        self.server_name.as_deref().map(crate::tls::server_name).transpose()?;
+        let connector = Connector::new(&self.keys)
+            .alpn(self.alpn.iter().copied())
+            .handshake_timeout(self.options.handshake_timeout);
+        let http = Http { connector, server_name: self.server_name };
+        let servers = Servers::new(&self.keys, http, parse(&self.addresses)?, None, self.options);
+        let redirect_targets = parse(&self.redirect_origins)?
+            .into_iter()
+            .map(|origin| servers.new_pool(origin))
+            .collect();
+        Ok(Client(Arc::new(Shared { servers, redirect_targets })))
+    }
+}
+
+pub(crate) fn is_read(method: &Method) -> bool {
+    matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method == "LIST"
+}
+
+/// The origin in a redirect to the same path on a named server. Any other is the caller's business.
+fn other_server(response: &Response<ResponseBody>, asked: &Uri) -> Option<Address> {
+    let location: Uri = response.headers().get(LOCATION)?.as_bytes().try_into().ok()?;
+    let origin =
+        Address::url(&format!("{}://{}", location.scheme_str()?, location.authority()?)).ok()?;
+    let decoded = |uri: &Uri| percent_encoding::percent_decode_str(uri.path()).collect::<Vec<_>>();
+    decoded(&location).ends_with(&decoded(asked)).then_some(origin)
+}
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(11 * 60);

@@ -1,0 +1,16 @@
+//! An HTTP/1.1 and HTTP/2 client for any mTLS server.
+
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod api;
+mod body;
+mod client;
+mod connection;
+#[cfg(any(feature = "consul", feature = "vault"))]
+mod request;
+
+pub use body::ResponseBody;
+pub(crate) use body::{Outgoing, Payload};
+pub use client::{Client, ClientBuilder};
+pub use hyper::Method;
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub use request::{ApiReply, ApiRequest};

@@ -1,0 +1,277 @@
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use rustls::pki_types::CertificateDer;
+use x509_parser::error::X509Error;
+use x509_parser::oid_registry as oids;
+use x509_parser::prelude::{
+    FromDer, GeneralName, SubjectPublicKeyInfo, X509Certificate, X509Version,
+};
+use x509_parser::public_key::PublicKey;
+
+use super::Validity;
+use super::material::{Item, Source};
+use crate::text::printable;
+use crate::{Fault, Finding, Timestamp};
+
+/// A parsed X.509 certificate. Cloning is cheap.
+#[derive(Clone)]
+pub struct Certificate(Arc<Parsed>);
+
+struct Parsed {
+    der: CertificateDer<'static>,
+    subject: String,
+    issuer: String,
+    raw_subject: Vec<u8>,
+    raw_issuer: Vec<u8>,
+    raw_public_key: Vec<u8>,
+    serial: String,
+    common_name: Option<String>,
+    dns_names: Vec<String>,
+    uris: Vec<String>,
+    ip_addresses: Vec<IpAddr>,
+    validity: Validity,
+    key_type: String,
+    weak_key: bool,
+    is_ca: bool,
+    is_v1: bool,
+    allows_client_auth: bool,
+}
+
+impl Certificate {
+    /// Parses the certificate at the start of `bytes`, and returns what follows it.
+    pub(crate) fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let (rest, x509) = X509Certificate::from_der(bytes).ok()?;
+        let (mut dns_names, mut uris, mut ip_addresses) = (Vec::new(), Vec::new(), Vec::new());
+        for name in x509
+            .subject_alternative_name()
+            .ok()
+            .flatten()
+            .iter()
+            .flat_map(|names| &names.value.general_names)
+        {
+            match *name {
+                GeneralName::DNSName(name) => dns_names.push(printable(name)),
+                GeneralName::URI(uri) => uris.push(printable(uri)),
+                GeneralName::IPAddress(octets) => ip_addresses.extend(ip_address(octets)),
+                _ => {}
+            }
+        }
+        let (key_type, weak_key) = key_type(x509.public_key());
+        let usage = x509.extended_key_usage().ok().flatten();
+        let serial = x509.raw_serial();
+        let parsed = Parsed {
+            der: bytes[..bytes.len() - rest.len()].to_vec().into(),
+            subject: printable(x509.subject()),
+            issuer: printable(x509.issuer()),
+            raw_subject: x509.subject().as_raw().to_vec(),
+            raw_issuer: x509.issuer().as_raw().to_vec(),
+            raw_public_key: x509.public_key().raw.to_vec(),
+            serial: hex(
+                serial.strip_prefix(&[0]).filter(|rest| !rest.is_empty()).unwrap_or(serial),
+                ":",
+            ),
+            common_name: x509
+                .subject()
+                .iter_common_name()
+                .find_map(|name| name.as_str().ok())
+                .map(printable),
+            dns_names,
+            uris,
+            ip_addresses,
+            validity: Validity::new(
+                Timestamp::from_unix(x509.validity().not_before.timestamp()),
+                Timestamp::from_unix(x509.validity().not_after.timestamp()),
+            ),
+            key_type,
+            weak_key,
+            is_ca: x509.is_ca(),
+            is_v1: x509.version() != X509Version::V3,
+            allows_client_auth: usage
+                .is_none_or(|usage| usage.value.client_auth || usage.value.any),
+        };
+        Some((Self(Arc::new(parsed)), rest))
+    }
+
+    pub(super) fn from_item<'a>(
+        item: &'a Item,
+        source: &Source,
+    ) -> Result<(Self, &'a [u8]), Finding> {
+        Self::parse(&item.der).ok_or_else(|| {
+            let cause = format!("holds {item} that is not valid X.509");
+            source.fault(
+                Fault::Malformed,
+                cause,
+                "copy it again from its source; lines may be missing",
+            )
+        })
+    }
+
+    /// The subject, such as `CN=client.global.nomad`.
+    pub fn subject(&self) -> &str {
+        &self.0.subject
+    }
+
+    /// The issuer's name.
+    pub fn issuer(&self) -> &str {
+        &self.0.issuer
+    }
+
+    /// The serial number as Vault writes it: lower-case hex with colons.
+    pub fn serial(&self) -> &str {
+        &self.0.serial
+    }
+
+    /// The SHA-256 of the certificate, in lower-case hex.
+    pub fn fingerprint(&self) -> String {
+        hex(digest(&SHA256, &self.0.der).as_ref(), "")
+    }
+
+    /// The DNS names among the subject alternative names.
+    pub fn dns_names(&self) -> &[String] {
+        &self.0.dns_names
+    }
+
+    /// The URIs among the subject alternative names, such as a SPIFFE ID.
+    pub fn uris(&self) -> &[String] {
+        &self.0.uris
+    }
+
+    /// The IP addresses among the subject alternative names.
+    pub fn ip_addresses(&self) -> &[IpAddr] {
+        &self.0.ip_addresses
+    }
+
+    /// The first second in which it is valid.
+    pub fn not_before(&self) -> Timestamp {
+        self.0.validity.not_before()
+    }
+
+    /// When it expires.
+    pub fn not_after(&self) -> Timestamp {
+        self.0.validity.not_after()
+    }
+
+    /// The key's algorithm and size, such as `ECDSA P-256` or `RSA 2048`.
+    pub fn key_type(&self) -> &str {
+        &self.0.key_type
+    }
+
+    /// The encoded certificate.
+    pub fn der(&self) -> &CertificateDer<'static> {
+        &self.0.der
+    }
+
+    /// Every subject alternative name, for messages.
+    pub(crate) fn names(&self) -> Vec<String> {
+        let addresses = self.ip_addresses().iter().map(IpAddr::to_string);
+        self.dns_names().iter().chain(self.uris()).cloned().chain(addresses).collect()
+    }
+
+    pub(crate) fn common_name(&self) -> Option<&str> {
+        self.0.common_name.as_deref()
+    }
+
+    pub(crate) fn validity(&self) -> Validity {
+        self.0.validity
+    }
+
+    pub(crate) fn is_ca(&self) -> bool {
+        self.0.is_ca
+    }
+
+    pub(crate) fn is_v1(&self) -> bool {
+        self.0.is_v1
+    }
+
+    pub(crate) fn has_weak_key(&self) -> bool {
+        self.0.weak_key
+    }
+
+    pub(crate) fn allows_client_auth(&self) -> bool {
+        self.0.allows_client_auth
+    }
+
+    pub(crate) fn raw_public_key(&self) -> &[u8] {
+        &self.0.raw_public_key
+    }
+
+    pub(crate) fn is_self_signed(&self) -> bool {
+        self.is_issued_by(self)
+    }
+
+    /// For ordering our own chain and for messages. Trust is decided by webpki alone.
+    pub(crate) fn is_issued_by(&self, issuer: &Self) -> bool {
+        if self.0.raw_issuer != issuer.0.raw_subject {
+            return false;
+        }
+        // A rotated CA often keeps its name, so only the signature tells the two apart.
+        match (
+            X509Certificate::from_der(&self.0.der),
+            SubjectPublicKeyInfo::from_der(issuer.raw_public_key()),
+        ) {
+            (Ok((_, child)), Ok((_, key))) => {
+                matches!(
+                    child.verify_signature(Some(&key)),
+                    Ok(()) | Err(X509Error::SignatureUnsupportedAlgorithm)
+                )
+            }
+            _ => false,
+        }
+    }
+}
+
+impl PartialEq for Certificate {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.der == other.0.der
+    }
+}
+
+impl Eq for Certificate {}
+
+impl fmt::Debug for Certificate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Certificate")
+            .field("subject", &self.subject())
+            .field("serial", &self.serial())
+            .field("not_after", &self.not_after())
+            .finish_non_exhaustive()
+    }
+}
+
+/// The key's description, and whether it is too weak to use.
+fn key_type(key: &SubjectPublicKeyInfo<'_>) -> (String, bool) {
+    let algorithm = &key.algorithm.algorithm;
+    let curve = key.algorithm.parameters.as_ref().and_then(|parameters| parameters.as_oid().ok());
+    match (key.parsed(), curve) {
+        (Ok(PublicKey::RSA(rsa)), _) => {
+            let mut digits = rsa.modulus.iter().skip_while(|byte| **byte == 0);
+            let bits = digits.next().map_or(0, |first| 8 - first.leading_zeros() as usize)
+                + digits.count() * 8;
+            (format!("RSA {bits}"), bits < 2048)
+        }
+        (_, Some(curve)) if curve == oids::OID_EC_P256 => ("ECDSA P-256".into(), false),
+        (_, Some(curve)) if curve == oids::OID_NIST_EC_P384 => ("ECDSA P-384".into(), false),
+        (_, Some(curve)) if curve == oids::OID_NIST_EC_P521 => ("ECDSA P-521".into(), false),
+        (Ok(PublicKey::EC(point)), Some(_)) => {
+            (format!("ECDSA on another {}-bit curve", point.key_size()), point.key_size() < 256)
+        }
+        (Ok(PublicKey::EC(_)), None) => ("ECDSA with explicit curve parameters".into(), false),
+        _ if *algorithm == oids::OID_SIG_ED25519 => ("Ed25519".into(), false),
+        _ if *algorithm == oids::OID_SIG_ED448 => ("Ed448".into(), false),
+        _ if *algorithm == oids::OID_KEY_TYPE_DSA => ("DSA".into(), false),
+        _ if *algorithm == oids::OID_PKCS1_RSASSAPSS => ("RSA-PSS".into(), false),
+        _ => (format!("algorithm {algorithm}"), false),
+    }
+}
+
+pub(crate) fn ip_address(octets: &[u8]) -> Option<IpAddr> {
+    let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+    v4.or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
+}
+
+fn hex(bytes: &[u8], separator: &str) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(separator)
+}

@@ -1,0 +1,317 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use rustls::crypto::CryptoProvider;
+use rustls::sign::CertifiedKey;
+
+use super::chain::Chain;
+use super::trust::Trust;
+use super::{Certificate, Material};
+use crate::{Fault, Finding, Severity, Timestamp};
+
+/// One validated, immutable version of an identity: chain, key and trust roots.
+///
+/// Every handshake takes the generation that is current at that moment, whole.
+pub struct Generation {
+    pub(super) number: u64,
+    chain: Option<Chain>,
+    trust: Trust,
+    /// The issuers between the leaf and `anchor`, without cross-signed alternatives.
+    path: Vec<Certificate>,
+    /// The root that our own chain ends in.
+    anchor: Option<Certificate>,
+    provider: Arc<CryptoProvider>,
+    cert_path: Option<PathBuf>,
+    ca_path: Option<PathBuf>,
+    notes: Vec<Finding>,
+    /// Connections that were made with this generation and are still open.
+    pub(super) connections: Arc<AtomicU64>,
+}
+
+impl Generation {
+    pub(crate) fn new(
+        material: &Material,
+        provider: Arc<CryptoProvider>,
+        now: Timestamp,
+    ) -> Result<Self, Finding> {
+        let generation = Self::undated(material, provider, now)?;
+        generation.date_faults(now).into_iter().next().map_or(Ok(generation), Err)
+    }
+
+    /// Every check but that of the dates, so that `check` can describe an expired identity.
+    pub(crate) fn undated(
+        material: &Material,
+        provider: Arc<CryptoProvider>,
+        now: Timestamp,
+    ) -> Result<Self, Finding> {
+        let mut notes = material.notes.clone();
+        let chain = material
+            .cert
+            .as_ref()
+            .map(|cert| Chain::new(cert, material, &provider, now, &mut notes));
+        let chain = chain.transpose()?;
+        let trust = Trust::new(material, provider.clone(), &mut notes)?;
+        let (path, anchor) =
+            chain.as_ref().map(|chain| own_path(chain, &trust)).unwrap_or_default();
+        if notes.len() > MAX_NOTES {
+            let cause = format!("left out {} more items", notes.split_off(MAX_NOTES).len());
+            notes.push(
+                Finding::warning(Fault::Skipped, cause, "tidy the files")
+                    .with_severity(Severity::Note),
+            );
+        }
+        let ca_path = match material.roots.as_slice() {
+            [one] => Some(one.path.as_path()),
+            several => several.first().and_then(|first| first.path.parent()),
+        };
+        Ok(Self {
+            chain,
+            trust,
+            path,
+            anchor,
+            cert_path: material.cert.as_ref().map(|cert| cert.path.clone()),
+            ca_path: ca_path.map(Path::to_owned),
+            notes,
+            ..Self::empty(provider)
+        })
+    }
+
+    /// No certificate, and trusts nobody.
+    pub(crate) fn empty(provider: Arc<CryptoProvider>) -> Self {
+        Self {
+            number: 1,
+            chain: None,
+            trust: Trust::empty(provider.clone()),
+            path: Vec::new(),
+            anchor: None,
+            provider,
+            cert_path: None,
+            ca_path: None,
+            notes: Vec::new(),
+            connections: Arc::default(),
+        }
+    }
+
+    /// Counts from 1, and goes up with every change.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    /// Our certificate, or `None` for an identity that has only trust roots.
+    pub fn leaf(&self) -> Option<&Certificate> {
+        self.chain.as_ref().map(|chain| &chain.leaf)
+    }
+
+    /// The intermediates that are sent with the leaf, nearest first.
+    pub fn intermediates(&self) -> &[Certificate] {
+        self.chain.as_ref().map_or(&[], |chain| &chain.intermediates)
+    }
+
+    /// The roots that peers are verified against.
+    pub fn roots(&self) -> impl Iterator<Item = &Certificate> {
+        self.trust.certificates()
+    }
+
+    /// When the identity stops working: the earliest expiry of leaf, chain and CA.
+    pub fn not_after(&self) -> Timestamp {
+        let parts =
+            [self.leaf().map(Certificate::validity), self.chain_validity(), self.ca_validity()];
+        parts.into_iter().flatten().map(Validity::not_after).min().unwrap_or(Timestamp::MAX)
+    }
+
+    /// When all the intermediates on our path are valid, or `None` if there are none.
+    pub fn chain_validity(&self) -> Option<Validity> {
+        self.path.iter().map(Certificate::validity).reduce(Validity::overlap)
+    }
+
+    /// The validity of the root that our chain ends in, or else of the root that lasts longest.
+    /// A retired root that is still in the bundle therefore raises no alarm.
+    pub fn ca_validity(&self) -> Option<Validity> {
+        self.ca().map(Certificate::validity)
+    }
+
+    /// What the files held that was left out.
+    pub fn notes(&self) -> &[Finding] {
+        &self.notes
+    }
+
+    pub(crate) fn ca(&self) -> Option<&Certificate> {
+        self.anchor.as_ref().or_else(|| self.roots().max_by_key(|root| root.not_after()))
+    }
+
+    pub(crate) fn certified_key(&self) -> Option<&Arc<CertifiedKey>> {
+        self.chain.as_ref().map(|chain| &chain.certified)
+    }
+
+    pub(crate) fn trust(&self) -> &Trust {
+        &self.trust
+    }
+
+    pub(crate) fn provider(&self) -> &Arc<CryptoProvider> {
+        &self.provider
+    }
+
+    pub(crate) fn cert_path(&self) -> Option<&Path> {
+        self.cert_path.as_deref()
+    }
+
+    pub(crate) fn ca_path(&self) -> Option<&Path> {
+        self.ca_path.as_deref()
+    }
+
+    /// Places a finding in the certificate's file.
+    pub(crate) fn in_cert(&self, finding: Finding) -> Finding {
+        self.cert_path().into_iter().fold(finding, Finding::at)
+    }
+
+    pub(crate) fn in_cert_if(&self, finding: Option<Finding>) -> Option<Finding> {
+        finding.map(|finding| self.in_cert(finding))
+    }
+
+    /// Places a finding in the CA file.
+    pub(crate) fn in_ca(&self, finding: Finding) -> Finding {
+        self.ca_path().into_iter().fold(finding, Finding::at)
+    }
+
+    /// The certificates that have expired or are not valid yet, as far as they stop the identity.
+    pub(crate) fn date_faults(&self, now: Timestamp) -> Vec<Finding> {
+        let leaf = self.leaf().and_then(|leaf| date_fault("the certificate", leaf, now));
+        let path =
+            self.path.iter().filter_map(|issuer| date_fault("the intermediate", issuer, now));
+        let mut faults: Vec<_> =
+            leaf.into_iter().chain(path).map(|fault| self.in_cert(fault)).collect();
+        if !self.roots().any(|root| root.validity().contains(now)) {
+            faults.extend(
+                self.ca()
+                    .and_then(|ca| date_fault("the CA", ca, now))
+                    .map(|fault| self.in_ca(fault)),
+            );
+        }
+        faults
+    }
+
+    /// Set when our chain does not reach one of our roots. That is fine if the servers trust
+    /// another CA than the one they are issued by, so it is never an error by itself.
+    pub(crate) fn unanchored(&self) -> Option<Finding> {
+        let top = self.path.last().or(self.leaf()).filter(|_| self.anchor.is_none())?;
+        let cause = format!(
+            "the issuer ({}) is neither in this file nor among our CA certificates",
+            top.issuer()
+        );
+        let fix =
+            "if that is an intermediate, append it to this file (Vault returns it as ca_chain)";
+        Some(self.in_cert(Finding::warning(Fault::MissingIntermediate, cause, fix)))
+    }
+
+    /// Set when this is `previous`'s kind of chain with the end cut off, which parses but which
+    /// no server would accept.
+    pub(crate) fn lost_intermediate(&self, previous: &Self) -> Option<Finding> {
+        let top = self.path.last().or(self.leaf()).filter(|_| self.anchor.is_none())?;
+        let lost = previous.path.iter().find(|issuer| top.is_issued_by(issuer))?;
+        let cause = format!("the chain no longer holds its intermediate ({})", lost.subject());
+        Some(self.in_cert(Finding::critical(
+            Fault::MissingIntermediate,
+            cause,
+            "append the intermediate to this file",
+        )))
+    }
+
+    pub(super) fn same_content(&self, other: &Self) -> bool {
+        self.leaf() == other.leaf()
+            && self.intermediates() == other.intermediates()
+            && self.trust == other.trust
+    }
+}
+
+impl fmt::Debug for Generation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generation")
+            .field("number", &self.number)
+            .field("leaf", &self.leaf())
+            .field("roots", &self.roots().count())
+            .finish_non_exhaustive()
+    }
+}
+
+/// The span of time in which a certificate is valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Validity {
+    not_before: Timestamp,
+    not_after: Timestamp,
+}
+
+impl Validity {
+    pub(crate) fn new(not_before: Timestamp, not_after: Timestamp) -> Self {
+        Self { not_before, not_after }
+    }
+
+    /// When it begins.
+    pub fn not_before(self) -> Timestamp {
+        self.not_before
+    }
+
+    /// When it ends.
+    pub fn not_after(self) -> Timestamp {
+        self.not_after
+    }
+
+    /// The last second does not count, as Go servers refuse a certificate once it has begun.
+    pub(crate) fn contains(self, time: Timestamp) -> bool {
+        self.not_before <= time && time < self.not_after
+    }
+
+    fn overlap(self, other: Self) -> Self {
+        Self::new(self.not_before.max(other.not_before), self.not_after.min(other.not_after))
+    }
+}
+
+/// Follows the longest-lived issuers from the leaf up to the first trusted root.
+fn own_path(chain: &Chain, trust: &Trust) -> (Vec<Certificate>, Option<Certificate>) {
+    let mut path: Vec<Certificate> = Vec::new();
+    loop {
+        let child = path.last().unwrap_or(&chain.leaf);
+        let root = trust
+            .certificates()
+            .filter(|root| child.is_issued_by(root))
+            .max_by_key(|root| root.not_after());
+        let unused = chain
+            .intermediates
+            .iter()
+            .filter(|issuer| !path.contains(issuer) && child.is_issued_by(issuer));
+        let anchored =
+            |issuer: &Certificate| trust.certificates().any(|root| issuer.is_issued_by(root));
+        match (root, unused.max_by_key(|issuer| (anchored(issuer), issuer.not_after()))) {
+            (None, Some(issuer)) => path.push(issuer.clone()),
+            (root, _) => return (path, root.cloned()),
+        }
+    }
+}
+
+/// Set when `certificate`, which the message calls `what`, is not valid `now`.
+pub(crate) fn date_fault(what: &str, certificate: &Certificate, now: Timestamp) -> Option<Finding> {
+    let (from, until) = (certificate.not_before(), certificate.not_after());
+    let (fault, state, fix) = if now >= until {
+        (
+            Fault::Expired,
+            "has expired",
+            "renew it, and find out why its writer has stopped; or correct this machine's clock",
+        )
+    } else if now < from {
+        (
+            Fault::NotYetValid,
+            "is not valid yet",
+            "wait until then, or correct this machine's or the issuer's clock",
+        )
+    } else {
+        return None;
+    };
+    let (subject, serial) = (certificate.subject(), certificate.serial());
+    let cause = format!(
+        "{what} ({subject}, serial {serial}) {state}: it is valid from {from} to {until}, and it is now {now}"
+    );
+    Some(Finding::critical(fault, cause, fix))
+}
+
+const MAX_NOTES: usize = 20;

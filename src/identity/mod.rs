@@ -1,0 +1,24 @@
+//! Turns bytes into a validated [`Generation`] and publishes it. No I/O; time is passed in.
+
+mod certificate;
+mod chain;
+mod der;
+mod generation;
+mod key;
+mod keyloader;
+mod material;
+mod pem;
+mod status;
+mod trust;
+
+pub use certificate::Certificate;
+pub(crate) use certificate::ip_address;
+pub(crate) use generation::date_fault;
+pub use generation::{Generation, Validity};
+pub use keyloader::{Changes, Keyloader, Reload};
+pub(crate) use keyloader::{ReloadRequest, Reloader, Store};
+pub(crate) use material::{Material, Source};
+pub(crate) use pem::narrow;
+pub(crate) use status::OpenConnection;
+pub use status::{HandshakeResult, Status};
+pub(crate) use trust::Purpose;

@@ -1,0 +1,225 @@
+//! The roots that peers are verified against, and the revocation lists that go with them.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+use rustls::RootCertStore;
+use rustls::client::WebPkiServerVerifier;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, TrustAnchor};
+use x509_parser::asn1_rs::{Any, Class, FromDer, Oid, Tag, oid};
+
+use super::material::{Item, Kind, Material, Source};
+use super::{Certificate, Validity};
+use crate::{Fault, Finding, Timestamp};
+
+/// The side of a connection that a root may vouch for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Servers,
+    Clients,
+}
+
+pub(crate) struct Trust {
+    roots: Vec<Root>,
+    crls: Vec<CertificateRevocationListDer<'static>>,
+    provider: Arc<CryptoProvider>,
+    cached: ArcSwapOption<Verifiers>,
+}
+
+/// webpki ignores the dates of a root, so these hold only the roots that are valid in `span`.
+pub(crate) struct Verifiers {
+    span: Validity,
+    /// `None` when no root is left for the purpose.
+    pub(crate) servers: Option<Arc<WebPkiServerVerifier>>,
+}
+
+#[derive(PartialEq)]
+struct Root {
+    certificate: Certificate,
+    anchor: TrustAnchor<'static>,
+    /// By [`Purpose`].
+    standing: [Standing; 2],
+}
+
+/// What a `TRUSTED CERTIFICATE` block says of one purpose. A plain certificate is trusted for all.
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Trusted,
+    Rejected,
+}
+
+impl Trust {
+    pub(super) fn new(
+        material: &Material,
+        provider: Arc<CryptoProvider>,
+        notes: &mut Vec<Finding>,
+    ) -> Result<Self, Finding> {
+        let mut roots = Vec::new();
+        let mut first_fault = None;
+        for source in &material.roots {
+            let items = source.items(notes)?;
+            let before = roots.len();
+            for item in &items {
+                roots.extend(Root::new(item, source, notes)?);
+            }
+            if roots.len() == before {
+                first_fault.get_or_insert_with(|| no_roots(source, &items));
+            }
+        }
+        if let Some(fault) = first_fault.filter(|_| roots.is_empty()) {
+            return Err(fault);
+        }
+        // Order and repeats mean nothing, so they must not make a new generation.
+        roots.sort_by(|a, b| a.certificate.der().cmp(b.certificate.der()));
+        roots.dedup();
+        Ok(Self { roots, ..Self::empty(provider) })
+    }
+
+    pub(super) fn empty(provider: Arc<CryptoProvider>) -> Self {
+        Self { roots: Vec::new(), crls: Vec::new(), provider, cached: ArcSwapOption::empty() }
+    }
+
+    pub(crate) fn certificates(&self) -> impl Iterator<Item = &Certificate> {
+        self.roots.iter().map(|root| &root.certificate)
+    }
+
+    /// The verifiers for this moment. They are built anew only when a root begins or expires.
+    pub(crate) fn at(&self, now: Timestamp) -> Arc<Verifiers> {
+        if let Some(cached) = self.cached.load_full().filter(|cached| cached.span.contains(now)) {
+            return cached;
+        }
+        let edges = self.certificates().flat_map(|root| [root.not_before(), root.not_after()]);
+        let (past, future): (Vec<_>, Vec<_>) = edges.partition(|edge| *edge <= now);
+        let span = Validity::new(
+            past.into_iter().max().unwrap_or(Timestamp::MIN),
+            future.into_iter().min().unwrap_or(Timestamp::MAX),
+        );
+        let servers = WebPkiServerVerifier::builder_with_provider(
+            self.store(Purpose::Servers, now),
+            self.provider.clone(),
+        )
+        .with_crls(self.crls.iter().cloned())
+        .allow_unknown_revocation_status()
+        .build();
+        let verifiers = Arc::new(Verifiers { span, servers: servers.ok() });
+        self.cached.store(Some(verifiers.clone()));
+        verifiers
+    }
+
+    /// Whether a `TRUSTED CERTIFICATE` block forbids this certificate's key for the purpose.
+    /// That also bars an intermediate whose own root is trusted.
+    pub(crate) fn rejects(&self, der: &CertificateDer<'_>, purpose: Purpose) -> bool {
+        let mut rejected = self.rejected(purpose).peekable();
+        rejected.peek().is_some()
+            && Certificate::parse(der)
+                .is_some_and(|(peer, _)| rejected.any(|key| key == peer.raw_public_key()))
+    }
+
+    fn rejected(&self, purpose: Purpose) -> impl Iterator<Item = &[u8]> {
+        let rejected = self
+            .roots
+            .iter()
+            .filter(move |root| root.standing[purpose as usize] == Standing::Rejected);
+        rejected.map(|root| root.certificate.raw_public_key())
+    }
+
+    pub(crate) fn store(&self, purpose: Purpose, now: Timestamp) -> Arc<RootCertStore> {
+        let rejected: Vec<_> = self.rejected(purpose).collect();
+        let usable = |root: &&Root| {
+            root.certificate.validity().contains(now)
+                && !rejected.contains(&root.certificate.raw_public_key())
+        };
+        Arc::new(self.roots.iter().filter(usable).map(|root| root.anchor.clone()).collect())
+    }
+}
+
+impl PartialEq for Trust {
+    fn eq(&self, other: &Self) -> bool {
+        self.roots == other.roots && self.crls == other.crls
+    }
+}
+
+impl Root {
+    fn new(
+        item: &Item,
+        source: &Source,
+        notes: &mut Vec<Finding>,
+    ) -> Result<Option<Self>, Finding> {
+        if !item.kind.is_certificate() {
+            notes.push(source.skipped(item, "only certificates are trust roots"));
+            return Ok(None);
+        }
+        let (certificate, trailer) = Certificate::from_item(item, source)?;
+        // webpki would let any anchor sign for others, even a leaf that shares a file with its CA.
+        if !certificate.is_ca() && !certificate.is_self_signed() {
+            notes.push(source.skipped(certificate.subject(), "it is not a CA certificate"));
+            return Ok(None);
+        }
+        let damaged = |part| {
+            let cause = format!("holds {item} whose {part} cannot be read");
+            source.fault(Fault::Malformed, cause, "copy it again from its source, or remove it")
+        };
+        let standing = match trailer {
+            [] => [Standing::Trusted; 2],
+            _ if item.kind == Kind::TrustedCertificate => {
+                standing(trailer).ok_or_else(|| damaged("trust settings"))?
+            }
+            _ => return Err(damaged("end")),
+        };
+        if standing[Purpose::Servers as usize] == Standing::Rejected {
+            notes.push(
+                source.skipped(
+                    certificate.subject(),
+                    "its trust settings do not allow it for servers",
+                ),
+            );
+        }
+        let mut store = RootCertStore::empty();
+        let anchor = store.add(certificate.der().clone()).ok().and_then(|()| store.roots.pop());
+        Ok(Some(Self { certificate, anchor: anchor.ok_or_else(|| damaged("fields"))?, standing }))
+    }
+}
+
+/// Reads OpenSSL's trust settings: a sequence of trusted purposes, then `[0]` rejected ones.
+fn standing(settings: &[u8]) -> Option<[Standing; 2]> {
+    let (mut trusted, mut rejected) = (None, Vec::new());
+    let mut fields = Any::from_der(settings).ok()?.1.data;
+    while !fields.is_empty() {
+        let (rest, field) = Any::from_der(fields).ok()?;
+        match (field.class(), field.tag()) {
+            (Class::Universal, Tag::Sequence) => trusted = Some(purposes(field.data)?),
+            (Class::ContextSpecific, Tag(0)) => rejected = purposes(field.data)?,
+            _ => {}
+        }
+        fields = rest;
+    }
+    Some([oid!(1.3.6.1.5.5.7.3.1), oid!(1.3.6.1.5.5.7.3.2)].map(|purpose| {
+        let covers =
+            |list: &[Oid<'_>]| list.contains(&purpose) || list.contains(&oid!(2.5.29.37.0));
+        if trusted.as_deref().is_none_or(covers) && !covers(&rejected) {
+            Standing::Trusted
+        } else {
+            Standing::Rejected
+        }
+    }))
+}
+
+fn purposes(mut list: &[u8]) -> Option<Vec<Oid<'_>>> {
+    let mut purposes = Vec::new();
+    while !list.is_empty() {
+        let (rest, purpose) = Oid::from_der(list).ok()?;
+        purposes.push(purpose);
+        list = rest;
+    }
+    Some(purposes)
+}
+
+fn no_roots(source: &Source, items: &[Item]) -> Finding {
+    if !items.iter().any(|item| item.kind.is_certificate()) {
+        return source.lacks("CA certificate", items);
+    }
+    let fix =
+        "name the file with the certificate of the CA that issued it; the arguments may be swapped";
+    source.fault(Fault::WrongContent, "holds a leaf certificate, but no CA certificate", fix)
+}

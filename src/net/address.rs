@@ -1,0 +1,156 @@
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+
+use rustls::pki_types::ServerName;
+
+use crate::Error;
+
+/// Where a server is, and whether it speaks TLS there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    pub(crate) place: Place,
+    pub(crate) tls: bool,
+    /// Goes before every HTTP path. Empty, or `/like/this`.
+    pub(crate) prefix: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// An IPv6 host has no brackets here.
+    Tcp {
+        host: String,
+        port: u16,
+    },
+    Unix(PathBuf),
+}
+
+impl Address {
+    /// `https://`, `http://` or `unix://`. A bare `host:port` means `https://`.
+    pub(crate) fn url(text: &str) -> Result<Self, Error> {
+        let text = text.trim();
+        let (scheme, rest) = text.split_once("://").unwrap_or(("https", text));
+        let (tls, default_port) = match scheme.to_ascii_lowercase().as_str() {
+            "https" => (true, 443),
+            "http" => (false, 80),
+            "unix" if !rest.is_empty() => {
+                return Ok(Self {
+                    place: Place::Unix(rest.into()),
+                    tls: false,
+                    prefix: String::new(),
+                });
+            }
+            _ => return Err(invalid(text, "it must begin with https://, http:// or unix://")),
+        };
+        let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        if !path
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"/-._~%!$&'()*+,;=:".contains(&byte))
+        {
+            return Err(invalid(
+                text,
+                "it may have a path of URL characters, but no query or fragment",
+            ));
+        }
+        let place = tcp(authority, default_port).map_err(|why| invalid(text, why))?;
+        Ok(Self { place, tls, prefix: path.trim_end_matches('/').to_owned() })
+    }
+
+    /// `host`, `host:port` or an IPv6 address, to be spoken to in TLS.
+    pub(crate) fn host_port(text: &str, default_port: u16) -> Result<Self, Error> {
+        let place = tcp(text.trim(), default_port).map_err(|why| invalid(text, why))?;
+        Ok(Self { place, tls: true, prefix: String::new() })
+    }
+
+    pub(crate) fn host(&self) -> &str {
+        match &self.place {
+            Place::Tcp { host, .. } => host,
+            Place::Unix(_) => "localhost",
+        }
+    }
+
+    pub(crate) fn same_origin(&self, other: &Self) -> bool {
+        self.place == other.place && self.tls == other.tls
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.place {
+            Place::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Place::Tcp { host, port } => write!(f, "{host}:{port}"),
+            Place::Unix(path) => write!(f, "unix://{}", crate::text::printable(path.display())),
+        }
+    }
+}
+
+fn tcp(authority: &str, default_port: u16) -> Result<Place, &'static str> {
+    let (host, port) = match authority.rsplit_once(':') {
+        Some((host, port))
+            if authority.parse::<Ipv6Addr>().is_err() && !authority.ends_with(']') =>
+        {
+            (host, port.parse().unwrap_or(0))
+        }
+        _ => (authority, default_port),
+    };
+    let host = host.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(host);
+    if ServerName::try_from(host).is_err() {
+        return Err(
+            "it needs a host that is a DNS name or an IP address, as in host:port or [::1]:port",
+        );
+    }
+    if port == 0 {
+        return Err("it needs a port from 1 to 65535");
+    }
+    Ok(Place::Tcp { host: host.to_ascii_lowercase(), port })
+}
+
+fn invalid(text: &str, why: &str) -> Error {
+    if text.contains('@') {
+        return Error::invalid("an address may not hold a user name or password");
+    }
+    // A query may hold a token.
+    Error::invalid(format!(
+        "the address \"{}\" is not valid: {why}",
+        text.split('?').next().unwrap_or_default()
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn urls_take_names_and_both_ip_versions() {
+        for (text, shown, tls, prefix) in [
+            ("https://Vault.example:8200/", "vault.example:8200", true, ""),
+            ("https://[::1]:8501/consul/", "[::1]:8501", true, "/consul"),
+            ("https://[::1]", "[::1]:443", true, ""),
+            ("http://127.0.0.1", "127.0.0.1:80", false, ""),
+            ("127.0.0.1:8501", "127.0.0.1:8501", true, ""),
+            ("unix:///run/consul.sock", "unix:///run/consul.sock", false, ""),
+        ] {
+            let address = Address::url(text).unwrap();
+            assert_eq!(
+                (address.to_string().as_str(), address.tls, address.prefix.as_str()),
+                (shown, tls, prefix)
+            );
+        }
+        assert_eq!(Address::host_port("fe80::1", 4647).unwrap().to_string(), "[fe80::1]:4647");
+    }
+
+    #[test]
+    fn bad_addresses_are_refused_without_repeating_secrets() {
+        for text in [
+            "",
+            "ftp://a",
+            "https://a:0",
+            "https://a:x",
+            "https://a b",
+            "https://u:hunter2@a",
+            "https://a/?t=hunter2",
+        ] {
+            assert!(!Address::url(text).unwrap_err().to_string().contains("hunter2"), "{text}");
+        }
+    }
+}

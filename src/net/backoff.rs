@@ -1,0 +1,40 @@
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+/// Pauses that double up to a limit, with jitter so that a fleet does not retry in step.
+#[derive(Debug)]
+pub(crate) struct Backoff {
+    builder: ExponentialBuilder,
+    pauses: ExponentialBackoff,
+}
+
+impl Backoff {
+    /// Between dials of one server, and between the rounds of one call: up to 1 s.
+    pub(crate) fn quick() -> Self {
+        Self::new(Duration::from_millis(20), Duration::from_millis(500))
+    }
+
+    /// Between the attempts of work in the background: up to 10 s.
+    pub(crate) fn patient() -> Self {
+        Self::new(Duration::from_millis(100), Duration::from_secs(5))
+    }
+
+    /// Jitter adds up to as much again.
+    fn new(first: Duration, longest: Duration) -> Self {
+        let builder = ExponentialBuilder::new()
+            .with_min_delay(first)
+            .with_max_delay(longest)
+            .with_jitter()
+            .without_max_times();
+        Self { builder, pauses: builder.build() }
+    }
+
+    pub(crate) fn next_pause(&mut self) -> Duration {
+        self.pauses.next().unwrap_or(Duration::from_secs(1))
+    }
+
+    pub(crate) fn reset(&mut self) {
+        self.pauses = self.builder.build();
+    }
+}

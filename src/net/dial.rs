@@ -1,0 +1,78 @@
+//! Opens TCP connections.
+
+use std::io;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use socket2::{SockRef, Socket, TcpKeepalive};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::time::timeout;
+
+use super::Options;
+use crate::{Error, ErrorKind};
+
+/// Resolves `host` anew, and connects to the first of its addresses that answers.
+pub(crate) async fn connect_tcp(
+    host: &str,
+    port: u16,
+    options: &Options,
+) -> Result<TcpStream, Error> {
+    let failed = |step: &str, error: io::Error| {
+        Error::new(ErrorKind::Unreachable, format!("cannot {step}: {error}")).caused_by(error)
+    };
+    let connect = async {
+        let addresses =
+            lookup_host((host, port)).await.map_err(|error| failed("resolve the name", error))?;
+        race(addresses).await.map_err(|error| failed("connect", error))
+    };
+    let stream = timeout(options.connect_timeout, connect).await.map_err(|_| {
+        let limit = humantime::format_duration(options.connect_timeout);
+        Error::new(ErrorKind::Unreachable, format!("cannot connect: no answer in {limit}"))
+    })??;
+    let idle = options.keepalive.max(Duration::from_secs(1));
+    let probes = TcpKeepalive::new()
+        .with_time(idle)
+        .with_interval((idle / 3).max(Duration::from_secs(1)))
+        .with_retries(3);
+    let tuned =
+        stream.set_nodelay(true).and_then(|()| SockRef::from(&stream).set_tcp_keepalive(&probes));
+    tuned.map_err(|error| failed("set up the connection", error))?;
+    Ok(stream)
+}
+
+/// Starts the next address when one fails or is slow, so that a dead one hides no other.
+async fn race(addresses: impl Iterator<Item = SocketAddr>) -> io::Result<TcpStream> {
+    let mut addresses = addresses.peekable();
+    let mut running = FuturesUnordered::new();
+    let mut last_error = io::Error::new(io::ErrorKind::NotFound, "the name has no address");
+    loop {
+        running.extend(addresses.next().map(TcpStream::connect));
+        let patience = if addresses.peek().is_some() { HEAD_START } else { Duration::MAX };
+        match timeout(patience, running.next()).await {
+            Ok(Some(Ok(stream))) => return Ok(stream),
+            Ok(Some(Err(error))) => last_error = error,
+            Ok(None) => return Err(last_error),
+            Err(_) => {}
+        }
+    }
+}
+
+/// Cuts a connection from outside, whichever tasks hold it.
+#[derive(Debug)]
+pub(crate) struct Cord(Socket);
+
+impl Cord {
+    /// `None` without a drain deadline, as it costs a descriptor.
+    pub(crate) fn attach(stream: &impl AsFd, options: &Options) -> Option<Self> {
+        options.drain_deadline.and_then(|_| SockRef::from(stream).try_clone().ok()).map(Self)
+    }
+
+    pub(crate) fn cut(self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+const HEAD_START: Duration = Duration::from_millis(250);

@@ -1,0 +1,15 @@
+//! The connection layer that HTTP and Nomad RPC share: addresses, pools, failover and retries.
+
+mod address;
+mod backoff;
+mod dial;
+mod options;
+mod pool;
+mod servers;
+
+pub(crate) use address::{Address, Place};
+pub(crate) use backoff::Backoff;
+pub(crate) use dial::{Cord, connect_tcp};
+pub use options::Options;
+pub(crate) use pool::{Lease, Opened, Pool, Protocol, Session};
+pub(crate) use servers::{Call, Finder, Servers};

@@ -1,0 +1,98 @@
+use std::time::Duration;
+
+/// Timeouts and limits, the same for every client.
+///
+/// | Setting | Default |
+/// |---|---|
+/// | [`timeout`](Self::timeout) | 60 s; 11 min for the plain HTTP client |
+/// | [`connect_timeout`](Self::connect_timeout), [`handshake_timeout`](Self::handshake_timeout) | 5 s each |
+/// | [`retry_window`](Self::retry_window) | 5 s |
+/// | [`keepalive`](Self::keepalive) | 10 s |
+/// | [`max_connection_age`](Self::max_connection_age) | 30 min |
+/// | [`drain_deadline`](Self::drain_deadline) | none |
+/// | [`max_reply_bytes`](Self::max_reply_bytes) | 64 MiB |
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) handshake_timeout: Duration,
+    pub(crate) retry_window: Duration,
+    pub(crate) keepalive: Duration,
+    pub(crate) max_connection_age: Duration,
+    pub(crate) drain_deadline: Option<Duration>,
+    pub(crate) max_reply_bytes: usize,
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self {
+            timeout: None,
+            connect_timeout: Duration::from_secs(5),
+            handshake_timeout: crate::tls::HANDSHAKE_TIMEOUT,
+            retry_window: Duration::from_secs(5),
+            keepalive: Duration::from_secs(10),
+            max_connection_age: Duration::from_secs(30 * 60),
+            drain_deadline: None,
+            max_reply_bytes: 64 << 20,
+        }
+    }
+
+    /// How long a call may take with all its attempts. A blocking query gets its wait on top.
+    ///
+    /// The plain HTTP client cannot tell a long poll from another request, so its default is
+    /// above Consul's longest wait, and its time ends with the response's head.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// How long resolving a name and opening a TCP connection may take.
+    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
+        Self { connect_timeout, ..self }
+    }
+
+    /// How long a TLS handshake may take.
+    pub fn handshake_timeout(self, handshake_timeout: Duration) -> Self {
+        Self { handshake_timeout, ..self }
+    }
+
+    /// How long after its first failure a call may begin another round of the servers. With
+    /// zero, each server is tried once.
+    pub fn retry_window(self, retry_window: Duration) -> Self {
+        Self { retry_window, ..self }
+    }
+
+    /// How long a connection may be silent before the peer is probed, and then how long it has
+    /// to answer. HTTP/2 and RPC send pings; HTTP/1.1 has only TCP's probes. From 100 ms to 1 h.
+    pub fn keepalive(self, interval: Duration) -> Self {
+        Self {
+            keepalive: interval.clamp(Duration::from_millis(100), Duration::from_secs(3600)),
+            ..self
+        }
+    }
+
+    /// When a connection stops taking new calls, less up to a fifth at random, so that names
+    /// are resolved again and load spreads.
+    pub fn max_connection_age(self, max_connection_age: Duration) -> Self {
+        Self { max_connection_age, ..self }
+    }
+
+    /// Cuts connections that still use an old certificate this long after a rotation. Without
+    /// it their calls run to their end, which for a blocking query can be ten minutes.
+    pub fn drain_deadline(self, deadline: Duration) -> Self {
+        Self { drain_deadline: Some(deadline), ..self }
+    }
+
+    /// The largest reply that is read into memory. Bodies of the plain HTTP client stream, and
+    /// have no limit.
+    pub fn max_reply_bytes(self, max_reply_bytes: usize) -> Self {
+        Self { max_reply_bytes, ..self }
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,197 @@
+//! One RPC connection.
+//!
+//! Calls use Nomad's first multiplexing mode. In the second, a stream that is reset just after
+//! its request, as by a dropped future, makes the server close the whole connection.
+
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use tokio::io::{AsyncWriteExt, BufWriter};
+use tokio::net::TcpStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
+
+use super::channel::{Channel, lost};
+use super::request::{Fields, MAX_HEADER_BYTES, header, round_trip};
+use crate::net::{Address, Lease, Opened, Options, Place, Protocol, Session, connect_tcp};
+use crate::tls::{ClientStream, Connector};
+use crate::{Error, ErrorKind, lock};
+
+pub(super) struct Rpc {
+    pub(super) connector: Connector,
+    pub(super) server_name: String,
+}
+
+/// The byte that opens a connection inside TLS.
+#[derive(Clone, Copy)]
+pub(super) enum Mode {
+    Multiplexed = 3,
+    Streaming = 5,
+}
+
+impl Rpc {
+    pub(super) async fn dial(
+        &self,
+        address: &Address,
+        options: &Options,
+        mode: Mode,
+    ) -> Result<ClientStream<TcpStream>, Error> {
+        let Place::Tcp { host, port } = &address.place else {
+            return Err(Error::invalid("Nomad RPC needs a TCP address"));
+        };
+        let mut tcp = connect_tcp(host, *port, options).await?;
+        tcp.write_all(&[TLS_FOLLOWS]).await.map_err(|error| lost(error).unprocessed())?;
+        let mut tls = self.connector.connect(&self.server_name, tcp).await?;
+        tls.write_all(&[mode as u8]).await.map_err(|error| lost(error).unprocessed())?;
+        Ok(tls)
+    }
+}
+
+impl Protocol for Rpc {
+    type Sender = Streams;
+
+    async fn open(&self, address: &Address, options: &Options) -> Result<Opened<Self>, Error> {
+        let tls = self.dial(address, options, Mode::Multiplexed).await?;
+        let session = Some(Session::of(&tls, options));
+        let mut config = yamux::Config::default();
+        // Going over this limit would fail every call, so it is far above what the pool lends.
+        config.set_max_num_streams(2048);
+        // yamux writes each header and body apart, which would be a TLS record each.
+        let connection =
+            yamux::Connection::new(BufWriter::new(tls).compat(), config, yamux::Mode::Client);
+        let (opener, requests) = mpsc::channel(MAX_CALLS);
+        let heard = Arc::new(AtomicBool::new(false));
+        let probe = until_dead(opener.downgrade(), heard.clone(), options.keepalive);
+        let driver = async move {
+            tokio::select! {
+                biased;
+                () = drive(connection, requests) => {}
+                () = probe => {}
+            }
+        };
+        let sender = Streams { opener, idle: Mutex::default(), heard };
+        Ok(Opened {
+            sender,
+            driver: driver.boxed(),
+            streams: Some(Arc::new(AtomicUsize::new(MAX_CALLS))),
+            session,
+        })
+    }
+}
+
+pub(super) struct Streams {
+    opener: Opener,
+    idle: Mutex<Vec<Channel<yamux::Stream>>>,
+    /// A reply has come since the last probe.
+    heard: Arc<AtomicBool>,
+}
+
+type Opener = mpsc::Sender<oneshot::Sender<yamux::Stream>>;
+
+/// Makes one call. The inner error is the server's.
+pub(super) async fn exchange<T: DeserializeOwned>(
+    lease: Lease<Rpc>,
+    request: &[u8],
+    repeatable: bool,
+    limit: usize,
+) -> Result<Result<T, String>, Error> {
+    let streams = lease.sender();
+    let unsent = |error: Error| lease.broke(error.unprocessed());
+    let reused = if repeatable { lock(&streams.idle).pop() } else { None };
+    let mut channel = match reused {
+        Some(channel) => channel,
+        None if repeatable => open(&streams.opener).await.map_err(unsent)?,
+        // After a server reloads its certificate, its old connections look healthy but close at
+        // the next new stream. One that has just answered will answer once more, so a write that
+        // follows a ping is not lost to a reload.
+        None => open_and_ping(&streams.opener).await.map_err(unsent)?,
+    };
+    let outcome = round_trip(&mut channel, request, limit).await;
+    let outcome = outcome.map_err(|error| {
+        if error.kind() == ErrorKind::ConnectionLost { lease.broke(error) } else { error }
+    })?;
+    streams.heard.store(true, Relaxed);
+    // The server closes the stream after some errors.
+    let mut idle = lock(&streams.idle);
+    if outcome.is_ok() && channel.is_reusable() && idle.len() < MAX_IDLE_STREAMS {
+        idle.push(channel);
+    }
+    Ok(outcome)
+}
+
+async fn open(opener: &Opener) -> Result<Channel<yamux::Stream>, Error> {
+    let (request, stream) = oneshot::channel();
+    // A refused request drops its sender, which the next line reports.
+    let _ = opener.send(request).await;
+    stream
+        .await
+        .map(Channel::new)
+        .map_err(|_| Error::new(ErrorKind::ConnectionLost, "the connection has closed"))
+}
+
+async fn open_and_ping(opener: &Opener) -> Result<Channel<yamux::Stream>, Error> {
+    let mut channel = open(opener).await?;
+    let ping = Fields::default().encode(&header("Status.Ping"), &[]);
+    let pong = round_trip::<IgnoredAny, _>(&mut channel, &ping, MAX_HEADER_BYTES).await?;
+    pong.map(|_| channel)
+        .map_err(|_| Error::new(ErrorKind::Unavailable, "the server answered a ping with an error"))
+}
+
+/// yamux itself never notices a dead peer.
+async fn until_dead(
+    opener: mpsc::WeakSender<oneshot::Sender<yamux::Stream>>,
+    heard: Arc<AtomicBool>,
+    interval: Duration,
+) {
+    loop {
+        sleep(interval).await;
+        if heard.swap(false, Relaxed) {
+            continue;
+        }
+        let Some(opener) = opener.upgrade() else { return };
+        if !matches!(timeout(interval, open_and_ping(&opener)).await, Ok(Ok(_))) {
+            return;
+        }
+    }
+}
+
+/// Moves all data and opens streams, until the connection fails or its last user is gone.
+async fn drive(
+    mut connection: yamux::Connection<Compat<BufWriter<ClientStream<TcpStream>>>>,
+    mut requests: mpsc::Receiver<oneshot::Sender<yamux::Stream>>,
+) {
+    let mut waiting = None;
+    poll_fn(|cx| {
+        loop {
+            // A server opens no streams to us in this mode, so anything inbound is the end.
+            if connection.poll_next_inbound(cx).is_ready() {
+                return Poll::Ready(());
+            }
+            if waiting.is_none() {
+                let Some(request) = std::task::ready!(requests.poll_recv(cx)) else {
+                    return Poll::Ready(());
+                };
+                waiting = Some(request);
+            }
+            let Ok(stream) = std::task::ready!(connection.poll_new_outbound(cx)) else {
+                return Poll::Ready(());
+            };
+            waiting.take().map(|request| request.send(stream));
+        }
+    })
+    .await;
+    drop((waiting, requests));
+    let _ = timeout(CLOSE_TIMEOUT, poll_fn(|cx| connection.poll_close(cx))).await;
+}
+
+const TLS_FOLLOWS: u8 = 4;
+/// A server resets streams beyond 256 that it has not yet accepted.
+const MAX_CALLS: usize = 200;
+const MAX_IDLE_STREAMS: usize = 32;
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);

@@ -1,0 +1,68 @@
+use std::path::{Path, PathBuf};
+
+use super::read::{read_file, read_roots};
+use crate::Finding;
+use crate::identity::{Material, Source};
+
+/// Where an identity is on disk.
+///
+/// Each file may be PEM or DER, and may hold up to 4 MiB. One file may serve several parts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Files {
+    cert: Option<PathBuf>,
+    key: Option<PathBuf>,
+    key_password: Option<PathBuf>,
+    roots: Roots,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Roots {
+    Path(PathBuf),
+}
+
+impl Files {
+    /// A certificate with its intermediates, its key, and a CA file or directory.
+    /// If the certificate's file holds the key, name it twice.
+    pub fn new(cert: impl Into<PathBuf>, key: impl Into<PathBuf>, ca: impl Into<PathBuf>) -> Self {
+        Self { cert: Some(cert.into()), key: Some(key.into()), ..Self::trust_only(ca) }
+    }
+
+    /// A CA file or directory, and no client certificate.
+    pub fn trust_only(ca: impl Into<PathBuf>) -> Self {
+        Self { cert: None, key: None, key_password: None, roots: Roots::Path(ca.into()) }
+    }
+
+    /// A file whose first line is the password of an encrypted PKCS#8 key.
+    pub fn key_password_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { key_password: Some(path.into()), ..self }
+    }
+
+    pub(crate) fn key(&self) -> Option<&Path> {
+        self.key.as_deref()
+    }
+
+    pub(crate) fn paths(&self) -> Vec<PathBuf> {
+        let Roots::Path(ca) = &self.roots;
+        [&self.cert, &self.key, &self.key_password]
+            .into_iter()
+            .flatten()
+            .chain([ca])
+            .cloned()
+            .collect()
+    }
+
+    pub(crate) fn read(&self) -> Result<Material, Finding> {
+        let cert = self.cert.as_deref().map(read_file).transpose()?;
+        // A file that serves several parts is read once, so that they cannot disagree.
+        let same_as_cert = |path: &Path| cert.clone().filter(|cert: &Source| cert.path == path);
+        let read = |path: &Path| same_as_cert(path).map_or_else(|| read_file(path), Ok);
+        let key = self.key.as_deref().map(read).transpose()?;
+        let key_password = self.key_password.as_deref().map(read_file).transpose()?;
+        let mut notes = Vec::new();
+        let roots = match &self.roots {
+            Roots::Path(path) if path.is_dir() => read_roots(path, &mut notes)?,
+            Roots::Path(path) => vec![read(path)?],
+        };
+        Ok(Material { cert, key, key_password, roots, crls: Vec::new(), notes })
+    }
+}

@@ -1,0 +1,192 @@
+//! Reads files within limits, and explains why one cannot be read. All of it blocks.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, accessat};
+use rustix::process::{getegid, geteuid, getgroups};
+
+use crate::identity::{Source, narrow};
+use crate::{Fault, Finding, Severity};
+
+pub(crate) fn read_file(path: &Path) -> Result<Source, Finding> {
+    let explain = |error| explain(path, &error);
+    // Looked at before opening, since opening a device can have effects, and again after.
+    check_kind(path, &fs::metadata(path).map_err(explain)?)?;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
+    let file = File::from(
+        rustix::fs::open(path, flags, Mode::empty()).map_err(|errno| explain(errno.into()))?,
+    );
+    let metadata = file.metadata().map_err(explain)?;
+    check_kind(path, &metadata)?;
+    // Sized up front, so that growing leaves no copy of a key behind.
+    let mut source = Source::new(path, Vec::with_capacity(metadata.len() as usize + 1));
+    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut source.bytes).map_err(explain)? as u64
+        > MAX_FILE_BYTES
+    {
+        return Err(too_large(path));
+    }
+    Ok(source)
+}
+
+/// The certificate files directly inside a CA directory.
+pub(super) fn read_roots(
+    directory: &Path,
+    notes: &mut Vec<Finding>,
+) -> Result<Vec<Source>, Finding> {
+    let unreadable = |cause: &str| {
+        Finding::critical(Fault::Unreadable, cause, "keep only CA certificates in it").at(directory)
+    };
+    let entries = fs::read_dir(directory).and_then(|entries| {
+        entries
+            .take(MAX_DIRECTORY_ENTRIES + 1)
+            .map(|entry| Ok(entry?.path()))
+            .collect::<io::Result<Vec<_>>>()
+    });
+    let mut paths = entries.map_err(|error| explain(directory, &error))?;
+    if paths.len() > MAX_DIRECTORY_ENTRIES {
+        return Err(unreadable("the directory has more than 4096 entries"));
+    }
+    paths.sort();
+    let (mut sources, mut total) = (Vec::new(), 0);
+    // Hidden names are editors' leftovers, or Kubernetes's own `..data`.
+    for path in paths.iter().filter(|path| {
+        path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
+    }) {
+        let by_name = path
+            .extension()
+            .is_some_and(|end| ["pem", "crt", "cer", "der"].iter().any(|known| end == *known));
+        let by_content = |source: &Source| {
+            source.bytes.starts_with(b"\x30\x82")
+                || narrow(&source.bytes).windows(10).any(|text| text == b"-----BEGIN")
+        };
+        match read_file(path) {
+            Ok(source) if by_name || by_content(&source) => {
+                total += source.bytes.len();
+                sources.push(source);
+            }
+            Err(finding) if by_name && finding.fault() != Fault::Missing => return Err(finding),
+            other => {
+                let why = other.map_or_else(
+                    |finding| finding.cause().to_owned(),
+                    |_| "it holds no certificate".into(),
+                );
+                let note = Finding::warning(
+                    Fault::Skipped,
+                    format!("left out: {why}"),
+                    "move it out of the CA directory",
+                );
+                notes.push(note.with_severity(Severity::Note).at(path));
+            }
+        }
+        if total > MAX_DIRECTORY_BYTES {
+            return Err(unreadable("the directory's certificates take more than 16 MiB"));
+        }
+    }
+    if sources.is_empty() {
+        let fix = "put the CA certificates directly into it, or name a file";
+        return Err(Finding::critical(Fault::Empty, "the directory holds no certificate", fix)
+            .at(directory));
+    }
+    Ok(sources)
+}
+
+fn check_kind(path: &Path, metadata: &Metadata) -> Result<(), Finding> {
+    let kind = match metadata.file_type() {
+        kind if kind.is_file() && metadata.len() > MAX_FILE_BYTES => return Err(too_large(path)),
+        kind if kind.is_file() => return Ok(()),
+        kind if kind.is_dir() => "a directory",
+        kind if kind.is_fifo() => "a pipe",
+        kind if kind.is_socket() => "a socket",
+        _ => "a device",
+    };
+    let fix = "name a regular file, which can be read again after each rotation";
+    Err(Finding::critical(Fault::Unreadable, format!("this is {kind}, not a file"), fix).at(path))
+}
+
+fn too_large(path: &Path) -> Finding {
+    let fix = "check the path, and that the writer replaces the file rather than appending to it";
+    Finding::critical(Fault::Unreadable, "the file is larger than 4 MiB", fix).at(path)
+}
+
+fn explain(path: &Path, error: &io::Error) -> Finding {
+    let finding = match error.kind() {
+        io::ErrorKind::NotFound => {
+            match path.ancestors().find_map(|link| dangling(link).map(|target| (link, target))) {
+                Some((link, target)) => Finding::critical(
+                    Fault::Missing,
+                    format!("{} is a link to {target}, which does not exist", link.display()),
+                    "repair the link; in a container, mount its target too",
+                ),
+                None => Finding::critical(
+                    Fault::Missing,
+                    "the file does not exist",
+                    "check the path, and that its writer has run",
+                ),
+            }
+        }
+        io::ErrorKind::PermissionDenied => denied(path),
+        _ => Finding::critical(
+            Fault::Unreadable,
+            format!("cannot read it: {error}"),
+            "check the path and its file system",
+        ),
+    };
+    finding.at(path)
+}
+
+fn dangling(link: &Path) -> Option<String> {
+    fs::read_link(link).ok().filter(|_| !link.exists()).map(|target| target.display().to_string())
+}
+
+fn denied(path: &Path) -> Finding {
+    let mut groups: Vec<_> = getgroups()
+        .unwrap_or_default()
+        .into_iter()
+        .chain([getegid()])
+        .map(|gid| gid.as_raw())
+        .collect();
+    groups.sort_unstable();
+    groups.dedup();
+    let us =
+        format!("permission denied: we run as uid {} with gids {groups:?}", geteuid().as_raw());
+    let may = |path: &Path, access| accessat(CWD, path, access, AtFlags::EACCESS).is_ok();
+    let hops = super::watcher::resolve(path);
+    let closed_directory = hops.iter().filter_map(|hop| hop.parent()).find_map(|parent| {
+        parent.ancestors().filter(|above| above.is_dir() && !may(above, Access::EXEC_OK)).last()
+    });
+    let (obstacle, kind, right) = match closed_directory {
+        Some(directory) => (directory, "the directory", "search (x)"),
+        None => (
+            hops.last().map_or(path, |last| last),
+            if path.is_dir() { "the directory" } else { "the file" },
+            "read",
+        ),
+    };
+    let owner = fs::metadata(obstacle).map_or_else(
+        |_| "cannot be examined".into(),
+        |found| {
+            format!(
+                "has owner {}, group {} and mode {:04o}",
+                found.uid(),
+                found.gid(),
+                found.mode() & 0o7777
+            )
+        },
+    );
+    let fix = format!(
+        "give our user or one of our groups {right} access to it, also in the settings of its writer \
+         (`perms`, `user` and `group` in consul-template, `fsGroup` in Kubernetes)"
+    );
+    Finding::critical(
+        Fault::PermissionDenied,
+        format!("{us}, and {kind} {} {owner}", obstacle.display()),
+        fix,
+    )
+}
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_DIRECTORY_ENTRIES: usize = 4096;
+const MAX_DIRECTORY_BYTES: usize = 16 << 20;

@@ -1,0 +1,164 @@
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::verify::ClientSide;
+use super::{ClientStream, diagnosis};
+use crate::identity::OpenConnection;
+use crate::{Error, ErrorKind, Fault, Finding, Generation, HandshakeResult, Keyloader};
+
+/// Starts TLS as a client over any stream, with the keyloader's current generation.
+///
+/// ```no_run
+/// # async fn run(keys: freshtls::Keyloader) -> Result<(), Box<dyn std::error::Error>> {
+/// let tcp = tokio::net::TcpStream::connect("127.0.0.1:5432").await?;
+/// let tls = freshtls::tls::Connector::new(&keys).connect("db.internal", tcp).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Connector {
+    keys: Keyloader,
+    alpn: Vec<Vec<u8>>,
+    timeout: Duration,
+    nomad_region: Option<Arc<str>>,
+}
+
+impl Connector {
+    /// A connector that offers no ALPN protocol.
+    pub fn new(keys: &Keyloader) -> Self {
+        Self {
+            keys: keys.clone(),
+            alpn: Vec::new(),
+            timeout: super::HANDSHAKE_TIMEOUT,
+            nomad_region: None,
+        }
+    }
+
+    /// The ALPN protocols to offer, best first. Each is 1 to 255 bytes; others are left out.
+    pub fn alpn(self, protocols: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
+        Self { alpn: super::alpn_list(protocols), ..self }
+    }
+
+    /// How long a handshake may take. Default: 5 s.
+    pub fn handshake_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Shakes hands, verifying the server as `server_name`, a DNS name or an IP address.
+    ///
+    /// Under TLS 1.3 the server judges our certificate after this returns. Its refusal is then
+    /// the error of the first read: an [`io::Error`] that wraps an [`Error`].
+    ///
+    /// Cancelling drops `stream`.
+    ///
+    /// # Errors
+    /// When either side refuses the other, the stream fails, or the time is up.
+    pub async fn connect<S>(&self, server_name: &str, stream: S) -> Result<ClientStream<S>, Error>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
+        let store = self.keys.store();
+        let name = self::server_name(server_name)?;
+        let generation = store.current();
+        let side = ClientSide::new(generation.clone());
+        let mut config = side
+            .config()
+            .map_err(|error| Error::invalid(format!("unusable crypto provider: {error}")))?;
+        config.alpn_protocols.clone_from(&self.alpn);
+
+        let mut open = OpenConnection::new(store, &generation);
+        let handshake = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name, stream);
+        let error = match tokio::time::timeout(self.timeout, handshake).await {
+            Ok(Ok(stream)) => {
+                return Ok(ClientStream::new(
+                    stream,
+                    open,
+                    generation,
+                    store.name().clone(),
+                    self.nomad_region.clone(),
+                ));
+            }
+            Ok(Err(error)) => self.explain(error, &side, server_name, &generation),
+            Err(_) => {
+                let limit = humantime::format_duration(self.timeout);
+                Error::new(
+                    ErrorKind::TimedOut,
+                    format!("no answer to the TLS handshake in {limit}"),
+                )
+                .unprocessed()
+            }
+        };
+        open.count(match error.kind() {
+            ErrorKind::CertificateRefused => HandshakeResult::Refused,
+            ErrorKind::ServerUntrusted => HandshakeResult::Untrusted,
+            _ => HandshakeResult::Failed,
+        });
+        Err(error.of(store.name()))
+    }
+
+    /// Lets a refusal be explained by the rules of Nomad's RPC port.
+    #[cfg(feature = "nomad")]
+    pub(crate) fn for_nomad_rpc(self, region: &str) -> Self {
+        Self { nomad_region: Some(region.into()), ..self }
+    }
+
+    fn explain(
+        &self,
+        error: io::Error,
+        side: &ClientSide,
+        name: &str,
+        generation: &Generation,
+    ) -> Error {
+        let unreachable = |fault, cause: String, fix| {
+            Error::diagnosed(
+                ErrorKind::Unreachable,
+                "the TLS handshake failed",
+                Finding::critical(fault, cause, fix),
+            )
+        };
+        let explained = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(why)) => {
+                let finding = diagnosis::distrust(why, side.refused_chain(), name, generation);
+                Error::diagnosed(
+                    ErrorKind::ServerUntrusted,
+                    "we refused the server's certificate",
+                    finding,
+                )
+            }
+            Some(rustls::Error::AlertReceived(alert)) => diagnosis::refusal(
+                *alert,
+                generation,
+                self.nomad_region.as_deref(),
+            )
+            .unwrap_or_else(|| {
+                let fix =
+                    "check that the server allows TLS 1.2 or 1.3 with our ALPN and server name";
+                unreachable(Fault::Unreachable, format!("the server sent the alert {alert:?}"), fix)
+            }),
+            Some(rustls::Error::InvalidMessage(_)) => unreachable(
+                Fault::Plaintext,
+                "the answer is not TLS, so this is probably a plaintext port".into(),
+                "use the server's TLS port, or turn TLS on there",
+            ),
+            _ => unreachable(
+                Fault::Unreachable,
+                format!("the server broke it off ({error})"),
+                "check that this port speaks this protocol over TLS, and that the server is not at its connection limit",
+            ),
+        };
+        explained.caused_by(error)
+    }
+}
+
+pub(crate) fn server_name(name: &str) -> Result<ServerName<'static>, Error> {
+    let parsed = ServerName::try_from(name.to_owned());
+    parsed.map_err(|_| {
+        Error::invalid(format!(
+            "the server name \"{name}\" is neither a DNS name nor an IP address"
+        ))
+    })
+}

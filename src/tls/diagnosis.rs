@@ -1,0 +1,217 @@
+//! Explains a failed handshake. Servers say little, so this adds what we know.
+
+use rustls::{AlertDescription as Alert, CertificateError};
+
+use crate::identity::date_fault;
+use crate::{Certificate, Error, ErrorKind, Fault, Finding, Generation, Severity, Timestamp};
+
+/// Set when `alert` means that the peer refused the certificate of `generation`.
+pub(super) fn refusal(
+    alert: Alert,
+    generation: &Generation,
+    nomad_region: Option<&str>,
+) -> Option<Error> {
+    let (fault, cause, fix) = match alert {
+        Alert::CertificateRevoked => {
+            (Fault::Revoked, "the peer lists it as revoked", "issue a new certificate")
+        }
+        Alert::CertificateExpired => (
+            Fault::Refused,
+            "by the peer's clock it, or the peer's copy of its CA, has expired or is not valid yet",
+            "compare the two machines' clocks, and check the dates in the peer's CA file",
+        ),
+        // A new CA with the old one's name shows as a bad signature.
+        Alert::UnknownCA
+        | Alert::DecryptError
+        | Alert::BadCertificate
+        | Alert::CertificateUnknown => (
+            Fault::Refused,
+            "most likely the peer does not trust its issuer, or does not allow its name",
+            "check that the peer's CA file holds our CA and was reloaded; the peer's log has the reason",
+        ),
+        Alert::UnsupportedCertificate | Alert::AccessDenied | Alert::CertificateRequired => (
+            Fault::Refused,
+            "the peer does not allow its name, usage or key type",
+            "see the peer's log for the reason",
+        ),
+        // How TLS 1.2 servers ask for a certificate that is missing.
+        Alert::HandshakeFailure if generation.leaf().is_none() => (Fault::Refused, "", ""),
+        _ => return None,
+    };
+    let Some(leaf) = generation.leaf() else {
+        let finding = Finding::critical(
+            Fault::Refused,
+            "this identity has no client certificate",
+            "name a certificate and its key (--cert and --key)",
+        );
+        let headline = format!("the server requires a client certificate (alert {alert:?})");
+        return Some(Error::diagnosed(ErrorKind::CertificateRefused, &headline, finding));
+    };
+    let now = Timestamp::now();
+    let known = (generation.date_faults(now).into_iter().next())
+        .or_else(|| generation.in_cert_if(usage_fault(leaf)))
+        .or_else(|| {
+            generation.in_cert_if(nomad_region.and_then(|region| nomad_name_fault(leaf, region)))
+        })
+        .or_else(|| generation.unanchored().filter(|_| alert != Alert::CertificateExpired))
+        .filter(|_| fault != Fault::Revoked);
+    let finding = known.unwrap_or_else(|| generation.in_cert(Finding::critical(fault, cause, fix)));
+    let headline = format!(
+        "our certificate was refused (alert {alert:?}; {}, serial {}, issued by {}, expiry {} {})",
+        leaf.subject(),
+        leaf.serial(),
+        leaf.issuer(),
+        leaf.not_after(),
+        leaf.not_after().relative_to(now),
+    );
+    Some(Error::diagnosed(
+        ErrorKind::CertificateRefused,
+        &headline,
+        finding.with_severity(Severity::Critical),
+    ))
+}
+
+pub(crate) fn usage_fault(leaf: &Certificate) -> Option<Finding> {
+    let cause = "the certificate's extended key usage does not include client authentication";
+    let fix = "issue it with clientAuth (`client_flag=true` on a Vault PKI role)";
+    (!leaf.allows_client_auth()).then(|| Finding::critical(Fault::WrongUsage, cause, fix))
+}
+
+/// Nomad's own rule for the RPC port, under `verify_server_hostname`.
+pub(crate) fn nomad_name_fault(leaf: &Certificate, region: &str) -> Option<Finding> {
+    let client = format!("client.{region}.nomad");
+    let mut names: Vec<_> =
+        leaf.common_name().into_iter().chain(leaf.dns_names().iter().map(String::as_str)).collect();
+    names.dedup();
+    let is_server =
+        |name: &str| name.strip_prefix("server.").is_some_and(|rest| rest.ends_with(".nomad"));
+    if names.iter().any(|name| *name == client || is_server(name)) {
+        return None;
+    }
+    let hint = if names.iter().any(|name| name.starts_with("cli.")) {
+        "; a `cli.` certificate is for the HTTP API only"
+    } else {
+        ""
+    };
+    let cause = format!(
+        "Nomad's RPC port takes only {client} or server.<region>.nomad, and ours is for [{}]{hint}",
+        names.join(", ")
+    );
+    Some(Finding::critical(Fault::NomadName, cause, format!("use a certificate for {client}")))
+}
+
+/// Why we refused `chain`, which the peer presented when we asked for `name`.
+pub(super) fn distrust(
+    error: &CertificateError,
+    chain: &[Certificate],
+    name: &str,
+    ours: &Generation,
+) -> Finding {
+    let now = Timestamp::now();
+    let (Some(leaf), Some(top)) = (chain.first(), chain.last()) else {
+        return Finding::critical(
+            Fault::Malformed,
+            format!("it cannot be verified ({error})"),
+            "issue it again",
+        );
+    };
+    match error {
+        CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
+            name_mismatch(leaf, name)
+        }
+        CertificateError::UnknownIssuer | CertificateError::BadSignature => {
+            let issuers =
+                || ours.roots().filter(|root| chain.iter().any(|link| link.is_issued_by(root)));
+            let lapsed = issuers().find_map(|root| date_fault("the CA that issued it", root, now));
+            let why = if issuers().next().is_some() {
+                "is in this file, but its trust settings do not allow this use"
+            } else if ours.roots().any(|root| root.subject() == top.issuer()) {
+                "has the name of a CA in this file, but another key"
+            } else {
+                "is not in this file"
+            };
+            let cause = format!("its issuer ({}) {why}", top.issuer());
+            let fix = "add that CA to this file; if it is an intermediate, have the peer send its whole chain";
+            ours.in_ca(
+                lapsed.unwrap_or_else(|| Finding::critical(Fault::UnknownIssuer, cause, fix)),
+            )
+        }
+        CertificateError::Revoked => {
+            let cause = format!("serial {} or its issuer is on a revocation list", leaf.serial());
+            Finding::critical(Fault::Revoked, cause, "give the peer a new certificate")
+        }
+        CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. } => {
+            Finding::critical(
+                Fault::WrongUsage,
+                error,
+                "issue it with both serverAuth and clientAuth, named as such",
+            )
+        }
+        _ => chain
+            .iter()
+            .find_map(|link| date_fault("the peer's certificate", link, now))
+            .unwrap_or_else(|| nonconforming(error, leaf)),
+    }
+}
+
+fn name_mismatch(leaf: &Certificate, wanted: &str) -> Finding {
+    let names = leaf.names();
+    let Some(first) = leaf.dns_names().iter().find(|name| !name.starts_with('*')).or(names.first())
+    else {
+        let cause = format!(
+            "it has no subject alternative name, and its subject ({}) does not count",
+            leaf.subject()
+        );
+        return Finding::critical(
+            Fault::NameMismatch,
+            cause,
+            format!("issue it with {wanted} as a subject alternative name"),
+        );
+    };
+    let region = names.iter().find_map(|name| name.strip_prefix("server.")?.strip_suffix(".nomad"));
+    let setting = match region.filter(|_| wanted.ends_with(".nomad")) {
+        Some(region) => format!("set the region (--region {region})"),
+        None => format!("ask for one of those names (--server-name {first})"),
+    };
+    let cause = format!("it is valid for [{}], but not for {wanted}", names.join(", "));
+    Finding::critical(
+        Fault::NameMismatch,
+        cause,
+        format!("{setting}, or issue it for {wanted} too"),
+    )
+}
+
+/// What webpki refuses, much of which Go lets pass.
+pub(crate) fn nonconforming(error: &CertificateError, leaf: &Certificate) -> Finding {
+    let detail = format!("{error:?}");
+    let (cause, fix) = if leaf.is_v1() {
+        ("it is X.509 version 1", "issue it as version 3, with a subject alternative name")
+    } else if leaf.is_ca() {
+        (
+            "it is a CA certificate (CA:TRUE) in use as a leaf, which Go allows and rustls does not",
+            "issue a leaf from that CA",
+        )
+    } else if detail.contains("CriticalExtension") {
+        (
+            "its chain has a critical extension that rustls does not handle, such as certificatePolicies",
+            "issue it with that extension not critical",
+        )
+    } else if detail.contains("NameConstraint") || detail.contains("NameType") {
+        (
+            "its CA's name constraints forbid one of its names, or are for URIs, which rustls cannot match",
+            "drop that name, or use a CA without that constraint",
+        )
+    } else if detail.contains("SignatureAlgorithm") {
+        (
+            "its chain is signed with SHA-1, a short RSA key or another unsupported algorithm",
+            "issue it with SHA-256 or better, from an RSA 2048 or ECDSA CA",
+        )
+    } else {
+        return Finding::critical(
+            Fault::Nonconforming,
+            format!("rustls does not accept it ({error})"),
+            "issue it again",
+        );
+    };
+    Finding::critical(Fault::Nonconforming, cause, fix)
+}

@@ -1,0 +1,22 @@
+//! TLS over any stream, with the identity that is current at each handshake.
+//!
+//! Session resumption is off: a resumed session keeps the certificate it began with, even after
+//! that has been rotated, distrusted or has expired.
+
+mod connector;
+mod diagnosis;
+mod stream;
+mod verify;
+
+pub use connector::Connector;
+pub(crate) use connector::server_name;
+pub(crate) use diagnosis::{nomad_name_fault, usage_fault};
+pub use stream::ClientStream;
+pub(crate) use stream::Refusal;
+
+/// rustls asserts on protocol names that TLS cannot carry.
+fn alpn_list(protocols: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Vec<Vec<u8>> {
+    protocols.into_iter().map(Into::into).filter(|name| (1..=255).contains(&name.len())).collect()
+}
+
+pub(crate) const HANDSHAKE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
