@@ -48,6 +48,8 @@ mod net;
 #[cfg(feature = "nomad")]
 pub mod nomad;
 mod reload;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod text;
 mod timestamp;
 pub mod tls;

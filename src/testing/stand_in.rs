@@ -1,0 +1,258 @@
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, Stream, StreamExt};
+use hyper::HeaderMap;
+use rustls::ServerConfig;
+use rustls::server::WebPkiClientVerifier;
+use tokio::net::TcpListener;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::authority::{provider, roots};
+use super::{Authority, Issued, Leaf};
+use crate::lock;
+
+/// A loopback server that requires a client certificate, and records which one each request
+/// came with. It stops when dropped.
+///
+/// It is plain rustls with session resumption on, as in Go's servers, and checks a certificate
+/// only at the handshake. It stands in for the transport, not for any product's API.
+#[derive(Debug)]
+pub struct StandIn {
+    shared: Arc<Shared>,
+    address: SocketAddr,
+    _stop: DropGuard,
+}
+
+/// A stand-in's protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speaks {
+    /// HTTP/1.1.
+    Http1,
+    /// HTTP/2, or HTTP/1.1 to a client that does not offer it.
+    Http2,
+    /// Nomad's RPC, plain or multiplexed.
+    NomadRpc,
+}
+
+pub(super) struct Shared {
+    pub(super) speaks: Speaks,
+    pub(super) max_streams: u32,
+    pub(super) config: ArcSwap<ServerConfig>,
+    pub(super) handler: Handler,
+    pub(super) seen: Mutex<Vec<Seen>>,
+    pub(super) accepted: AtomicUsize,
+    pub(super) open: AtomicUsize,
+    /// The parent of every open connection's token.
+    pub(super) connections: Mutex<CancellationToken>,
+}
+
+type Handler = Box<dyn Fn(Seen) -> BoxFuture<'static, Answer> + Send + Sync>;
+
+impl StandIn {
+    /// Begins a server that has a [`Leaf::server`] certificate from `ca`, trusts its root, and
+    /// answers every request with the client's serial as a JSON string.
+    pub fn builder(speaks: Speaks, ca: &Authority) -> StandInBuilder {
+        let config =
+            ArcSwap::from_pointee(server_config(speaks, &ca.issue(Leaf::server()), &ca.root_pem()));
+        let shared = Shared {
+            speaks,
+            max_streams: 250,
+            config,
+            handler: Box::new(|seen| async move { Answer::json(seen.serial) }.boxed()),
+            seen: Mutex::default(),
+            accepted: AtomicUsize::new(0),
+            open: AtomicUsize::new(0),
+            connections: Mutex::default(),
+        };
+        StandInBuilder { shared, address: ([127, 0, 0, 1], 0).into() }
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Its address as an `https://` URL.
+    pub fn url(&self) -> String {
+        format!("https://{}", self.address)
+    }
+
+    /// Every request so far, oldest first.
+    pub fn seen(&self) -> Vec<Seen> {
+        lock(&self.shared.seen).clone()
+    }
+
+    /// As [`seen`](Self::seen), and forgets them, which keeps a long run's memory flat.
+    pub fn take_seen(&self) -> Vec<Seen> {
+        std::mem::take(&mut lock(&self.shared.seen))
+    }
+
+    /// The serial that the latest request came with.
+    pub fn last_serial(&self) -> Option<String> {
+        lock(&self.shared.seen).last().map(|seen| seen.serial.clone())
+    }
+
+    /// How many TCP connections it has accepted.
+    pub fn accepted_connections(&self) -> usize {
+        self.shared.accepted.load(Relaxed)
+    }
+
+    /// How many of them are still open.
+    pub fn open_connections(&self) -> usize {
+        self.shared.open.load(Relaxed)
+    }
+
+    /// Gives new connections another certificate and other trust roots.
+    pub fn reconfigure(&self, identity: &Issued, ca_pem: &str) {
+        self.shared.config.store(Arc::new(server_config(self.shared.speaks, identity, ca_pem)));
+    }
+
+    /// Cuts every connection and forgets every TLS session, as a restart does.
+    pub fn restart(&self) {
+        let mut config = ServerConfig::clone(&self.shared.config.load());
+        config.session_storage = rustls::server::ServerSessionMemoryCache::new(256);
+        self.shared.config.store(Arc::new(config));
+        std::mem::take(&mut *lock(&self.shared.connections)).cancel();
+    }
+}
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.speaks.fmt(f)
+    }
+}
+
+/// Sets up a [`StandIn`].
+#[derive(Debug)]
+#[must_use]
+pub struct StandInBuilder {
+    shared: Shared,
+    address: SocketAddr,
+}
+
+impl StandInBuilder {
+    /// Where to listen. Default: any free port of 127.0.0.1.
+    pub fn bind(self, address: SocketAddr) -> Self {
+        Self { address, ..self }
+    }
+
+    /// HTTP/2's limit on concurrent requests. Default: 250, as in Go.
+    pub fn max_streams(mut self, limit: u32) -> Self {
+        self.shared.max_streams = limit;
+        self
+    }
+
+    /// Answers each request. On RPC, that includes the `Status.Ping` before a write.
+    pub fn handler<F: Future<Output = Answer> + Send + 'static>(
+        mut self,
+        handler: impl Fn(Seen) -> F + Send + Sync + 'static,
+    ) -> Self {
+        self.shared.handler = Box::new(move |seen| handler(seen).boxed());
+        self
+    }
+
+    /// Listens, on the current Tokio runtime.
+    pub async fn start(self) -> StandIn {
+        let listener = TcpListener::bind(self.address).await.expect("the address is free");
+        let address = listener.local_addr().expect("a listener has an address");
+        let (shared, stop) = (Arc::new(self.shared), CancellationToken::new());
+        tokio::spawn(super::serve::accept(listener, shared.clone(), stop.clone()));
+        StandIn { shared, address, _stop: stop.drop_guard() }
+    }
+}
+
+/// One request, as a stand-in saw it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Seen {
+    /// The serial of the connection's client certificate.
+    pub serial: String,
+    /// Which connection it came on, counted from 1.
+    pub connection: usize,
+    /// Whether that connection resumed a TLS session.
+    pub resumed: bool,
+    /// The HTTP method. Empty for RPC.
+    pub method: String,
+    /// The path and query, or the RPC method.
+    pub target: String,
+    /// The HTTP headers.
+    pub headers: HeaderMap,
+    /// The body. That of an RPC is given as JSON.
+    pub body: Bytes,
+}
+
+/// What a stand-in does with a request.
+#[must_use]
+pub struct Answer {
+    pub(super) status: u16,
+    pub(super) headers: Vec<(String, String)>,
+    pub(super) content: Content,
+}
+
+pub(super) enum Content {
+    Json(serde_json::Value),
+    Text(String),
+    Raw(BoxStream<'static, Bytes>),
+    HangUp,
+}
+
+impl Answer {
+    /// Success: JSON over HTTP, and the same value as msgpack over RPC.
+    pub fn json(value: impl Into<serde_json::Value>) -> Self {
+        Self::of(200, Content::Json(value.into()))
+    }
+
+    /// This status and text over HTTP. Over RPC the text is the error.
+    pub fn error(status: u16, text: &str) -> Self {
+        Self::of(status, Content::Text(text.into()))
+    }
+
+    /// Success, with a body that is sent as it comes. Over RPC the bytes follow the header.
+    pub fn stream(chunks: impl Stream<Item = Bytes> + Send + 'static) -> Self {
+        Self::of(200, Content::Raw(chunks.boxed()))
+    }
+
+    /// Closes the whole connection, with no reply.
+    pub fn hang_up() -> Self {
+        Self::of(500, Content::HangUp)
+    }
+
+    /// Adds an HTTP header.
+    pub fn header(mut self, name: &str, value: &str) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    fn of(status: u16, content: Content) -> Self {
+        Self { status, headers: Vec::new(), content }
+    }
+}
+
+impl fmt::Debug for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Answer").field("status", &self.status).finish_non_exhaustive()
+    }
+}
+
+fn server_config(speaks: Speaks, identity: &Issued, ca_pem: &str) -> ServerConfig {
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots(ca_pem), provider())
+        .build()
+        .expect("there is a root");
+    let builder =
+        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let (chain, key) = identity.der();
+    let builder = builder.expect("the provider is complete").with_client_cert_verifier(verifier);
+    let mut config = builder.with_single_cert(chain, key).expect("the key matches");
+    if speaks == Speaks::Http2 {
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    }
+    config
+}
