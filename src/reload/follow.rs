@@ -9,6 +9,9 @@ use futures_util::StreamExt;
 use signal_hook_tokio::Signals;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
+use tracing::Dispatch;
+use tracing::instrument::WithSubscriber;
+use tracing::subscriber::NoSubscriber;
 
 use super::watcher::Watch;
 use crate::health::Ledger;
@@ -104,9 +107,11 @@ impl<T: Target> Follower<T> {
         };
         follower.first_load().await.map_err(failed)?;
         let (reloader, requests) = Reloader::channel();
-        tokio::spawn(tracing::instrument::WithSubscriber::with_current_subscriber(
-            follower.run(requests),
-        ));
+        let run = follower.run(requests);
+        match subscriber() {
+            Some(logs) => tokio::spawn(run.with_subscriber(logs)),
+            None => tokio::spawn(run),
+        };
         Ok(reloader)
     }
 
@@ -258,14 +263,22 @@ fn changed_within(paths: &[PathBuf], span: Duration) -> bool {
 
 /// Runs file work off the async threads, logging where the caller logs.
 pub(crate) async fn blocking<R: Send + 'static>(work: impl FnOnce() -> R + Send + 'static) -> R {
-    let logs = tracing::dispatcher::get_default(Clone::clone);
-    match tokio::task::spawn_blocking(move || tracing::dispatcher::with_default(&logs, work)).await
-    {
+    let logs = subscriber();
+    let work = move || match logs {
+        Some(logs) => tracing::dispatcher::with_default(&logs, work),
+        None => work(),
+    };
+    match tokio::task::spawn_blocking(work).await {
         Ok(result) => result,
         Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
         // The runtime is shutting down, and is about to drop this task too.
         Err(_) => std::future::pending().await,
     }
+}
+
+/// Where the caller logs. Holding on to "nowhere" would hide a subscriber that is installed later.
+fn subscriber() -> Option<Dispatch> {
+    tracing::dispatcher::get_default(|logs| (!logs.is::<NoSubscriber>()).then(|| logs.clone()))
 }
 
 /// A fault that lasts this long is no longer a write in progress.
