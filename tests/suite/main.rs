@@ -1,0 +1,15 @@
+//! The library as a user sees it, against mTLS servers in this process.
+#![cfg(feature = "cli")]
+#![allow(clippy::unwrap_used)]
+
+mod bad_files;
+mod connections;
+mod errors;
+mod failover;
+mod interfaces;
+mod metrics;
+mod process;
+mod promises;
+mod rotation;
+mod server;
+mod support;
