@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::text::printable;
-use crate::{Fault, Finding};
+use crate::{Fault, Finding, LoadError};
 
 /// Why a handshake or a call failed. Match on [`kind`](Self::kind); the message names the
 /// identity, the server, the cause and, where we know one, the fix.
@@ -123,6 +123,14 @@ impl Error {
     }
 }
 
+impl From<LoadError> for Error {
+    fn from(load: LoadError) -> Self {
+        let mut error = Self::new(ErrorKind::Load, &load).unprocessed();
+        error.0.finding = Some(load.finding().clone());
+        error.caused_by(load)
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.0.identity, &self.0.server) {
@@ -183,4 +191,6 @@ pub enum ErrorKind {
     InvalidReply,
     /// An address, name or argument that was given to freshtls is not valid.
     InvalidInput,
+    /// An identity, a token or a setting could not be loaded. See [`Error::finding`].
+    Load,
 }

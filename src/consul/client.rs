@@ -36,11 +36,17 @@ impl Consul {
     /// Begins a client for `address`: `https://host:port`, or `http://` or `unix:///path` for
     /// a local agent or proxy.
     pub fn builder(keys: &Keyloader, address: impl Into<String>) -> ConsulBuilder {
-        ConsulBuilder {
-            client: Client::builder(keys, address),
-            token: None,
-            headers: HeaderMap::new(),
-        }
+        ConsulBuilder::new(Client::builder(keys, address), None)
+    }
+
+    /// The identity that it connects with.
+    pub fn keyloader(&self) -> &Keyloader {
+        self.api.client.servers().keys()
+    }
+
+    /// The token that it sends.
+    pub fn token(&self) -> Option<&Token> {
+        self.api.token.as_ref()
     }
 
     /// A client on the same connections that sends another token.
@@ -100,6 +106,10 @@ pub struct ConsulBuilder {
 }
 
 impl ConsulBuilder {
+    pub(crate) fn new(client: ClientBuilder, token: Option<Token>) -> Self {
+        Self { client, token, headers: HeaderMap::new() }
+    }
+
     /// Adds an agent to fail over to. Calls under `agent/` act on whichever agent answers.
     pub fn address(self, address: impl Into<String>) -> Self {
         Self { client: self.client.address(address), ..self }

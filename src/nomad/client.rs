@@ -48,6 +48,16 @@ impl Nomad {
         }
     }
 
+    /// The identity that it connects with.
+    pub fn keyloader(&self) -> &Keyloader {
+        self.servers.keys()
+    }
+
+    /// The token that it sends.
+    pub fn token(&self) -> Option<&Token> {
+        self.token.as_ref()
+    }
+
     /// A client on the same connections that sends another token.
     pub fn with_token(&self, token: Token) -> Self {
         Self { token: Some(token), ..self.clone() }

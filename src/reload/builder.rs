@@ -36,7 +36,7 @@ impl Keyloader {
 pub struct KeyloaderBuilder {
     files: Files,
     name: String,
-    following: Following,
+    pub(crate) following: Following,
     provider: Arc<CryptoProvider>,
 }
 

@@ -18,6 +18,8 @@ pub struct Files {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Roots {
     Path(PathBuf),
+    /// PEM text, and the name of the setting that holds it.
+    Inline(&'static str, String),
 }
 
 impl Files {
@@ -37,16 +39,20 @@ impl Files {
         Self { key_password: Some(path.into()), ..self }
     }
 
+    pub(crate) fn with_roots(self, roots: Roots) -> Self {
+        Self { roots, ..self }
+    }
+
     pub(crate) fn key(&self) -> Option<&Path> {
         self.key.as_deref()
     }
 
     pub(crate) fn paths(&self) -> Vec<PathBuf> {
-        let Roots::Path(ca) = &self.roots;
+        let ca = if let Roots::Path(path) = &self.roots { Some(path) } else { None };
         [&self.cert, &self.key, &self.key_password]
             .into_iter()
             .flatten()
-            .chain([ca])
+            .chain(ca)
             .cloned()
             .collect()
     }
@@ -62,6 +68,7 @@ impl Files {
         let roots = match &self.roots {
             Roots::Path(path) if path.is_dir() => read_roots(path, &mut notes)?,
             Roots::Path(path) => vec![read(path)?],
+            Roots::Inline(name, pem) => vec![Source::new(name, pem.as_str())],
         };
         Ok(Material { cert, key, key_password, roots, crls: Vec::new(), notes })
     }

@@ -8,5 +8,6 @@ mod watcher;
 
 pub use builder::KeyloaderBuilder;
 pub use files::Files;
+pub(crate) use files::Roots;
 pub(crate) use follow::{Follower, Following, Target};
-pub(crate) use read::read_file;
+pub(crate) use read::{explain, read_file};

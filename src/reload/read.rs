@@ -111,7 +111,7 @@ fn too_large(path: &Path) -> Finding {
     Finding::critical(Fault::Unreadable, "the file is larger than 4 MiB", fix).at(path)
 }
 
-fn explain(path: &Path, error: &io::Error) -> Finding {
+pub(crate) fn explain(path: &Path, error: &io::Error) -> Finding {
     let finding = match error.kind() {
         io::ErrorKind::NotFound => {
             match path.ancestors().find_map(|link| dangling(link).map(|target| (link, target))) {

@@ -18,9 +18,7 @@ impl Vault {
     /// The state of the first server that answers. Standby and sealed are answers here, not
     /// errors. Needs no token.
     pub async fn health(&self) -> Result<ServerHealth, Error> {
-        // This path exists only in the root namespace.
-        let request = ApiRequest::typed_by_user(&self.api, Method::GET, "sys/health");
-        request.accept(&[429, 472, 473, 474, 501, 503, 530]).send().await?.json()
+        self.request(Method::GET, "sys/health").send().await?.json()
     }
 
     /// Reads a path, such as `database/creds/app`. `None` if nothing is there.

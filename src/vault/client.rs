@@ -32,7 +32,17 @@ impl Vault {
     /// Begins a client for `address`: `https://host:port`, or `http://` or `unix:///path` for
     /// a local agent or proxy.
     pub fn builder(keys: &Keyloader, address: impl Into<String>) -> VaultBuilder {
-        VaultBuilder { client: Client::builder(keys, address), token: None }
+        VaultBuilder::new(Client::builder(keys, address), None)
+    }
+
+    /// The identity that it connects with.
+    pub fn keyloader(&self) -> &Keyloader {
+        self.api.client.servers().keys()
+    }
+
+    /// The token that it sends.
+    pub fn token(&self) -> Option<&Token> {
+        self.api.token.as_ref()
     }
 
     /// A client on the same connections that sends another token.
@@ -48,7 +58,13 @@ impl Vault {
 
     /// Begins a request for any path. It may have a query, and `/v1/` may be left out.
     pub fn request(&self, method: Method, path: &str) -> ApiRequest {
-        self.scoped(ApiRequest::typed_by_user(&self.api, method, path))
+        match ApiRequest::typed_by_user(&self.api, method, path) {
+            // Its statuses are data, and it exists only in the root namespace.
+            health if health.path() == Some("/v1/sys/health") => {
+                health.accept(&[429, 472, 473, 474, 501, 503, 530])
+            }
+            other => self.scoped(other),
+        }
     }
 
     /// A request for a path that has been escaped.
@@ -76,6 +92,10 @@ pub struct VaultBuilder {
 }
 
 impl VaultBuilder {
+    pub(crate) fn new(client: ClientBuilder, token: Option<Token>) -> Self {
+        Self { client, token }
+    }
+
     /// Adds a server to fail over to.
     pub fn address(self, address: impl Into<String>) -> Self {
         Self { client: self.client.address(address), ..self }

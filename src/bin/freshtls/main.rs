@@ -1,2 +1,44 @@
-//! x
-fn main() {}
+//! The command line: arguments and printing only.
+
+mod admin;
+mod args;
+mod call;
+mod demo;
+mod process;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use crate::args::{Cli, Command};
+
+fn main() -> ExitCode {
+    // First of all, since a writer may signal at any moment and an unhandled SIGHUP kills.
+    let hangup = signal_hook::flag::register(signal_hook::consts::SIGHUP, Default::default());
+    let cli = Cli::parse();
+    process::start_logging(&cli);
+    // One thread carries more than these commands need, for the least memory and CPU.
+    let runtime = hangup.and_then(|_| {
+        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()
+    });
+    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(cli.command));
+        // A read that hangs on a dead mount must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|failure| failure.report())
+}
+
+async fn run(command: Command) -> Result<ExitCode, process::Failure> {
+    match command {
+        Command::Demo => demo::run().await,
+        Command::Call(arguments) => call::run(arguments).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "freshtls", &mut script);
+            process::print_line(String::from_utf8_lossy(&script).trim_end())?;
+            Ok(ExitCode::SUCCESS)
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! `freshtls call`.
+
+use std::io::Read;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use freshtls::config::Product;
+use freshtls::http::{ApiRequest, Method};
+use freshtls::metrics::Collector;
+use freshtls::{ErrorKind, Keyloader, Nomad, Options, Token};
+use serde_json::Value;
+use tokio::time::MissedTickBehavior;
+
+use crate::args::{Identity, Operation, positive_duration};
+use crate::process::{Failure, print_line, stop_signal};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    server: Server,
+    /// A path such as /v1/status/leader, or for Nomad a method such as Status.Leader
+    #[arg(value_name = "PATH|METHOD")]
+    target: String,
+    /// A URL, or host:port for Nomad (repeatable, for failover)
+    #[arg(long)]
+    address: Vec<String>,
+    /// Find Nomad's servers through Consul, which CONSUL_* or --nomad-config sets up
+    #[arg(long)]
+    discover: bool,
+    /// The body or Nomad's arguments. @FILE reads a file and @- stdin, which keeps secrets out of ps
+    #[arg(long, value_name = "JSON")]
+    data: Option<String>,
+    /// The HTTP method [default: GET, or PUT with --data]
+    #[arg(long, short = 'X', value_parser = |text: &str| text.to_ascii_uppercase().parse::<Method>())]
+    method: Option<Method>,
+    /// A file with the ACL token, which is followed as it changes
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Nomad's region [default: global]
+    #[arg(long)]
+    region: Option<String>,
+    /// The namespace of the call
+    #[arg(long)]
+    namespace: Option<String>,
+    /// Let a Vault standby redirect the call, with its token, to this origin (repeatable)
+    #[arg(long, value_name = "URL")]
+    allow_redirect: Vec<String>,
+    /// The limit for one call [default: 60s, plus a blocking query's wait]
+    #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
+    timeout: Option<Duration>,
+    /// Repeat on the same client, until --count or a signal
+    #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
+    pub(crate) every: Option<Duration>,
+    /// Stop after this many calls
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    #[command(flatten)]
+    identity: Identity,
+    #[command(flatten)]
+    operation: Operation,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Server {
+    Consul,
+    Vault,
+    Nomad,
+}
+
+pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
+    let data = arguments.data.as_deref().map(read_data).transpose()?;
+    let mut all_succeeded = true;
+    let stop = stop_signal()?;
+    let calls = async {
+        let (caller, collector) = prepare(&arguments, data).await?;
+        crate::admin::serve_metrics(arguments.operation.metrics.as_deref(), collector).await?;
+        let mut ticks = arguments.every.map(tokio::time::interval);
+        ticks
+            .iter_mut()
+            .for_each(|ticks| ticks.set_missed_tick_behavior(MissedTickBehavior::Delay));
+        for _ in 0..arguments.count.unwrap_or(if ticks.is_some() { u64::MAX } else { 1 }) {
+            if let Some(ticks) = &mut ticks {
+                ticks.tick().await;
+            }
+            let outcome = match arguments.timeout {
+                // The client's own limit says more, but it does not cover a blocking query's wait.
+                Some(limit) => {
+                    tokio::time::timeout(limit + Duration::from_millis(100), caller.call())
+                        .await
+                        .ok()
+                }
+                None => Some(caller.call().await),
+            };
+            all_succeeded &= matches!(outcome, Some(Ok((_, true))));
+            match outcome {
+                Some(Ok((line, _))) => print_line(line)?,
+                Some(Err(error)) if error.kind() == ErrorKind::InvalidInput => {
+                    return Err(error.into());
+                }
+                Some(Err(error)) => tracing::error!("{error}"),
+                None => tracing::error!("timed out: no reply within --timeout"),
+            }
+        }
+        Ok::<_, Failure>(())
+    };
+    tokio::select! {
+        outcome = calls => outcome?,
+        () = stop => {}
+    }
+    Ok(if all_succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+enum Caller {
+    Http(Box<ApiRequest>),
+    Rpc(Nomad, String, Value),
+}
+
+impl Caller {
+    /// The reply as one line, and whether it means success. Vault's health has a reply either way.
+    async fn call(&self) -> Result<(String, bool), freshtls::Error> {
+        match self {
+            Self::Http(request) => request
+                .clone()
+                .send()
+                .await
+                .map(|reply| (one_line(reply.bytes()), reply.status().is_success())),
+            Self::Rpc(nomad, method, fields) => {
+                Ok((nomad.call_json(method, fields).await?.to_string(), true))
+            }
+        }
+    }
+}
+
+async fn prepare(
+    arguments: &Arguments,
+    data: Option<Vec<u8>>,
+) -> Result<(Caller, Collector), Failure> {
+    let mut flags = arguments.identity.flags();
+    flags.addresses.clone_from(&arguments.address);
+    flags.token_file.clone_from(&arguments.token_file);
+    flags.region.clone_from(&arguments.region);
+    flags.namespace.clone_from(&arguments.namespace);
+    flags.allow_redirects.clone_from(&arguments.allow_redirect);
+    let options = arguments.timeout.into_iter().fold(Options::new(), Options::timeout);
+    let settings = arguments
+        .identity
+        .settings()?
+        .options(options)
+        .wait_for_files(arguments.operation.wait_for_files);
+    let export = |collector: Collector, keys: &Keyloader, token: Option<&Token>| {
+        token.into_iter().fold(collector.keyloader(keys), Collector::token)
+    };
+
+    if arguments.server == Server::Nomad {
+        if arguments.method.is_some() {
+            return Err(Failure::usage(
+                "--method is for Consul and Vault; Nomad's method is the argument after `nomad`",
+            ));
+        }
+        let fields =
+            data.map_or(Ok(Value::Null), |data| serde_json::from_slice(&data)).map_err(not_json)?;
+        // An agent that lists no servers finds them through Consul.
+        let settings = settings.explicit(Product::Nomad, flags);
+        let unlisted = settings.is_configured(Product::Consul)
+            && settings.resolve(Product::Nomad)?.addresses.is_empty();
+        let consul =
+            if arguments.discover || unlisted { Some(settings.consul().await?) } else { None };
+        let nomad = settings.nomad(consul.as_ref()).await?;
+        let collector = export(Collector::new(), nomad.keyloader(), nomad.token());
+        let collector = consul.iter().fold(collector, |collector, consul| {
+            export(collector, consul.keyloader(), consul.token())
+        });
+        return Ok((Caller::Rpc(nomad, arguments.target.clone(), fields), collector));
+    }
+    if arguments.discover {
+        return Err(Failure::usage("--discover finds Nomad servers, so it goes with `call nomad`"));
+    }
+    let method =
+        arguments.method.clone().unwrap_or(if data.is_some() { Method::PUT } else { Method::GET });
+    let (request, collector) = if arguments.server == Server::Consul {
+        let consul = settings.explicit(Product::Consul, flags).consul().await?;
+        (
+            consul.request(method, &arguments.target),
+            export(Collector::new(), consul.keyloader(), consul.token()),
+        )
+    } else {
+        data.as_deref().map(serde_json::from_slice::<Value>).transpose().map_err(not_json)?;
+        let vault = settings.explicit(Product::Vault, flags).vault().await?;
+        (
+            vault.request(method, &arguments.target),
+            export(Collector::new(), vault.keyloader(), vault.token()),
+        )
+    };
+    Ok((Caller::Http(Box::new(data.into_iter().fold(request, ApiRequest::body))), collector))
+}
+
+fn not_json(error: serde_json::Error) -> Failure {
+    Failure::usage(format!("--data is not valid JSON: {error}"))
+}
+
+pub(crate) fn read_data(argument: &str) -> Result<Vec<u8>, Failure> {
+    let Some(path) = argument.strip_prefix('@') else { return Ok(argument.into()) };
+    let mut data = Vec::new();
+    let file = std::fs::File::open(if path == "-" { "/dev/stdin" } else { path });
+    match file.and_then(|file| file.take(MAX_DATA_BYTES + 1).read_to_end(&mut data)) {
+        Ok(length) if length as u64 > MAX_DATA_BYTES => {
+            Err(Failure::usage(format!("{path:?} is larger than 32 MiB")))
+        }
+        Ok(_) => Ok(data),
+        Err(error) => Err(Failure::usage(format!("cannot read {path:?}: {error}"))),
+    }
+}
+
+/// JSON loses its layout, but keeps its order and its digits. Other text has line breaks and
+/// control characters escaped.
+fn one_line(body: &[u8]) -> String {
+    let text = String::from_utf8_lossy(body);
+    if serde_json::from_str::<serde::de::IgnoredAny>(&text).is_err() {
+        let escaped =
+            |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+        return text.trim_end_matches('\n').chars().map(escaped).collect();
+    }
+    let (mut in_string, mut escaped) = (false, false);
+    let mut line = text.into_owned();
+    line.retain(|character| {
+        in_string ^= character == '"' && !escaped;
+        escaped = character == '\\' && !escaped;
+        in_string || !character.is_ascii_whitespace()
+    });
+    line
+}
+
+const MAX_DATA_BYTES: u64 = 32 << 20;
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_reply_is_one_line() {
+        assert_eq!(
+            super::one_line(b"{\n \"b\": \"x \\\" y\\\\\",\n \"a\": [1.10, 2]\n}\n"),
+            r#"{"b":"x \" y\\","a":[1.10,2]}"#
+        );
+        assert_eq!(super::one_line(b"two\nlines\x1b\n"), r"two\nlines\u{1b}");
+    }
+}

@@ -1,0 +1,198 @@
+//! `freshtls demo`: two clients side by side while their certificate rotates.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use freshtls::testing::{Authority, CertDir, Issued, Leaf, LoadOnce, Speaks, StandIn, Writer};
+use freshtls::{Consul, Keyloader, Nomad, Timestamp, Vault};
+
+use crate::process::{Failure, print_line};
+
+pub(crate) async fn run() -> Result<ExitCode, Failure> {
+    // Ending by return rather than by the signal removes the temporary keys.
+    let stop = crate::process::stop_signal()?;
+    tokio::select! {
+        outcome = async { Demo::start().await?.play().await } => outcome,
+        () = stop => Ok(ExitCode::FAILURE),
+    }
+}
+
+struct Demo {
+    ca: Authority,
+    dir: CertDir,
+    /// Every certificate that was written, oldest first.
+    issued: Vec<Issued>,
+    servers: [StandIn; 3],
+    keys: Keyloader,
+    clients: (Nomad, Consul, Vault),
+    load_once: LoadOnce,
+    colour: bool,
+}
+
+#[derive(Default)]
+struct Tally {
+    calls: u32,
+    failed: u32,
+    stale: u32,
+    first_error: Option<String>,
+    /// The serial that each server last saw, or `None` after a failure.
+    latest: [Option<String>; 3],
+}
+
+impl Tally {
+    fn record(&mut self, server: usize, outcome: Result<String, String>) {
+        self.calls += 1;
+        self.failed += u32::from(outcome.is_err());
+        self.first_error = self.first_error.take().or(outcome.clone().err());
+        self.latest[server] = outcome.ok();
+    }
+}
+
+impl Demo {
+    async fn start() -> Result<Self, Failure> {
+        let ca = Authority::new("Demo Root").intermediate("Demo Issuer");
+        let first = ca.issue(Leaf::client().lifetime(LIFETIME));
+        let dir = CertDir::new(Writer::Rename, &first, &ca.root_pem());
+        let start = async |speaks| StandIn::builder(speaks, &ca).start().await;
+        let servers =
+            [start(Speaks::NomadRpc).await, start(Speaks::Http2).await, start(Speaks::Http1).await];
+        let keys = Keyloader::builder(dir.files()).name("demo").reload_on_sighup().start().await?;
+        let clients = (
+            Nomad::builder(&keys).address(servers[0].address().to_string()).build()?,
+            Consul::builder(&keys, servers[1].url()).build()?,
+            Vault::builder(&keys, servers[2].url()).build()?,
+        );
+        let load_once = LoadOnce::new(dir.cert(), dir.key(), dir.ca());
+        let colour = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+        Ok(Self { ca, dir, issued: vec![first], servers, keys, clients, load_once, colour })
+    }
+
+    async fn play(mut self) -> Result<ExitCode, Failure> {
+        print_line(INTRODUCTION)?;
+        let (mut old, mut fresh) = (Tally::default(), Tally::default());
+        let (mut ticks, mut told_of_expiry) =
+            (tokio::time::interval(Duration::from_secs(1) / ROUNDS_A_SECOND), false);
+        for second in 0..=LAST_SECOND {
+            let first_expiry = self.issued[0].certificate().not_after();
+            if first_expiry.remaining().is_none() && !std::mem::replace(&mut told_of_expiry, true) {
+                self.event("the first certificate has expired; open connections hide that")?;
+            }
+            if second == RESTART_SECOND {
+                self.servers.iter().for_each(StandIn::restart);
+                self.event("the servers restart, so every client must connect again")?;
+            } else if second > 0 && second % 3 == 0 {
+                let next = self.ca.issue(Leaf::client().lifetime(LIFETIME));
+                self.dir.rotate(&next);
+                self.event(&format!(
+                    "the files are rewritten with serial {}; no signal is sent",
+                    short(next.serial())
+                ))?;
+                self.issued.push(next);
+            }
+            for _ in 0..ROUNDS_A_SECOND {
+                ticks.tick().await;
+                self.round(&mut old, &mut fresh).await;
+            }
+            print_line(format!(
+                "{second:>3}s  {}  |  {}",
+                self.cells(&old, first_expiry),
+                self.cells(&fresh, self.keys.current().not_after())
+            ))?;
+        }
+        self.conclude(&old, &fresh)
+    }
+
+    async fn round(&self, old: &mut Tally, fresh: &mut Tally) {
+        let (nomad, consul, vault) = &self.clients;
+        let age = |serial: &str| self.issued.iter().position(|issued| issued.serial() == serial);
+        for (index, server) in self.servers.iter().enumerate() {
+            let saw = || server.last_serial().unwrap_or_default();
+            let outcome = match index {
+                0 => self.load_once.rpc(server.address(), "Status.Leader").await.map(drop),
+                _ => self.load_once.get(&server.url()).await.map(drop),
+            };
+            old.record(index, outcome.map(|()| saw()).map_err(|error| error.to_string()));
+
+            let loaded = self.keys.current().leaf().and_then(|leaf| age(leaf.serial()));
+            let outcome = match index {
+                0 => nomad.leader().await.map(drop),
+                1 => consul.leader().await.map(drop),
+                _ => {
+                    vault.request(freshtls::http::Method::GET, "sys/health").send().await.map(drop)
+                }
+            };
+            fresh.stale += u32::from(outcome.is_ok() && age(&saw()) < loaded);
+            fresh.record(index, outcome.map(|()| saw()).map_err(|error| error.to_string()));
+        }
+    }
+
+    fn conclude(&self, old: &Tally, fresh: &Tally) -> Result<ExitCode, Failure> {
+        let why = |tally: &Tally| {
+            tally.first_error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default()
+        };
+        let rotations = self.issued.len() - 1;
+        print_line(format!(
+            "\nloaded once: {} of {} calls failed{}",
+            old.failed,
+            old.calls,
+            why(old)
+        ))?;
+        print_line(format!(
+            "freshtls:    {} of {} calls failed{} and {} used an old certificate, in {rotations} rotations",
+            fresh.failed,
+            fresh.calls,
+            why(fresh),
+            fresh.stale
+        ))?;
+        let on_latest = fresh
+            .latest
+            .iter()
+            .all(|serial| serial.as_deref() == Some(self.issued[rotations].serial()));
+        let held = fresh.failed == 0 && fresh.stale == 0 && on_latest;
+        print_line(if held {
+            self.paint(GREEN, "The promises held.")
+        } else {
+            self.paint(RED, "The promises did not hold.")
+        })?;
+        Ok(if held { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    fn cells(&self, tally: &Tally, expiry: Timestamp) -> String {
+        let serials = tally.latest.each_ref().map(|seen| match seen {
+            Some(serial) => format!("{:<6}", short(serial)),
+            None => self.paint(RED, "FAIL  "),
+        });
+        let left = expiry.unix() - Timestamp::now().unix();
+        let left = self.paint(if left > 0 { GREEN } else { RED }, &format!("{left:>5}s"));
+        format!("{} {left} {:>6}", serials.join(" "), tally.failed)
+    }
+
+    fn event(&self, text: &str) -> std::io::Result<()> {
+        print_line(self.paint(CYAN, &format!("   -- {text}")))
+    }
+
+    fn paint(&self, colour: u8, text: &str) -> String {
+        if self.colour { format!("\x1b[{colour}m{text}\x1b[0m") } else { text.into() }
+    }
+}
+
+fn short(serial: &str) -> &str {
+    &serial[serial.len().saturating_sub(5)..]
+}
+
+const INTRODUCTION: &str = "\
+Two clients read the same certificate files, and call three mTLS servers. The
+servers are in-process stand-ins for Nomad (RPC), Consul (HTTP/2) and Vault
+(HTTP/1.1). Certificates live 6 s, and are rewritten as consul-template does it.
+Under each server is the end of the serial that it saw.
+
+      LOADED ONCE                         |  FRESHTLS
+      nomad  consul vault  expiry failed  |  nomad  consul vault  expiry failed";
+const LIFETIME: Duration = Duration::from_secs(6);
+const RESTART_SECOND: u32 = 8;
+const LAST_SECOND: u32 = 13;
+const ROUNDS_A_SECOND: u32 = 10;
+const RED: u8 = 31;
+const GREEN: u8 = 32;
+const CYAN: u8 = 36;

@@ -1,0 +1,19 @@
+//! Settings as operators have them: a Nomad agent's own config, and `NOMAD_*`, `CONSUL_*` and
+//! `VAULT_*`.
+//!
+//! ```no_run
+//! # async fn run() -> Result<(), freshtls::Error> {
+//! let settings = freshtls::config::Settings::from_env().nomad_config("/etc/nomad.d")?.reload_on_sighup();
+//! let clients = settings.clients().await?;
+//! println!("{} {}", clients.nomad.leader().await?, clients.consul.leader().await?);
+//! # Ok(()) }
+//! ```
+
+mod agent;
+mod client_settings;
+pub(crate) mod hcl;
+mod layers;
+mod settings;
+
+pub use client_settings::{ClientSettings, Product};
+pub use settings::{Clients, Settings};
