@@ -7,6 +7,8 @@ mod demo;
 mod process;
 
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::{CommandFactory, Parser};
 
@@ -14,7 +16,8 @@ use crate::args::{Cli, Command};
 
 fn main() -> ExitCode {
     // First of all, since a writer may signal at any moment and an unhandled SIGHUP kills.
-    let hangup = signal_hook::flag::register(signal_hook::consts::SIGHUP, Default::default());
+    let hangup =
+        signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::new(AtomicBool::new(false)));
     let cli = Cli::parse();
     process::start_logging(&cli);
     // One thread carries more than these commands need, for the least memory and CPU.
