@@ -2,7 +2,7 @@
 
 use std::io;
 
-use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 use serde::de::DeserializeOwned;
 
 use super::scanner::Scanner;
@@ -53,6 +53,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
                 count => self.unread.end += count,
             }
         }
+    }
+
+    /// Ends a stream that awaits no reply. A mere drop resets it, which Nomad logs as an error.
+    pub(super) fn finish(mut self) {
+        // This only queues a frame. If the queue is full, the reset will do.
+        let _ = self.stream.close().now_or_never();
     }
 
     /// Whether it is clean, and small enough to keep for another call.

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -114,20 +115,40 @@ impl Nomad {
         once: bool,
     ) -> Result<T, Error> {
         let call = Call { repeatable: is_read(method), once, wait: fields.wait(), timeout: None };
-        let mut looked_again = false;
+        let token = self.token.as_ref().filter(|_| fields.get("AuthToken").is_none());
+        self.authorized(token, |secret| async move {
+            self.send(method, fields, call, secret.as_ref()).await
+        })
+        .await
+    }
+
+    /// Runs `attempt` with the token's secret, and again where a denial may not be the last word.
+    pub(super) async fn authorized<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        token: Option<&Token>,
+        attempt: impl Fn(Option<Secret>) -> F,
+    ) -> Result<T, Error> {
+        let (mut caught_up, mut looked_again) = (false, false);
         loop {
-            let secret = self
-                .token
-                .as_ref()
-                .map(Token::secret)
-                .filter(|_| fields.get("AuthToken").is_none());
-            let error = match self.send(method, fields, call, secret.as_ref()).await {
+            let secret = token.map(Token::secret);
+            let error = match attempt(secret.clone()).await {
                 Ok(reply) => return Ok(reply),
-                Err(error) => Box::pin(self.explain_denial(error, secret.as_ref())).await,
+                Err(error) => error,
             };
-            if !Token::earns_retry(self.token.as_ref(), secret.as_ref(), &error, &mut looked_again)
-                .await
-            {
+            let denied = matches!(error.kind(), ErrorKind::TokenTooWeak | ErrorKind::TokenDead);
+            if denied && !std::mem::replace(&mut caught_up, true) {
+                // A server that has just started denies everyone until it has replayed its log.
+                // It names a leader only once that leader has done so.
+                let (no_fields, call) = (Fields::default(), aside(LEADER_TIMEOUT));
+                let leader = self.send::<IgnoredAny>("Status.Leader", &no_fields, call, None);
+                match Box::pin(leader).await {
+                    Ok(_) => continue,
+                    Err(why) if why.kind() == ErrorKind::Leaderless => return Err(why),
+                    Err(_) => {}
+                }
+            }
+            let error = Box::pin(self.explain_denial(error, secret.as_ref())).await;
+            if !Token::earns_retry(token, secret.as_ref(), &error, &mut looked_again).await {
                 return Err(error);
             }
         }
@@ -152,14 +173,9 @@ impl Nomad {
 
     /// Nomad says "Permission denied" for dead and weak tokens alike, but only a live one can
     /// ask who it is. That reply holds the secret, so it is not even decoded.
-    pub(super) async fn explain_denial(&self, mut error: Error, secret: Option<&Secret>) -> Error {
+    async fn explain_denial(&self, mut error: Error, secret: Option<&Secret>) -> Error {
         if error.kind() == ErrorKind::TokenTooWeak && secret.is_some() {
-            let call = Call {
-                repeatable: true,
-                once: false,
-                wait: Default::default(),
-                timeout: Some(WHO_AM_I_TIMEOUT),
-            };
+            let call = aside(WHO_AM_I_TIMEOUT);
             let known =
                 self.send::<IgnoredAny>("ACL.WhoAmI", &Fields::default(), call, secret).await;
             if known.is_err_and(|why| {
@@ -268,4 +284,11 @@ impl NomadBuilder {
     }
 }
 
-const WHO_AM_I_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(2);
+/// A read of our own, made to understand the outcome of the user's call.
+fn aside(timeout: Duration) -> Call {
+    Call { repeatable: true, once: false, wait: Duration::ZERO, timeout: Some(timeout) }
+}
+
+const WHO_AM_I_TIMEOUT: Duration = Duration::from_secs(2);
+/// A server waits about 5 s for a leader before it says that there is none.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(15);

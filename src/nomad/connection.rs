@@ -92,6 +92,12 @@ pub(super) struct Streams {
     heard: Arc<AtomicBool>,
 }
 
+impl Drop for Streams {
+    fn drop(&mut self) {
+        lock(&self.idle).drain(..).for_each(Channel::finish);
+    }
+}
+
 type Opener = mpsc::Sender<oneshot::Sender<yamux::Stream>>;
 
 /// Makes one call. The inner error is the server's.
@@ -121,6 +127,8 @@ pub(super) async fn exchange<T: DeserializeOwned>(
     let mut idle = lock(&streams.idle);
     if outcome.is_ok() && channel.is_reusable() && idle.len() < MAX_IDLE_STREAMS {
         idle.push(channel);
+    } else {
+        channel.finish();
     }
     Ok(outcome)
 }
@@ -155,9 +163,8 @@ async fn until_dead(
             continue;
         }
         let Some(opener) = opener.upgrade() else { return };
-        if !matches!(timeout(interval, open_and_ping(&opener)).await, Ok(Ok(_))) {
-            return;
-        }
+        let Ok(Ok(channel)) = timeout(interval, open_and_ping(&opener)).await else { return };
+        channel.finish();
     }
 }
 

@@ -18,7 +18,7 @@ use crate::tls::ClientStream;
 use crate::token::Secret;
 use crate::watch::Pace;
 use crate::wire::{record, undecodable};
-use crate::{Error, ErrorKind, Token, Watch};
+use crate::{Error, ErrorKind, Watch};
 
 impl Nomad {
     /// Begins a subscription to the events of the client's namespace.
@@ -111,21 +111,12 @@ impl Subscription {
     }
 
     async fn subscribe(&self) -> Result<(Feed, EventBatch), Error> {
-        let (nomad, mut looked_again) = (&self.nomad, false);
+        let nomad = &self.nomad;
         let call = Call { repeatable: true, once: false, wait: Duration::ZERO, timeout: None };
-        loop {
-            let secret = nomad.token.as_ref().map(Token::secret);
-            let error =
-                match nomad.servers.run(call, |lease| self.open(lease, secret.clone())).await {
-                    Ok(opened) => return Ok(opened),
-                    Err(error) => nomad.explain_denial(error, secret.as_ref()).await,
-                };
-            if !Token::earns_retry(nomad.token.as_ref(), secret.as_ref(), &error, &mut looked_again)
-                .await
-            {
-                return Err(error);
-            }
-        }
+        let attempt = |secret: Option<Secret>| {
+            nomad.servers.run(call, move |lease| self.open(lease, secret.clone()))
+        };
+        nomad.authorized(nomad.token.as_ref(), attempt).await
     }
 
     /// A stream takes a connection of its own, so the lease only picks the server.

@@ -140,6 +140,7 @@ struct Reply<T> {
 
 impl<T: Default> Reply<T> {
     fn indexed(self) -> Indexed<T> {
-        Indexed { value: self.value.unwrap_or_default(), index: self.index }
+        // A table that was never written has index 0, on which a query would not block.
+        Indexed { value: self.value.unwrap_or_default(), index: self.index.max(1) }
     }
 }
