@@ -1,0 +1,13 @@
+//! Tests against real Consul, Vault and Nomad servers. Run them with `scripts/real-server-tests`.
+#![cfg(feature = "cli")]
+#![allow(clippy::unwrap_used)]
+
+mod consul_calls;
+mod discovery;
+mod errors;
+mod nomad_calls;
+mod nomad_connections;
+mod support;
+mod vault_agent;
+mod vault_calls;
+mod watches;

@@ -1,0 +1,93 @@
+//! Streams of changes, across rotations and a restart.
+
+use freshtls::Watch;
+use tokio::sync::mpsc;
+
+use crate::support::*;
+
+const RESTART_IN_ROUND: usize = 2;
+
+/// Keeps `watch` polled while the test does other things. Errors are items, and are skipped.
+fn in_background<T: Send + 'static>(mut watch: Watch<T>) -> mpsc::UnboundedReceiver<T> {
+    let (sender, items) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        loop {
+            match watch.next().await {
+                Ok(item) => drop(sender.send(item)),
+                Err(error) => println!("the watch reported: {error}"),
+            }
+        }
+    });
+    items
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn a_consul_watch_misses_nothing_across_rotations_and_a_restart() {
+    let pki = Pki::new();
+    let (mut server, identity) = (ConsulAgent::start(&pki).await, pki.identity("agent"));
+    let keys = identity.keys().await;
+    let mut seen = in_background(server.client(&keys).build().unwrap().kv_keys("app/").watch());
+    let mut written = Vec::new();
+    assert_eq!(soon("the first value", seen.recv()).await.unwrap().value, written);
+    for round in 0..5 {
+        pki.renew(&identity);
+        keys.reload().await.unwrap();
+        if round == RESTART_IN_ROUND {
+            server.restart().await;
+        }
+        written.push(format!("app/{round}"));
+        server.admin.kv_put(&written[round], "x").await.unwrap();
+        assert_eq!(soon("the change", seen.recv()).await.unwrap().value, written);
+    }
+    until("old connections end", async || keys.status().draining_connections() == 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn current_nomad_streams_each_event_once_across_rotations_and_a_restart() {
+    nomad_streams(Release::Current).await;
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn old_nomad_streams_each_event_once_across_rotations_and_a_restart() {
+    nomad_streams(Release::Old).await;
+}
+
+async fn nomad_streams(release: Release) {
+    let pki = Pki::new();
+    let mut server = NomadServer::start(&pki, release).await;
+    let identity = pki.identity("client.global.nomad");
+    let keys = identity.keys().await;
+    let nomad = server.client(&keys).build().unwrap();
+    let mut batches = in_background(nomad.events().topic("Job", "*").watch());
+    let mut lists = in_background(nomad.jobs().watch());
+    let (mut written, mut seen, mut index) = (Vec::new(), Vec::new(), 0);
+    for round in 0..5 {
+        for step in ["before", "after"] {
+            written.push(format!("job-{round}-{step}"));
+            server.register_job("default", written.last().unwrap()).await;
+            if step == "before" {
+                pki.renew(&identity);
+                keys.reload().await.unwrap();
+                if round == RESTART_IN_ROUND {
+                    server.restart().await;
+                }
+            }
+        }
+        while seen.len() < written.len() {
+            let batch = soon("an event", batches.recv()).await.unwrap();
+            assert!(batch.index > index, "{batch:?} came after index {index}");
+            index = batch.index;
+            let registered = batch.events.into_iter().filter(|event| event.kind == "JobRegistered");
+            seen.extend(registered.map(|event| event.key));
+        }
+        assert_eq!(seen, written);
+        while soon("the list", lists.recv()).await.unwrap().value.len() < written.len() {}
+        until("the stream leaves the old certificate", async || {
+            keys.status().draining_connections() == 0
+        })
+        .await;
+    }
+}
