@@ -115,11 +115,27 @@ impl Error {
 
     /// This error as `check` reports it.
     pub(crate) fn to_finding(&self) -> Finding {
-        let fix = "check the address, that the server runs, and any firewall between";
-        self.0
-            .finding
-            .clone()
-            .unwrap_or_else(|| Finding::critical(Fault::Unreachable, &self.0.message, fix))
+        let server = self.server().unwrap_or("the server");
+        let Some(finding) = self.finding() else {
+            let fix = "check the address, that the server runs, and any firewall between";
+            return Finding::critical(
+                Fault::Unreachable,
+                format!("{server}: {}", self.0.message),
+                fix,
+            );
+        };
+        let headline = self.0.message.strip_suffix(&finding.to_string()).unwrap_or_default();
+        let fault = if self.kind() == ErrorKind::CertificateRefused {
+            Fault::Refused
+        } else {
+            finding.fault()
+        };
+        let told = Finding::critical(
+            fault,
+            format!("{server}: {headline}{}", finding.cause()),
+            finding.fix(),
+        );
+        finding.path().into_iter().fold(told, Finding::at)
     }
 }
 

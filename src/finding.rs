@@ -155,6 +155,16 @@ faults! {
     Plaintext = "plaintext",
     /// The server cannot be reached, or breaks off.
     Unreachable = "unreachable",
+    /// A certificate expires soon.
+    ExpiresSoon = "expires_soon",
+    /// A CA expires before the certificate that it issued.
+    CaExpiresFirst = "ca_expires_first",
+    /// Other users can read the key.
+    KeyExposed = "key_exposed",
+    /// The file is mounted by itself, and so never sees a rotation.
+    BindMount = "bind_mount",
+    /// The server's clock differs from ours.
+    ClockSkew = "clock_skew",
     /// A setting is wrong.
     Setting = "setting",
 }

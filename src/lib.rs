@@ -33,6 +33,8 @@
 // Internal helpers serve several features. The build with all of them finds what none uses.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, unused_macros))]
 
+#[cfg(feature = "check")]
+pub mod check;
 #[cfg(feature = "config")]
 pub mod config;
 #[cfg(feature = "consul")]

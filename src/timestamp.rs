@@ -32,8 +32,8 @@ impl Timestamp {
         Self::from_unix(time.as_secs().try_into().unwrap_or(i64::MAX))
     }
 
-    /// Such as `in 3h 5m` or `20s ago`.
-    pub(crate) fn relative_to(self, now: Self) -> String {
+    /// This time as seen from `now`, for people: such as `in 3h 5m` or `20s ago`.
+    pub fn relative_to(self, now: Self) -> String {
         let span = rough_span(self.0.abs_diff(now.0));
         if self >= now { format!("in {span}") } else { format!("{span} ago") }
     }

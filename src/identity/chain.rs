@@ -96,7 +96,12 @@ impl Chain {
     }
 }
 
-pub(super) fn certificates(source: &Source, items: &[Item]) -> Result<Vec<Certificate>, Finding> {
+/// For describing a file that does not load.
+pub(crate) fn certificates_in(source: &Source) -> Vec<Certificate> {
+    source.items(&mut Vec::new()).and_then(|items| certificates(source, &items)).unwrap_or_default()
+}
+
+fn certificates(source: &Source, items: &[Item]) -> Result<Vec<Certificate>, Finding> {
     let found: Vec<_> = items.iter().filter(|item| item.kind.is_certificate()).collect();
     match found.len() {
         0 => Err(source.lacks("certificate", items)),

@@ -141,6 +141,10 @@ impl Generation {
         self.anchor.as_ref().or_else(|| self.roots().max_by_key(|root| root.not_after()))
     }
 
+    pub(crate) fn path(&self) -> &[Certificate] {
+        &self.path
+    }
+
     pub(crate) fn certified_key(&self) -> Option<&Arc<CertifiedKey>> {
         self.chain.as_ref().map(|chain| &chain.certified)
     }

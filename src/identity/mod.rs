@@ -13,6 +13,7 @@ mod trust;
 
 pub use certificate::Certificate;
 pub(crate) use certificate::ip_address;
+pub(crate) use chain::certificates_in;
 pub(crate) use generation::date_fault;
 pub use generation::{Generation, Validity};
 pub use keyloader::{Changes, Keyloader, Reload};

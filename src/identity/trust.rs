@@ -1,12 +1,14 @@
 //! The roots that peers are verified against, and the revocation lists that go with them.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwapOption;
 use rustls::RootCertStore;
 use rustls::client::WebPkiServerVerifier;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, TrustAnchor};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
 use x509_parser::asn1_rs::{Any, Class, FromDer, Oid, Tag, oid};
 
 use super::material::{Item, Kind, Material, Source};
@@ -32,6 +34,8 @@ pub(crate) struct Verifiers {
     span: Validity,
     /// `None` when no root is left for the purpose.
     pub(crate) servers: Option<Arc<WebPkiServerVerifier>>,
+    /// Built at first use, as most identities never listen.
+    clients: OnceLock<Option<Arc<dyn ClientCertVerifier>>>,
 }
 
 #[derive(PartialEq)]
@@ -102,9 +106,24 @@ impl Trust {
         .with_crls(self.crls.iter().cloned())
         .allow_unknown_revocation_status()
         .build();
-        let verifiers = Arc::new(Verifiers { span, servers: servers.ok() });
+        let verifiers =
+            Arc::new(Verifiers { span, servers: servers.ok(), clients: OnceLock::new() });
         self.cached.store(Some(verifiers.clone()));
         verifiers
+    }
+
+    /// `None` when no root is left for clients.
+    pub(crate) fn client_verifier(&self, now: Timestamp) -> Option<Arc<dyn ClientCertVerifier>> {
+        let build = || {
+            WebPkiClientVerifier::builder_with_provider(
+                self.store(Purpose::Clients, now),
+                self.provider.clone(),
+            )
+            .with_crls(self.crls.iter().cloned())
+            .allow_unknown_revocation_status()
+            .build()
+        };
+        self.at(now).clients.get_or_init(|| build().ok()).clone()
     }
 
     /// Whether a `TRUSTED CERTIFICATE` block forbids this certificate's key for the purpose.

@@ -46,7 +46,7 @@ impl Rpc {
             return Err(Error::invalid("Nomad RPC needs a TCP address"));
         };
         let mut tcp = connect_tcp(host, *port, options).await?;
-        tcp.write_all(&[TLS_FOLLOWS]).await.map_err(|error| lost(error).unprocessed())?;
+        tcp.write_all(&[super::TLS_FOLLOWS]).await.map_err(|error| lost(error).unprocessed())?;
         let mut tls = self.connector.connect(&self.server_name, tcp).await?;
         tls.write_all(&[mode as u8]).await.map_err(|error| lost(error).unprocessed())?;
         Ok(tls)
@@ -197,7 +197,6 @@ async fn drive(
     let _ = timeout(CLOSE_TIMEOUT, poll_fn(|cx| connection.poll_close(cx))).await;
 }
 
-const TLS_FOLLOWS: u8 = 4;
 /// A server resets streams beyond 256 that it has not yet accepted.
 const MAX_CALLS: usize = 200;
 const MAX_IDLE_STREAMS: usize = 32;

@@ -23,3 +23,5 @@ pub use types::{Job, Member, NamespaceServices, Node, ServiceName, ServiceRegist
 
 /// The port of an address that names none.
 pub(crate) const DEFAULT_PORT: u16 = 4647;
+/// The one byte that precedes the TLS handshake.
+pub(crate) const TLS_FOLLOWS: u8 = 4;

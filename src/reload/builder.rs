@@ -12,10 +12,12 @@ use crate::{Finding, Generation, Keyloader, LoadError, Reload, Timestamp};
 impl Keyloader {
     /// An identity with nothing in it, for a client whose addresses need no TLS.
     pub(crate) fn empty(name: &str) -> Self {
-        Self::new(
-            Store::new(name, Generation::empty(Arc::new(aws_lc_rs::default_provider()))),
-            Reloader::channel().0,
-        )
+        Self::fixed(name, Generation::empty(Arc::new(aws_lc_rs::default_provider())))
+    }
+
+    /// An identity that never changes.
+    pub(crate) fn fixed(name: &str, generation: Generation) -> Self {
+        Self::new(Store::new(name, generation), Reloader::channel().0)
     }
 
     /// Begins a keyloader that follows `files`.

@@ -59,7 +59,7 @@ impl Authority {
         params.extended_key_usages = vec![Usage::ServerAuth];
         params.extended_key_usages.extend(leaf.client_auth.then_some(Usage::ClientAuth));
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate().expect("a key can be made");
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("a key can be made");
         let signed = params.signed_by(&key, &self.issuer).expect("the certificate can be signed");
         Issued {
             certificate: Certificate::parse(signed.der()).expect("rcgen writes X.509").0,
@@ -74,7 +74,7 @@ impl Authority {
         let mut params = params(name, Vec::new(), begins, not_after);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let key = KeyPair::generate().expect("a key can be made");
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("a key can be made");
         let signed = parent.map_or_else(
             || params.self_signed(&key),
             |parent| params.signed_by(&key, &parent.issuer),

@@ -1,5 +1,6 @@
 //! Explains a failed handshake. Servers say little, so this adds what we know.
 
+use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription as Alert, CertificateError};
 
 use crate::identity::date_fault;
@@ -154,6 +155,26 @@ pub(super) fn distrust(
     }
 }
 
+/// Why a rustls server with our roots would refuse our chain, where Go's may not.
+pub(crate) fn own_chain_fault(generation: &Generation) -> Option<Finding> {
+    let (leaf, chain) = (generation.leaf()?, &generation.certified_key()?.cert);
+    let now = UnixTime::now();
+    let verifier = generation.trust().client_verifier(Timestamp::from_rustls(now))?;
+    match verifier.verify_client_cert(leaf.der(), chain.get(1..)?, now).err()? {
+        // The first two are reported as a missing intermediate, and dates have their own check.
+        rustls::Error::InvalidCertificate(
+            CertificateError::UnknownIssuer
+            | CertificateError::BadSignature
+            | CertificateError::ExpiredContext { .. }
+            | CertificateError::NotValidYetContext { .. },
+        ) => None,
+        rustls::Error::InvalidCertificate(error) => {
+            Some(distrust(&error, std::slice::from_ref(leaf), "", generation))
+        }
+        _ => None,
+    }
+}
+
 fn name_mismatch(leaf: &Certificate, wanted: &str) -> Finding {
     let names = leaf.names();
     let Some(first) = leaf.dns_names().iter().find(|name| !name.starts_with('*')).or(names.first())
@@ -182,7 +203,7 @@ fn name_mismatch(leaf: &Certificate, wanted: &str) -> Finding {
 }
 
 /// What webpki refuses, much of which Go lets pass.
-pub(crate) fn nonconforming(error: &CertificateError, leaf: &Certificate) -> Finding {
+fn nonconforming(error: &CertificateError, leaf: &Certificate) -> Finding {
     let detail = format!("{error:?}");
     let (cause, fix) = if leaf.is_v1() {
         ("it is X.509 version 1", "issue it as version 3, with a subject alternative name")

@@ -10,7 +10,7 @@ mod verify;
 
 pub use connector::Connector;
 pub(crate) use connector::server_name;
-pub(crate) use diagnosis::{nomad_name_fault, usage_fault};
+pub(crate) use diagnosis::{nomad_name_fault, own_chain_fault, usage_fault};
 pub use stream::ClientStream;
 pub(crate) use stream::Refusal;
 

@@ -33,6 +33,8 @@ pub(crate) enum Command {
     Demo,
     /// Call Consul, Vault or Nomad's RPC port, once or again and again
     Call(crate::call::Arguments),
+    /// Explain what is wrong with certificate files, or with a connection made with them
+    Check(crate::check::Arguments),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -41,7 +43,7 @@ impl Command {
     pub(crate) fn runs_on(&self) -> bool {
         match self {
             Self::Call(call) => call.every.is_some(),
-            Self::Demo | Self::Completions { .. } => false,
+            Self::Demo | Self::Check(_) | Self::Completions { .. } => false,
         }
     }
 }

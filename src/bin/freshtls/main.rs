@@ -3,6 +3,7 @@
 mod admin;
 mod args;
 mod call;
+mod check;
 mod demo;
 mod process;
 
@@ -18,7 +19,22 @@ fn main() -> ExitCode {
     // First of all, since a writer may signal at any moment and an unhandled SIGHUP kills.
     let hangup =
         signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::new(AtomicBool::new(false)));
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            // To a monitor, clap's usual 2 would mean "critical".
+            let checking = Cli::command()
+                .ignore_errors(true)
+                .try_get_matches()
+                .is_ok_and(|found| found.subcommand_name() == Some("check"));
+            return ExitCode::from(if checking && error.use_stderr() {
+                check::UNKNOWN
+            } else {
+                error.exit_code() as u8
+            });
+        }
+    };
     process::start_logging(&cli);
     // One thread carries more than these commands need, for the least memory and CPU.
     let runtime = hangup.and_then(|_| {
@@ -37,6 +53,10 @@ async fn run(command: Command) -> Result<ExitCode, process::Failure> {
     match command {
         Command::Demo => demo::run().await,
         Command::Call(arguments) => call::run(arguments).await,
+        Command::Check(arguments) => Ok(check::run(arguments).await.unwrap_or_else(|failure| {
+            failure.report();
+            check::UNKNOWN.into()
+        })),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "freshtls", &mut script);

@@ -1,0 +1,9 @@
+//! The binary, run as a user runs it.
+
+#![cfg(feature = "cli")]
+#![allow(clippy::unwrap_used)]
+
+mod call;
+mod check;
+mod demo;
+mod support;

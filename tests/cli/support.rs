@@ -1,0 +1,94 @@
+use std::process::Stdio;
+use std::time::Duration;
+
+use freshtls::testing::CertDir;
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::process::{Child, ChildStderr, Command};
+
+pub(crate) const PATIENCE: Duration = Duration::from_secs(40);
+
+pub(crate) fn freshtls(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_freshtls"));
+    command.args(arguments).env_clear().kill_on_drop(true).stdin(Stdio::null());
+    command
+}
+
+pub(crate) fn with_files(arguments: &[&str], dir: &CertDir) -> Command {
+    let mut command = freshtls(arguments);
+    command.arg("--cert").arg(dir.cert()).arg("--key").arg(dir.key()).arg("--ca").arg(dir.ca());
+    command
+}
+
+#[derive(Debug)]
+pub(crate) struct Ended {
+    pub(crate) code: i32,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+pub(crate) async fn finish(command: &mut Command) -> Ended {
+    let output = tokio::time::timeout(PATIENCE, command.output()).await.unwrap().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Ended {
+        code: output.status.code().unwrap(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
+}
+
+/// A command that keeps running.
+pub(crate) struct Running {
+    pub(crate) child: Child,
+    log: Lines<BufReader<ChildStderr>>,
+}
+
+impl Running {
+    pub(crate) fn start(command: &mut Command) -> Self {
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        Self { log: BufReader::new(child.stderr.take().unwrap()).lines(), child }
+    }
+
+    /// Waits for a line of the log with `marker`, and returns the word after it.
+    pub(crate) async fn logged(&mut self, marker: &str) -> String {
+        let mut earlier = Vec::new();
+        while let Ok(Ok(Some(line))) = tokio::time::timeout(PATIENCE, self.log.next_line()).await {
+            if let Some((_, after)) = line.split_once(marker) {
+                return after.split([' ', '/']).next().unwrap().into();
+            }
+            earlier.push(line);
+        }
+        panic!("{marker:?} was never logged: {earlier:#?}");
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_raw(self.child.id().unwrap() as i32).unwrap(), signal).unwrap();
+    }
+
+    pub(crate) async fn exit_code(mut self) -> Option<i32> {
+        tokio::time::timeout(PATIENCE, self.child.wait()).await.unwrap().unwrap().code()
+    }
+}
+
+pub(crate) async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let deadline = tokio::time::Instant::now() + PATIENCE;
+    while !condition().await {
+        assert!(tokio::time::Instant::now() < deadline, "it never came true that {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// The whole response to a plain GET.
+pub(crate) async fn plain_get(address: &str, path: &str) -> String {
+    let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
+    stream
+        .write_all(
+            format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+                .as_bytes(),
+        )
+        .await
+        .unwrap();
+    let mut response = String::new();
+    stream.read_to_string(&mut response).await.unwrap();
+    response
+}
