@@ -86,16 +86,11 @@ impl Protocol for Rpc {
 }
 
 pub(super) struct Streams {
+    /// Dropped before `idle`, so that the driver stops before it would reset those streams.
     opener: Opener,
     idle: Mutex<Vec<Channel<yamux::Stream>>>,
     /// A reply has come since the last probe.
     heard: Arc<AtomicBool>,
-}
-
-impl Drop for Streams {
-    fn drop(&mut self) {
-        lock(&self.idle).drain(..).for_each(Channel::finish);
-    }
 }
 
 type Opener = mpsc::Sender<oneshot::Sender<yamux::Stream>>;
@@ -176,6 +171,11 @@ async fn drive(
     let mut waiting = None;
     poll_fn(|cx| {
         loop {
+            // Idle streams end with the connection. Nomad would log an error for resetting them,
+            // and another for closing them, when its answer met our closed socket.
+            if requests.is_closed() {
+                return Poll::Ready(());
+            }
             // A server opens no streams to us in this mode, so anything inbound is the end.
             if connection.poll_next_inbound(cx).is_ready() {
                 return Poll::Ready(());

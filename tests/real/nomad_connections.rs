@@ -97,10 +97,13 @@ async fn ordinary_use_leaves_no_errors_in_the_log_of_nomad() {
     let index = nomad.jobs().indexed().await.unwrap().index;
     let waits = (0..50).map(|_| nomad.jobs().after(index, Duration::from_millis(1600)));
     futures_util::future::try_join_all(waits).await.unwrap();
+    nomad.ping().await.unwrap();
     pki.renew(&identity);
     keys.reload().await.unwrap();
     nomad.ping().await.unwrap();
     until("the old connection ends", async || keys.status().draining_connections() == 0).await;
+    // One more round trip gives the server time to notice.
+    nomad.jobs().await.unwrap();
     assert!(!server.process.log().contains("[ERROR] nomad.rpc"));
 }
 
