@@ -1,5 +1,6 @@
 //! Our own certificate: finds the leaf that the key belongs to, and orders its issuers.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
@@ -34,6 +35,8 @@ impl Chain {
             key_file.zip(key_items.as_ref()).unwrap_or((cert, &cert_items));
         if key_file.is_some() {
             note_strangers(key_source, key_items, notes);
+            note_misplaced(cert, &cert_items, Kind::is_key, key_items, notes);
+            note_misplaced(key_source, key_items, Kind::is_certificate, &cert_items, notes);
         }
         let keys = key::private_keys(key_source, key_items, material.key_password.as_ref())?;
         if keys.len() > 1 {
@@ -146,6 +149,21 @@ fn note_strangers(source: &Source, items: &[Item], notes: &mut Vec<Finding>) {
     notes.extend(
         strangers.map(|item| source.skipped(item, "it is neither a certificate nor a private key")),
     );
+}
+
+/// With two files, keys come only from one and certificates only from the other. A copy of what
+/// is used loses nothing.
+fn note_misplaced(
+    source: &Source,
+    items: &[Item],
+    is_misplaced: fn(&Kind) -> bool,
+    used: &[Item],
+    notes: &mut Vec<Finding>,
+) {
+    let used: HashSet<&[u8]> = used.iter().map(|item| item.der.as_slice()).collect();
+    let lost =
+        items.iter().filter(|item| is_misplaced(&item.kind) && !used.contains(item.der.as_slice()));
+    notes.extend(lost.map(|item| source.skipped(item, "another file is named for that")));
 }
 
 /// The certificate to talk about when no key points at one. `certificates` is never empty.

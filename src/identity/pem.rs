@@ -27,7 +27,7 @@ pub(super) fn items(bytes: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>,
     // Secret stores hand out base64 of the DER, or of the whole PEM file.
     let unwrapped = match decode(&bare) {
         Some(inner) if der::looks_binary(&inner) => der::items(&inner)?,
-        Some(inner) => blocks(&inner, notes)?,
+        Some(inner) => blocks(&narrow(&inner), notes)?,
         None => Vec::new(),
     };
     if unwrapped.is_empty() {
@@ -54,7 +54,7 @@ fn blocks(text: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>, Finding> {
                     .with_severity(Severity::Note),
             );
         } else {
-            items.push(item(label, body, line)?);
+            items.push(item(&label, body, line)?);
         }
         line += newlines(body);
         rest = after_end;
@@ -68,7 +68,7 @@ fn blocks(text: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>, Finding> {
 }
 
 /// Splits what follows `-----BEGIN` into the label, the body and the text after the block.
-fn block(text: &[u8], line: usize) -> Result<(&str, &[u8], &[u8]), Finding> {
+fn block(text: &[u8], line: usize) -> Result<(String, &[u8], &[u8]), Finding> {
     let (label, after_label) = split(text, DASHES).ok_or_else(|| truncated(line))?;
     let label = plain_label(label).ok_or_else(|| malformed(line, "has a damaged BEGIN line"))?;
     let (body, after_body) = split(after_label, END).ok_or_else(|| truncated(line))?;
@@ -76,16 +76,18 @@ fn block(text: &[u8], line: usize) -> Result<(&str, &[u8], &[u8]), Finding> {
         return Err(malformed(line, "has no END line"));
     }
     let (end_label, rest) = split(after_body, DASHES).ok_or_else(|| truncated(line))?;
-    if plain_label(end_label) != Some(label) {
+    if plain_label(end_label).as_ref() != Some(&label) {
         return Err(malformed(line, "has an END line that does not match its BEGIN line"));
     }
     Ok((label, body, rest))
 }
 
-fn plain_label(label: &[u8]) -> Option<&str> {
-    let plain = label.len() <= 48
-        && label.iter().all(|byte| byte.is_ascii_alphanumeric() || b" #.".contains(byte));
-    plain.then(|| str::from_utf8(label.trim_ascii()).ok())?
+/// A copy from a web page has no-break spaces, and a mail program wraps a line at any space.
+fn plain_label(label: &[u8]) -> Option<String> {
+    let words: Vec<_> =
+        str::from_utf8(label).ok().filter(|label| label.len() <= 48)?.split_whitespace().collect();
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b" #.".contains(&byte);
+    Some(words.join(" ")).filter(|label| label.bytes().all(plain))
 }
 
 fn item(label: &str, body: &[u8], line: usize) -> Result<Item, Finding> {
@@ -218,3 +220,6 @@ const END: &[u8] = b"-----END";
 const DASHES: &[u8] = b"-----";
 pub(super) const CHECK_THE_WRITER: &str =
     "check the template or program that writes it, and that its disk is not full";
+
+#[cfg(test)]
+mod tests;
