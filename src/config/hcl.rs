@@ -287,3 +287,6 @@ impl<'a> Reader<'a> {
 }
 
 const MAX_DEPTH: usize = 32;
+
+#[cfg(test)]
+mod tests;

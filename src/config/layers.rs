@@ -95,7 +95,9 @@ impl Settings {
                 ));
             }
             merged.addresses.push(match address.split_once("://") {
-                Some(("http", rest)) if ssl => format!("https://{rest}"),
+                Some((scheme, rest)) if ssl && scheme.eq_ignore_ascii_case("http") => {
+                    format!("https://{rest}")
+                }
                 Some(_) => address,
                 None => format!("{}://{address}", if wants_tls { "https" } else { "http" }),
             });

@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 #![allow(clippy::unwrap_used)]
 
+mod agent_config;
 mod consul_calls;
 mod discovery;
 mod errors;

@@ -15,4 +15,5 @@ mod process;
 mod promises;
 mod rotation;
 mod server;
+mod settings;
 mod support;

@@ -15,20 +15,25 @@ const CHILD: &str = "FRESHTLS_SUITE_CHILD";
 
 /// In the parent, how the child that ran `test` ended. In that child, `None`.
 async fn in_child(test: &str) -> Option<Output> {
+    in_child_named(&format!("process::{test}")).await
+}
+
+/// The same, for a test of any module.
+pub(crate) async fn in_child_named(test: &str) -> Option<Output> {
     if std::env::var_os(CHILD).is_some() {
         return None;
     }
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", &format!("process::{test}"), "--nocapture"]).env(CHILD, "1");
+    command.args(["--exact", test, "--nocapture"]).env(CHILD, "1");
     Some(soon(command.kill_on_drop(true).output()).await.unwrap())
 }
 
-fn assert_passed(child: &Output) {
+pub(crate) fn assert_passed(child: &Output) {
     let ran = String::from_utf8_lossy(&child.stdout).contains("1 passed");
     assert!(child.status.success() && ran, "{child:?}");
 }
 
-fn hang_up() {
+pub(crate) fn hang_up() {
     kill_process(getpid(), Signal::HUP).unwrap();
 }
 

@@ -19,7 +19,7 @@ pub(crate) enum Release {
 }
 
 impl Release {
-    fn find(self, program: &str) -> PathBuf {
+    pub(crate) fn find(self, program: &str) -> PathBuf {
         let root = std::env::var_os("FRESHTLS_SERVERS")
             .expect("FRESHTLS_SERVERS is not set: run these tests with scripts/real-server-tests");
         let prefix = match self {
