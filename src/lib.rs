@@ -41,6 +41,9 @@ pub mod config;
 pub mod consul;
 mod error;
 mod finding;
+#[cfg(all(fuzzing, feature = "config"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod health;
 #[cfg(feature = "http")]
 pub mod http;

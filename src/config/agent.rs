@@ -11,7 +11,7 @@ use crate::identity::narrow;
 use crate::reload::read_file;
 
 #[derive(Clone, Default)]
-pub(super) struct Agent {
+pub(crate) struct Agent {
     /// By names such as `consul.address`. A block that is present has its bare name here too.
     values: BTreeMap<String, Located>,
     pub(super) servers: Vec<String>,
@@ -75,7 +75,11 @@ impl Agent {
     }
 
     fn merge_file(&mut self, file: &Path) -> Result<(), Finding> {
-        let text = narrow(&read_file(file)?.bytes);
+        self.merge_bytes(&read_file(file)?.bytes, file)
+    }
+
+    pub(crate) fn merge_bytes(&mut self, bytes: &[u8], file: &Path) -> Result<(), Finding> {
+        let text = narrow(bytes);
         let merged =
             hcl::parse(&String::from_utf8_lossy(&text)).and_then(|top| self.merge_top(&top, file));
         let fix = "correct that line; `nomad config validate` checks the whole file";

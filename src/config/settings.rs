@@ -19,7 +19,7 @@ use crate::{Consul, Error, Files, Keyloader, LoadError, Nomad, Options, Token, V
 #[must_use]
 pub struct Settings {
     variables: BTreeMap<String, SecretString>,
-    pub(super) agent: Agent,
+    pub(crate) agent: Agent,
     /// By [`Product`].
     pub(super) explicit: [ClientSettings; 3],
     options: Options,
