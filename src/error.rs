@@ -209,4 +209,6 @@ pub enum ErrorKind {
     InvalidInput,
     /// An identity, a token or a setting could not be loaded. See [`Error::finding`].
     Load,
+    /// A local address cannot be listened on.
+    Listen,
 }

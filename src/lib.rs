@@ -54,6 +54,8 @@ pub mod metrics;
 mod net;
 #[cfg(feature = "nomad")]
 pub mod nomad;
+#[cfg(feature = "proxy")]
+pub mod proxy;
 mod reload;
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -55,7 +55,7 @@ impl Collector {
         encode(&registry)
     }
 
-    fn encode_identities(&self, out: &mut Families<'_, '_>) -> fmt::Result {
+    pub(crate) fn encode_identities(&self, out: &mut Families<'_, '_>) -> fmt::Result {
         let all: Vec<_> = self.keyloaders.iter().map(Keyloader::status).collect();
         let each = |series: &dyn Fn(&Status) -> Vec<Series>| -> Vec<Series> {
             all.iter()

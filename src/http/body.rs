@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 use std::{fmt, io};
 
 use bytes::Bytes;
@@ -60,7 +61,7 @@ pub(crate) enum Payload {
 
 impl Payload {
     /// A small body of known length is read ahead, so that it can be sent again.
-    pub(crate) async fn new<B>(body: B) -> Result<Self, Error>
+    pub(crate) async fn new<B>(body: B, limit: Duration) -> Result<Self, Error>
     where
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
@@ -70,7 +71,14 @@ impl Payload {
         let small =
             body.size_hint().exact().is_some_and(|length| length <= MAX_REPLAYABLE_BYTES as u64);
         let body = body.map_err(|error| io::Error::other(error.into())).boxed_unsync();
-        if small { Self::read_ahead(body).await } else { Ok(Self::stream(body)) }
+        if !small {
+            return Ok(Self::stream(body));
+        }
+        let late = |_| {
+            Error::new(ErrorKind::TimedOut, "the request's body did not arrive in time")
+                .unprocessed()
+        };
+        Box::pin(tokio::time::timeout(limit, Self::read_ahead(body))).await.map_err(late)?
     }
 
     async fn read_ahead(body: UnsyncBoxBody<Bytes, io::Error>) -> Result<Self, Error> {

@@ -75,9 +75,10 @@ impl Client {
     {
         let (head, body) = request.into_parts();
         self.check_origin(&head.uri)?;
-        let payload = Payload::new(body).await?;
         let servers = &self.0.servers;
-        let timeout = Some(servers.options().timeout.unwrap_or(DEFAULT_TIMEOUT));
+        let limit = servers.options().timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let payload = Payload::new(body, limit).await?;
+        let timeout = Some(limit);
         let call =
             Call { repeatable: is_read(&head.method), once: false, wait: Duration::ZERO, timeout };
         // Counts the 503s that were passed over, so that the last server's answer is returned.

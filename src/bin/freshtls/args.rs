@@ -35,6 +35,8 @@ pub(crate) enum Command {
     Call(crate::call::Arguments),
     /// Explain what is wrong with certificate files, or with a connection made with them
     Check(crate::check::Arguments),
+    /// Plain in, mTLS out: lend a rotating identity to a program that cannot reload its own
+    Proxy(Box<crate::proxy::Arguments>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -43,6 +45,7 @@ impl Command {
     pub(crate) fn runs_on(&self) -> bool {
         match self {
             Self::Call(call) => call.every.is_some(),
+            Self::Proxy(_) => true,
             Self::Demo | Self::Check(_) | Self::Completions { .. } => false,
         }
     }

@@ -1,7 +1,7 @@
 //! `freshtls call`.
 
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -199,10 +199,16 @@ fn not_json(error: serde_json::Error) -> Failure {
     Failure::usage(format!("--data is not valid JSON: {error}"))
 }
 
-pub(crate) fn read_data(argument: &str) -> Result<Vec<u8>, Failure> {
-    let Some(path) = argument.strip_prefix('@') else { return Ok(argument.into()) };
+fn read_data(argument: &str) -> Result<Vec<u8>, Failure> {
+    argument
+        .strip_prefix('@')
+        .map_or_else(|| Ok(argument.into()), |path| read_input(Path::new(path)))
+}
+
+/// A file, or stdin for `-`.
+pub(crate) fn read_input(path: &Path) -> Result<Vec<u8>, Failure> {
     let mut data = Vec::new();
-    let file = std::fs::File::open(if path == "-" { "/dev/stdin" } else { path });
+    let file = std::fs::File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
     match file.and_then(|file| file.take(MAX_DATA_BYTES + 1).read_to_end(&mut data)) {
         Ok(length) if length as u64 > MAX_DATA_BYTES => {
             Err(Failure::usage(format!("{path:?} is larger than 32 MiB")))

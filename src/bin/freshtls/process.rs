@@ -59,6 +59,14 @@ impl Failure {
         Self { code: 2, ..Self::new(message) }
     }
 
+    /// Says where in a file the mistake is.
+    pub(crate) fn within(mut self, place: Option<&str>) -> Self {
+        if let Some((message, place)) = self.message.as_mut().zip(place) {
+            message.insert_str(0, &format!("{place}: "));
+        }
+        self
+    }
+
     pub(crate) fn report(self) -> ExitCode {
         if let Some(message) = self.message {
             tracing::error!("{message}");

@@ -1,0 +1,25 @@
+//! A local proxy, plain in and mTLS out, for programs that cannot reload their certificates.
+//!
+//! Whoever can connect to it acts with its identity, so it is closed by default.
+//!
+//! ```no_run
+//! # async fn run(keys: freshtls::Keyloader) -> Result<(), freshtls::Error> {
+//! use freshtls::proxy::{Proxy, Route};
+//!
+//! let route = Route::new("consul", &keys, "unix:/run/freshtls/consul.sock", "https://127.0.0.1:8501");
+//! Proxy::bind([route]).await?.serve(std::future::pending(), std::time::Duration::from_secs(30)).await;
+//! # Ok(()) }
+//! ```
+
+mod forward;
+mod guard;
+mod listener;
+mod local;
+mod monitor;
+mod route;
+mod server;
+mod tunnel;
+
+pub use monitor::{Monitor, RouteStatus};
+pub use route::Route;
+pub use server::Proxy;

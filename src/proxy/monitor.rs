@@ -1,0 +1,142 @@
+//! What a running proxy tells of itself.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use hyper::StatusCode;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::registry::Registry;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+use super::Route;
+use crate::metrics::{Collector, Families, Series};
+use crate::{Error, Status, lock};
+
+/// A view of a [`Proxy`](super::Proxy). It is also a Prometheus collector for its routes and
+/// their identities.
+#[derive(Clone, Debug)]
+pub struct Monitor(pub(super) Vec<Arc<RouteState>>);
+
+/// A snapshot of one route.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RouteStatus {
+    /// Its name.
+    pub name: String,
+    /// Where it listens, with the real port.
+    pub listen: String,
+    /// Where it leads.
+    pub upstreams: Vec<String>,
+    /// Its identity.
+    pub identity: Status,
+    /// Open local connections.
+    pub connections: usize,
+    /// Responses by status class, from 1xx to 5xx.
+    pub requests: [u64; 5],
+    /// Why the latest request did not reach an upstream, or `None` if it did.
+    pub upstream_error: Option<String>,
+}
+
+impl Monitor {
+    /// Every route.
+    pub fn routes(&self) -> Vec<RouteStatus> {
+        let status = |state: &Arc<RouteState>| RouteStatus {
+            name: state.route.name.clone(),
+            listen: state.listen.clone(),
+            upstreams: state.route.upstreams.clone(),
+            identity: state.route.keys.status(),
+            connections: state.open.load(Relaxed) as usize,
+            requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
+            upstream_error: lock(&state.failure).0.clone(),
+        };
+        self.0.iter().map(status).collect()
+    }
+
+    /// One scrape in Prometheus's text format.
+    pub fn metrics(&self) -> String {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(self.clone()));
+        crate::metrics::encode(&registry)
+    }
+}
+
+impl prometheus_client::collector::Collector for Monitor {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let mut out = Families(&mut encoder);
+        self.0
+            .iter()
+            .fold(Collector::new(), |all, state| all.keyloader(&state.route.keys))
+            .encode_identities(&mut out)?;
+        let routes = self.routes();
+        let series = |route: &RouteStatus, value: u64| {
+            Series::new(value).of(route.identity.name()).label("route", &route.name)
+        };
+        let by_class = routes.iter().flat_map(|route| {
+            (1..).zip(route.requests).map(move |(class, count)| {
+                series(route, count).label("class", format!("{class}xx"))
+            })
+        });
+        out.counter(
+            "proxy_requests",
+            "Responses to local clients by status class.",
+            by_class.collect(),
+        )?;
+        out.gauge(
+            "proxy_connections",
+            "Open local connections.",
+            routes.iter().map(|route| series(route, route.connections as u64)).collect(),
+        )
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct RouteState {
+    pub(super) route: Route,
+    listen: String,
+    pub(super) places: Arc<Semaphore>,
+    pub(super) open: AtomicU64,
+    requests: [AtomicU64; 5],
+    failing: AtomicBool,
+    /// The present failure, and when one was last logged.
+    failure: Mutex<(Option<String>, Option<Instant>)>,
+}
+
+impl RouteState {
+    pub(super) fn new(route: Route, listen: String) -> Arc<Self> {
+        let places = Arc::new(Semaphore::new(route.max_connections as usize));
+        Arc::new(Self {
+            route,
+            listen,
+            places,
+            open: 0.into(),
+            requests: Default::default(),
+            failing: false.into(),
+            failure: Mutex::default(),
+        })
+    }
+
+    pub(super) fn count(&self, status: StatusCode) {
+        self.requests[usize::from(status.as_u16() / 100).clamp(1, 5) - 1].fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn upstream_failed(&self, error: &Error) {
+        let mut failure = lock(&self.failure);
+        self.failing.store(true, Relaxed);
+        failure.0 = Some(error.to_string());
+        // Under load an outage would otherwise write a line for each request.
+        if failure.1.is_none_or(|logged| logged.elapsed().as_secs() >= 5) {
+            failure.1 = Some(Instant::now());
+            tracing::warn!(route = self.route.name, "{error}");
+        }
+    }
+
+    pub(super) fn upstream_answered(&self) {
+        if self.failing.load(Relaxed) {
+            let mut failure = lock(&self.failure);
+            self.failing.store(false, Relaxed);
+            failure.0 = None;
+        }
+    }
+}

@@ -1,0 +1,142 @@
+use std::time::Duration;
+
+use crate::{Keyloader, Options};
+
+/// One local address, and the servers that it leads to.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Route {
+    pub(super) name: String,
+    pub(super) keys: Keyloader,
+    pub(super) listen: String,
+    pub(super) upstreams: Vec<String>,
+    pub(super) server_name: Option<String>,
+    pub(super) alpn: Vec<String>,
+    pub(super) max_age: Option<Duration>,
+    pub(super) socket_mode: Option<u32>,
+    pub(super) socket_owner: Option<u32>,
+    pub(super) socket_group: Option<u32>,
+    pub(super) allow_remote: bool,
+    pub(super) hosts: Vec<String>,
+    pub(super) origins: Vec<String>,
+    pub(super) redirects: Vec<String>,
+    pub(super) max_connections: u32,
+    pub(super) header_timeout: Duration,
+    pub(super) options: Options,
+}
+
+impl Route {
+    /// A route from `listen`, which is `unix:PATH` or `HOST:PORT`, to `upstream`.
+    ///
+    /// An `https://` upstream sees requests, so each goes out under the current certificate.
+    /// `tls://HOST:PORT` is a byte tunnel, which keeps its certificate until it ends.
+    pub fn new(
+        name: &str,
+        keys: &Keyloader,
+        listen: impl Into<String>,
+        upstream: impl Into<String>,
+    ) -> Self {
+        Self {
+            name: crate::text::printable(name),
+            keys: keys.clone(),
+            listen: listen.into(),
+            upstreams: vec![upstream.into()],
+            server_name: None,
+            alpn: Vec::new(),
+            max_age: None,
+            socket_mode: None,
+            socket_owner: None,
+            socket_group: None,
+            allow_remote: false,
+            hosts: Vec::new(),
+            origins: Vec::new(),
+            redirects: Vec::new(),
+            max_connections: 10_000,
+            header_timeout: Duration::from_secs(10),
+            options: Self::default_options(),
+        }
+    }
+
+    /// The clients' defaults, but with a retry window of 1 s: local clients have short timeouts
+    /// of their own, and should see the cause before those end.
+    pub fn default_options() -> Options {
+        Options::new().retry_window(Duration::from_secs(1))
+    }
+
+    /// Adds a server to fail over to, with the same scheme.
+    pub fn upstream(mut self, upstream: impl Into<String>) -> Self {
+        self.upstreams.push(upstream.into());
+        self
+    }
+
+    /// The name to verify servers as. Default: each upstream's host.
+    pub fn server_name(self, name: impl Into<String>) -> Self {
+        Self { server_name: Some(name.into()), ..self }
+    }
+
+    /// Adds a protocol that a tunnel offers, such as `h2` for gRPC. Default: none, as a tunnel
+    /// cannot know what its client speaks.
+    pub fn alpn(mut self, protocol: impl Into<String>) -> Self {
+        self.alpn.push(protocol.into());
+        self
+    }
+
+    /// Cuts each tunnel at this age, which bounds how long it keeps an old certificate.
+    /// Default: never.
+    pub fn max_age(self, age: Duration) -> Self {
+        Self { max_age: Some(age), ..self }
+    }
+
+    /// A Unix socket's permissions. Default: `0o600`.
+    pub fn socket_mode(self, mode: u32) -> Self {
+        Self { socket_mode: Some(mode), ..self }
+    }
+
+    /// A Unix socket's owner. Default: the process's user.
+    pub fn socket_owner(self, uid: u32) -> Self {
+        Self { socket_owner: Some(uid), ..self }
+    }
+
+    /// A Unix socket's group. Default: the process's group.
+    pub fn socket_group(self, gid: u32) -> Self {
+        Self { socket_group: Some(gid), ..self }
+    }
+
+    /// Allows a TCP address that is not loopback, and so lends the identity to the network.
+    pub fn allow_remote(self) -> Self {
+        Self { allow_remote: true, ..self }
+    }
+
+    /// On TCP, allows this `Host` besides `localhost` and the listener's own address.
+    pub fn allow_host(mut self, host: impl Into<String>) -> Self {
+        self.hosts.push(host.into());
+        self
+    }
+
+    /// On TCP, allows requests from web pages of this origin, such as `https://ui.example`.
+    pub fn allow_origin(mut self, origin: impl Into<String>) -> Self {
+        self.origins.push(origin.into());
+        self
+    }
+
+    /// Follows a standby's redirect to this origin. The upstreams are always allowed.
+    pub fn allow_redirect(mut self, origin: impl Into<String>) -> Self {
+        self.redirects.push(origin.into());
+        self
+    }
+
+    /// How many local connections may be open. Further ones wait. Default: 10,000; at most a million.
+    pub fn max_connections(self, limit: u32) -> Self {
+        Self { max_connections: limit.clamp(1, 1_000_000), ..self }
+    }
+
+    /// How long a local client may take over the head of a request. Default: 10 s.
+    pub fn header_timeout(self, header_timeout: Duration) -> Self {
+        Self { header_timeout, ..self }
+    }
+
+    /// Timeouts and limits towards the upstreams. Begin with [`default_options`](Self::default_options).
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+}

@@ -1,0 +1,191 @@
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::forward::Forwarder;
+use super::guard::Guard;
+use super::listener::Listener;
+use super::monitor::RouteState;
+use super::tunnel::Tunneller;
+use super::{Monitor, Route};
+use crate::{Error, ErrorKind};
+
+/// Routes that are listening. Connections wait until [`serve`](Self::serve) is called.
+pub struct Proxy(Vec<Bound>);
+
+struct Bound {
+    listener: Listener,
+    upstream: Upstream,
+    state: Arc<RouteState>,
+}
+
+#[derive(Clone)]
+enum Upstream {
+    Https(Arc<Forwarder>),
+    Tls(Arc<Tunneller>),
+}
+
+impl Proxy {
+    /// Listens on every route's address, or on none.
+    ///
+    /// # Errors
+    /// When a route is not valid, or its address is taken or not allowed.
+    pub async fn bind(routes: impl IntoIterator<Item = Route>) -> Result<Self, Error> {
+        let mut all: Vec<Bound> = Vec::new();
+        for route in routes {
+            let name = route.name.clone();
+            if all.iter().any(|other| other.state.route.name == name) {
+                return Err(Error::invalid(format!("two routes are named \"{name}\"")));
+            }
+            all.push(Bound::new(route).await.map_err(|mut error| {
+                error.0.message.insert_str(0, &format!("route \"{name}\": "));
+                error
+            })?);
+        }
+        Ok(Self(all))
+    }
+
+    /// A view of the routes, for status and metrics.
+    pub fn monitor(&self) -> Monitor {
+        Monitor(self.0.iter().map(|bound| bound.state.clone()).collect())
+    }
+
+    /// Serves until `stop` ends. It then closes its listeners and idle connections, gives the
+    /// rest `drain_timeout` to finish, and cuts them. Dropping the future cuts them at once.
+    pub async fn serve(self, stop: impl Future<Output = ()>, drain_timeout: Duration) {
+        let (draining, cut) = (CancellationToken::new(), CancellationToken::new());
+        let _cut_on_return = cut.clone().drop_guard();
+        let states = self.monitor().0;
+        tokio::select! {
+            _ = join_all(self.0.into_iter().map(|bound| bound.accept(&draining, &cut))) => {}
+            () = stop => {}
+        }
+        draining.cancel();
+        let all_ended = join_all(
+            states.iter().map(|state| state.places.acquire_many(state.route.max_connections)),
+        );
+        if timeout(drain_timeout, all_ended).await.is_err() {
+            let open: u64 = states.iter().map(|state| state.open.load(Relaxed)).sum();
+            tracing::warn!(
+                "cutting {open} connections that are still busy after the drain timeout"
+            );
+        }
+    }
+}
+
+impl fmt::Debug for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Proxy").field(&self.monitor()).finish()
+    }
+}
+
+impl Bound {
+    async fn new(route: Route) -> Result<Self, Error> {
+        let all_begin =
+            |scheme| route.upstreams.iter().all(|upstream| upstream.starts_with(scheme));
+        let is_tunnel = all_begin("tls://");
+        let for_requests =
+            !(route.hosts.is_empty() && route.origins.is_empty() && route.redirects.is_empty());
+        if !is_tunnel && !all_begin("https://") {
+            return Err(Error::invalid(
+                "its upstreams must all begin with https:// or all with tls://",
+            ));
+        } else if !is_tunnel && (route.max_age.is_some() || !route.alpn.is_empty()) {
+            return Err(Error::invalid("ALPN and a maximum age are for tls:// tunnels"));
+        } else if is_tunnel && for_requests {
+            return Err(Error::invalid(
+                "a tls:// tunnel sees no requests, so it cannot allow hosts, origins or redirects",
+            ));
+        }
+        let cannot_listen = |why| {
+            Error::new(ErrorKind::Listen, format!("cannot listen on {}: {why}", route.listen))
+        };
+        let listener = Listener::bind(&route).await.map_err(cannot_listen)?;
+        let state = RouteState::new(route, listener.address());
+        let route = &state.route;
+        let upstream = if is_tunnel {
+            Upstream::Tls(Arc::new(Tunneller::new(route, state.clone())?))
+        } else {
+            let guard = listener.ip().map(|listening_on| Guard {
+                listening_on,
+                hosts: route.hosts.clone(),
+                origins: route.origins.clone(),
+            });
+            Upstream::Https(Arc::new(Forwarder::new(route, guard, state.clone())?))
+        };
+        Ok(Self { listener, upstream, state })
+    }
+
+    async fn accept(self, draining: &CancellationToken, cut: &CancellationToken) {
+        let mut failing = false;
+        while let Ok(permit) = self.state.places.clone().acquire_owned().await {
+            let stream = match self.listener.accept().await {
+                Ok(stream) => stream,
+                Err(error) => {
+                    // Out of descriptors, most likely. Clients wait in the backlog meanwhile.
+                    if !std::mem::replace(&mut failing, true) {
+                        tracing::warn!(
+                            route = self.state.route.name,
+                            "cannot accept a connection: {error}. Fix: raise the limit on open files"
+                        );
+                    }
+                    sleep(Duration::from_millis(50)).await;
+                    continue;
+                }
+            };
+            failing = false;
+            self.state.open.fetch_add(1, Relaxed);
+            let place = Place(Arc::new(Held {
+                _permit: permit,
+                state: self.state.clone(),
+                draining: draining.clone(),
+                cut: cut.clone(),
+            }));
+            match self.upstream.clone() {
+                Upstream::Https(forwarder) => {
+                    drop(tokio::spawn(async move {
+                        place.until_cut(super::local::serve(stream, forwarder, place.clone())).await
+                    }));
+                }
+                Upstream::Tls(tunneller) => {
+                    drop(tokio::spawn(
+                        async move { place.until_cut(tunneller.serve(stream)).await },
+                    ))
+                }
+            }
+        }
+    }
+}
+
+/// One local connection's place under its route's limit. Draining waits for the last clone.
+#[derive(Clone)]
+pub(super) struct Place(Arc<Held>);
+
+struct Held {
+    _permit: OwnedSemaphorePermit,
+    state: Arc<RouteState>,
+    draining: CancellationToken,
+    cut: CancellationToken,
+}
+
+impl Place {
+    pub(super) fn draining(&self) -> &CancellationToken {
+        &self.0.draining
+    }
+
+    pub(super) fn until_cut<F: Future>(&self, work: F) -> impl Future<Output = Option<F::Output>> {
+        self.0.cut.run_until_cancelled(work)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.state.open.fetch_sub(1, Relaxed);
+    }
+}
