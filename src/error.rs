@@ -84,6 +84,21 @@ impl Error {
         }))
     }
 
+    /// Whether the same call may well work a little later.
+    pub(crate) fn is_passing(&self) -> bool {
+        use ErrorKind::*;
+        matches!(
+            self.kind(),
+            Unreachable
+                | ConnectionLost
+                | TimedOut
+                | Sealed
+                | Leaderless
+                | RateLimited
+                | Unavailable
+        )
+    }
+
     pub(crate) fn invalid(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }
@@ -211,4 +226,8 @@ pub enum ErrorKind {
     Load,
     /// A local address cannot be listened on.
     Listen,
+    /// A local file cannot be written.
+    Write,
+    /// Something that must be known for certain could not be found out.
+    Unconfirmed,
 }

@@ -165,6 +165,8 @@ faults! {
     BindMount = "bind_mount",
     /// The server's clock differs from ours.
     ClockSkew = "clock_skew",
+    /// The server that issues it did not renew it.
+    Renewal = "renewal",
     /// A setting is wrong.
     Setting = "setting",
 }

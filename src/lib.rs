@@ -57,6 +57,9 @@ pub mod nomad;
 #[cfg(feature = "proxy")]
 pub mod proxy;
 mod reload;
+#[cfg(any(feature = "consul", feature = "vault"))]
+mod renewal;
+mod task;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod text;

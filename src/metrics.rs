@@ -3,11 +3,13 @@
 //! Without Prometheus, [`Keyloader::status`] gives the same figures as plain values.
 
 use std::fmt;
+use std::sync::Arc;
 
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
+use crate::health::Ledger;
 use crate::{HandshakeResult, Health, Keyloader, Status, Token, Validity};
 
 /// Exports identities and tokens. Each needs a name of its own, which is its `identity` label;
@@ -24,6 +26,8 @@ use crate::{HandshakeResult, Health, Keyloader, Status, Token, Validity};
 pub struct Collector {
     keyloaders: Vec<Keyloader>,
     tokens: Vec<Token>,
+    /// Kind, name and record of whatever else renews itself.
+    others: Vec<(&'static str, String, Arc<Ledger>)>,
 }
 
 impl Collector {
@@ -48,11 +52,30 @@ impl Collector {
         self
     }
 
+    /// Adds a Consul registration, under its service's ID.
+    #[cfg(feature = "consul")]
+    pub fn registration(self, registration: &crate::consul::Registration) -> Self {
+        self.other("registration", registration.id(), &registration.ledger)
+    }
+
+    /// Adds a manager of service identities, under its cluster's ID.
+    #[cfg(feature = "consul")]
+    pub fn service_identities(self, identities: &crate::consul::ServiceIdentities) -> Self {
+        self.other("service_identities", &identities.cluster, &identities.ledger)
+    }
+
     /// One scrape in Prometheus's text format, for a program that has no registry.
     pub fn text(&self) -> String {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(self.clone()));
         encode(&registry)
+    }
+
+    fn other(mut self, kind: &'static str, name: &str, ledger: &Arc<Ledger>) -> Self {
+        if self.others.iter().all(|known| (known.0, known.1.as_str()) != (kind, name)) {
+            self.others.push((kind, name.into(), ledger.clone()));
+        }
+        self
     }
 
     pub(crate) fn encode_identities(&self, out: &mut Families<'_, '_>) -> fmt::Result {
@@ -140,8 +163,10 @@ impl Collector {
     }
 
     fn encode_renewals(&self, out: &mut Families<'_, '_>) -> fmt::Result {
-        let all: Vec<_> =
-            self.tokens.iter().map(|token| ("token", token.name(), token.health())).collect();
+        let tokens = self.tokens.iter().map(|token| ("token", token.name(), token.health()));
+        let others =
+            self.others.iter().map(|(kind, name, ledger)| (*kind, name.as_str(), ledger.health()));
+        let all: Vec<_> = tokens.chain(others).collect();
         let each = |series: &dyn Fn(&Health) -> Vec<Series>| -> Vec<Series> {
             let labelled = |(kind, name, health): &(&str, &str, Health)| {
                 series(health)

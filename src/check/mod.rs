@@ -16,7 +16,7 @@ mod server;
 
 use std::time::Duration;
 
-use crate::reload::blocking;
+use crate::task::blocking;
 use crate::{Certificate, Error, Fault, Files, Finding, Keyloader, Severity};
 
 /// What to diagnose.

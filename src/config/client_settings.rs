@@ -62,6 +62,10 @@ pub struct ClientSettings {
     pub region: Option<String>,
     /// Where a Vault standby may send us.
     pub allow_redirects: Vec<String>,
+    /// Has Vault issue the identity. `cert` and `key` are then unused, and `ca` is trusted besides
+    /// the roots that Vault has.
+    #[cfg(feature = "vault-pki")]
+    pub vault_pki: Option<super::PkiSettings>,
     pub(super) ca_pem: Option<String>,
 }
 
@@ -86,8 +90,20 @@ impl ClientSettings {
         Ok(self.key_password_file.iter().fold(files.with_roots(roots), Files::key_password_file))
     }
 
+    /// Whether the identity comes from Vault rather than from files.
+    pub(super) fn is_issued(&self) -> bool {
+        #[cfg(feature = "vault-pki")]
+        return self.vault_pki.is_some();
+        #[cfg(not(feature = "vault-pki"))]
+        false
+    }
+
     pub(crate) fn names_tls_files(&self) -> bool {
-        self.cert.is_some() || self.key.is_some() || self.ca.is_some() || self.ca_pem.is_some()
+        self.is_issued()
+            || self.cert.is_some()
+            || self.key.is_some()
+            || self.ca.is_some()
+            || self.ca_pem.is_some()
     }
 
     /// Whether any address needs TLS.

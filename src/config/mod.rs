@@ -13,7 +13,11 @@ mod agent;
 mod client_settings;
 pub(crate) mod hcl;
 mod layers;
+#[cfg(feature = "vault-pki")]
+mod pki;
 mod settings;
 
 pub use client_settings::{ClientSettings, Product};
+#[cfg(feature = "vault-pki")]
+pub use pki::PkiSettings;
 pub use settings::{Clients, Settings};

@@ -137,7 +137,7 @@ impl Settings {
     /// Only the Nomad client, which finds servers through `discovery` if that is given.
     pub async fn nomad(&self, discovery: Option<&Consul>) -> Result<Nomad, Error> {
         let settings = self.resolve(Product::Nomad)?;
-        if settings.cert.is_none() || settings.ca.is_none() {
+        if !settings.is_issued() && (settings.cert.is_none() || settings.ca.is_none()) {
             return Err(Error::invalid(
                 "Nomad RPC needs a certificate, its key and a CA; give --cert, --key and --ca, or --nomad-config",
             ));
@@ -213,7 +213,7 @@ impl Settings {
         &self,
         name: &str,
         settings: &ClientSettings,
-    ) -> Result<(Keyloader, Option<Token>), LoadError> {
+    ) -> Result<(Keyloader, Option<Token>), Error> {
         let token = match (&settings.token_file, &settings.token) {
             (Some(file), _) => Some(Token::follow(file.clone(), self.following.clone()).await?),
             (None, Some(secret)) => Some(Token::pushed(name, secret.clone())?.0),
@@ -225,12 +225,12 @@ impl Settings {
     /// The identity that `settings` name, reloaded as these settings say.
     ///
     /// # Errors
-    /// When its files are not usable.
+    /// When its files are not usable, or Vault does not issue it.
     pub async fn keyloader(
         &self,
         name: &str,
         settings: &ClientSettings,
-    ) -> Result<Keyloader, LoadError> {
+    ) -> Result<Keyloader, Error> {
         if !settings.uses_tls() {
             if settings.names_tls_files() {
                 tracing::warn!(
@@ -239,9 +239,13 @@ impl Settings {
             }
             return Ok(Keyloader::empty(name));
         }
+        #[cfg(feature = "vault-pki")]
+        if let Some(pki) = &settings.vault_pki {
+            return pki.start(self, name, settings.ca.as_ref()).await;
+        }
         let mut builder = Keyloader::builder(Files::try_from(settings)?).name(name);
         builder.following = self.following.clone();
-        builder.start().await
+        Ok(builder.start().await?)
     }
 }
 

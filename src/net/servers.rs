@@ -331,8 +331,7 @@ fn verdict(error: &Error, call: Call) -> Verdict {
         {
             Verdict::ThisServer
         }
-        Unreachable | ConnectionLost | TimedOut | Sealed | Leaderless | RateLimited
-        | Unavailable => Verdict::Passing,
+        _ if error.is_passing() => Verdict::Passing,
         _ => Verdict::Final,
     }
 }

@@ -9,13 +9,11 @@ use futures_util::StreamExt;
 use signal_hook_tokio::Signals;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
-use tracing::Dispatch;
-use tracing::instrument::WithSubscriber;
-use tracing::subscriber::NoSubscriber;
 
 use super::watcher::Watch;
 use crate::health::Ledger;
 use crate::identity::{ReloadRequest, Reloader};
+use crate::task::{blocking, spawn_logged};
 use crate::{Fault, Finding, LoadError, Reload, lock};
 
 /// Something that is kept equal to files: an identity or a token. The methods may block.
@@ -107,11 +105,7 @@ impl<T: Target> Follower<T> {
         };
         follower.first_load().await.map_err(failed)?;
         let (reloader, requests) = Reloader::channel();
-        let run = follower.run(requests);
-        match subscriber() {
-            Some(logs) => tokio::spawn(run.with_subscriber(logs)),
-            None => tokio::spawn(run),
-        };
+        spawn_logged(follower.run(requests));
         Ok(reloader)
     }
 
@@ -259,26 +253,6 @@ impl<T: Target> Follower<T> {
 fn changed_within(paths: &[PathBuf], span: Duration) -> bool {
     let since = crate::Timestamp::from(SystemTime::now() - span).unix();
     paths.iter().filter_map(|path| path.metadata().ok()).any(|file| file.ctime() >= since)
-}
-
-/// Runs file work off the async threads, logging where the caller logs.
-pub(crate) async fn blocking<R: Send + 'static>(work: impl FnOnce() -> R + Send + 'static) -> R {
-    let logs = subscriber();
-    let work = move || match logs {
-        Some(logs) => tracing::dispatcher::with_default(&logs, work),
-        None => work(),
-    };
-    match tokio::task::spawn_blocking(work).await {
-        Ok(result) => result,
-        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-        // The runtime is shutting down, and is about to drop this task too.
-        Err(_) => std::future::pending().await,
-    }
-}
-
-/// Where the caller logs. Holding on to "nowhere" would hide a subscriber that is installed later.
-fn subscriber() -> Option<Dispatch> {
-    tracing::dispatcher::get_default(|logs| (!logs.is::<NoSubscriber>()).then(|| logs.clone()))
 }
 
 /// A fault that lasts this long is no longer a write in progress.

@@ -78,6 +78,13 @@ impl Token {
         self.state.secret.subscribe()
     }
 
+    /// Waits for a change of the token, if there is one to watch. Cancel safe.
+    pub(crate) async fn changed(changes: Option<&mut watch::Receiver<Secret>>) {
+        if async { changes?.changed().await.ok() }.await.is_none() {
+            std::future::pending().await
+        }
+    }
+
     /// Whether a call that sent `sent` and failed with `error` should be made again: once, if
     /// the token was dead and a fresh look finds another.
     pub(crate) async fn earns_retry(

@@ -3,8 +3,15 @@
 mod calls;
 pub(crate) mod client;
 mod kv;
+mod lease;
+mod login;
+#[cfg(feature = "vault-pki")]
+mod pki;
 
 pub use calls::{Secret, ServerHealth};
 use client::Vault;
 pub use client::VaultBuilder;
 pub use kv::{Kv, Versioned};
+pub use login::CertLogin;
+#[cfg(feature = "vault-pki")]
+pub use pki::Pki;

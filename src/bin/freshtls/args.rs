@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use freshtls::LoadError;
-use freshtls::config::{ClientSettings, Settings};
+use freshtls::config::{ClientSettings, PkiSettings, Settings};
+
+use crate::process::Failure;
 
 /// mTLS for Nomad, Consul and Vault that never keeps an old certificate.
 #[derive(Parser)]
@@ -37,6 +39,8 @@ pub(crate) enum Command {
     Check(crate::check::Arguments),
     /// Plain in, mTLS out: lend a rotating identity to a program that cannot reload its own
     Proxy(Box<crate::proxy::Arguments>),
+    /// Keep a Consul service registered, and its checks true, until stopped
+    Register(crate::register::Arguments),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -45,7 +49,7 @@ impl Command {
     pub(crate) fn runs_on(&self) -> bool {
         match self {
             Self::Call(call) => call.every.is_some(),
-            Self::Proxy(_) => true,
+            Self::Proxy(_) | Self::Register(_) => true,
             Self::Demo | Self::Check(_) | Self::Completions { .. } => false,
         }
     }
@@ -98,6 +102,58 @@ impl Identity {
         self.nomad_config
             .iter()
             .try_fold(Settings::from_env().reload_on_sighup(), Settings::nomad_config)
+    }
+}
+
+/// The same as flags and in a route's `[route.vault_pki]` table.
+#[derive(Args, Clone, Default, serde::Deserialize, serde::Serialize)]
+#[command(
+    next_help_heading = "An identity from Vault's PKI engine (reached as VAULT_* or --nomad-config say)"
+)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct VaultPki {
+    /// Have Vault sign a key that is made in memory, in place of --cert and --key
+    #[arg(
+        long = "vault-pki",
+        value_name = "MOUNT/ROLE",
+        requires = "common_name",
+        conflicts_with = "cert"
+    )]
+    role: Option<String>,
+    /// The certificate's common name
+    #[arg(long, value_name = "NAME", requires = "role")]
+    common_name: Option<String>,
+    /// A further DNS name, IP address or URI (repeatable)
+    #[arg(long, value_name = "NAME", requires = "role")]
+    alt_name: Vec<String>,
+    /// The lifetime to ask for [default: the role's]
+    #[arg(long, value_name = "DURATION", requires = "role")]
+    ttl: Option<String>,
+    /// A file with the token for Vault [default: VAULT_TOKEN, or a login with VAULT_CLIENT_CERT]
+    #[arg(long, value_name = "FILE", requires = "role")]
+    vault_token_file: Option<PathBuf>,
+}
+
+impl VaultPki {
+    pub(crate) fn is_unused(&self) -> bool {
+        self.role.is_none() && self.common_name.is_none()
+    }
+
+    pub(crate) fn settings(&self) -> Result<Option<PkiSettings>, Failure> {
+        let mut pki = match (&self.role, &self.common_name) {
+            (None, None) => return Ok(None),
+            (Some(role), Some(common_name)) => PkiSettings::new(role, common_name),
+            _ => return Err(Failure::usage("vault_pki needs `role` and `common_name`")),
+        };
+        pki.ttl = self
+            .ttl
+            .as_deref()
+            .map(positive_duration)
+            .transpose()
+            .map_err(|why| Failure::usage(format!("ttl: {why}")))?;
+        pki.alt_names.clone_from(&self.alt_name);
+        pki.token_file.clone_from(&self.vault_token_file);
+        Ok(Some(pki))
     }
 }
 

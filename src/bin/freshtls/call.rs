@@ -13,7 +13,7 @@ use freshtls::{ErrorKind, Keyloader, Nomad, Options, Token};
 use serde_json::Value;
 use tokio::time::MissedTickBehavior;
 
-use crate::args::{Identity, Operation, positive_duration};
+use crate::args::{Identity, Operation, VaultPki, positive_duration};
 use crate::process::{Failure, print_line, stop_signal};
 
 #[derive(Args)]
@@ -57,6 +57,8 @@ pub(crate) struct Arguments {
     count: Option<u64>,
     #[command(flatten)]
     identity: Identity,
+    #[command(flatten)]
+    vault_pki: VaultPki,
     #[command(flatten)]
     operation: Operation,
 }
@@ -137,6 +139,7 @@ async fn prepare(
     data: Option<Vec<u8>>,
 ) -> Result<(Caller, Collector), Failure> {
     let mut flags = arguments.identity.flags();
+    flags.vault_pki = arguments.vault_pki.settings()?;
     flags.addresses.clone_from(&arguments.address);
     flags.token_file.clone_from(&arguments.token_file);
     flags.region.clone_from(&arguments.region);

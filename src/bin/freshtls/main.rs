@@ -7,6 +7,7 @@ mod check;
 mod demo;
 mod process;
 mod proxy;
+mod register;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -54,6 +55,7 @@ async fn run(command: Command) -> Result<ExitCode, process::Failure> {
     match command {
         Command::Demo => demo::run().await,
         Command::Call(arguments) => call::run(arguments).await,
+        Command::Register(arguments) => register::run(arguments).await,
         Command::Proxy(arguments) => proxy::run(*arguments).await,
         Command::Check(arguments) => Ok(check::run(arguments).await.unwrap_or_else(|failure| {
             failure.report();

@@ -18,14 +18,14 @@ use serde_json::{Value, json};
 
 use self::routes::RouteSettings;
 use crate::admin::Page;
-use crate::args::{Identity, Operation};
+use crate::args::{Identity, Operation, VaultPki};
 use crate::process::{Failure, print_line, stop_signal};
 
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("source").required(true).args(["listen", "config", "nomad_config"]))]
 pub(crate) struct Arguments {
     /// Take several routes from a TOML file
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["RouteSettings", "Identity"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["RouteSettings", "Identity", "VaultPki"])]
     config: Option<PathBuf>,
     /// With --nomad-config: where consul.sock and vault.sock go
     #[arg(long, value_name = "DIR", default_value = "/run/freshtls", requires = "nomad_config")]
@@ -41,10 +41,13 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     identity: Identity,
     #[command(flatten)]
+    vault_pki: VaultPki,
+    #[command(flatten)]
     operation: Operation,
 }
 
-pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
+pub(crate) async fn run(mut arguments: Arguments) -> Result<ExitCode, Failure> {
+    arguments.route.vault_pki = arguments.vault_pki.clone();
     let mut stop = Box::pin(stop_signal()?);
     let (routes, stanzas) = match &arguments.config {
         Some(file) => (routes::read(file)?, None),
@@ -66,7 +69,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
 
     let settings =
-        Settings::from_env().reload_on_sighup().wait_for_files(arguments.operation.wait_for_files);
+        arguments.identity.settings()?.wait_for_files(arguments.operation.wait_for_files);
     let proxy = tokio::select! {
         proxy = bind(routes, &settings) => proxy?,
         () = &mut stop => return Ok(ExitCode::SUCCESS),

@@ -9,7 +9,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use toml::Spanned;
 
-use crate::args::positive_duration;
+use crate::args::{VaultPki, positive_duration};
 use crate::process::Failure;
 
 #[derive(Args, Clone, Default, Deserialize, Serialize)]
@@ -79,6 +79,9 @@ pub(super) struct RouteSettings {
     ca: Option<PathBuf>,
     #[arg(skip)]
     server_name: Option<String>,
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "VaultPki::is_unused")]
+    pub(super) vault_pki: VaultPki,
     /// The file and line that it comes from.
     #[arg(skip)]
     #[serde(skip)]
@@ -103,6 +106,7 @@ impl RouteSettings {
         (identity.cert, identity.key, identity.ca) =
             (self.cert.clone(), self.key.clone(), self.ca.clone());
         identity.key_password_file.clone_from(&self.key_password_file);
+        identity.vault_pki = self.vault_pki.settings()?;
         let keys = settings.keyloader(self.name(), &identity).await?;
 
         let options = self

@@ -1,0 +1,82 @@
+//! `freshtls register`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Args;
+use freshtls::Token;
+use freshtls::config::Product;
+use freshtls::consul::ServiceDefinition;
+use freshtls::metrics::Collector;
+
+use crate::args::{Identity, Operation};
+use crate::process::{Failure, stop_signal};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// The service, as the JSON of PUT /v1/agent/service/register
+    #[arg(value_name = "SERVICE.json")]
+    service: PathBuf,
+    /// The local Consul agent's URL
+    #[arg(long)]
+    address: Option<String>,
+    /// A file with the ACL token. The service is registered again when it changes
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// A file with a token for when the first is dead, to keep the catalog true and to leave it
+    #[arg(long, value_name = "FILE")]
+    fallback_token_file: Option<PathBuf>,
+    #[command(flatten)]
+    identity: Identity,
+    #[command(flatten)]
+    operation: Operation,
+}
+
+pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
+    let mut stop = Box::pin(stop_signal()?);
+    let service = ServiceDefinition::from_json(&crate::call::read_input(&arguments.service)?);
+    let service = service
+        .map_err(|error| Failure::from(error).within(Some(&format!("{:?}", arguments.service))))?;
+    let mut flags = arguments.identity.flags();
+    flags.addresses.extend(arguments.address);
+    flags.token_file = arguments.token_file;
+    let settings = arguments
+        .identity
+        .settings()?
+        .wait_for_files(arguments.operation.wait_for_files)
+        .explicit(Product::Consul, flags);
+    let consul = tokio::select! {
+        consul = settings.consul() => consul?,
+        () = &mut stop => return Ok(ExitCode::SUCCESS),
+    };
+    let fallback = match arguments.fallback_token_file {
+        Some(file) => Some(Token::from_file(file).await?),
+        None => None,
+    };
+    let collector = consul
+        .token()
+        .into_iter()
+        .chain(&fallback)
+        .fold(Collector::new().keyloader(consul.keyloader()), Collector::token);
+    let builder = fallback
+        .into_iter()
+        .fold(consul.keep_registered(service), |builder, token| builder.fallback_token(token));
+    let registration = builder.start().await?;
+
+    // From here on, every way out removes the service.
+    let serving = crate::admin::serve_metrics(
+        arguments.operation.metrics.as_deref(),
+        collector.registration(&registration),
+    )
+    .await;
+    if serving.is_ok() {
+        stop.await;
+    }
+    let id = registration.id().to_owned();
+    tokio::select! {
+        removed = registration.deregister() => removed?,
+        () = stop_signal()? => return Err(Failure::new(format!("stopped before service \"{id}\" was seen to leave the catalog"))),
+    }
+    tracing::info!("service \"{id}\" has left the catalog");
+    serving.map(|()| ExitCode::SUCCESS)
+}
