@@ -97,7 +97,12 @@ impl Forwarder {
         let headers = request.headers_mut();
         let takes_trailers =
             tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case("trailers"));
+        let chunked = headers.contains_key(header::TRANSFER_ENCODING);
         remove_hop_by_hop(headers);
+        // Without this, hyper takes a GET of unknown length to have no body, and drops it.
+        if chunked {
+            headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
         if takes_trailers {
             headers.insert(header::TE, HeaderValue::from_static("trailers"));
         }

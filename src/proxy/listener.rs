@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::IpAddr;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -98,6 +98,8 @@ fn bind_unix(path: &Path, route: &Route) -> Result<Listener, String> {
     let address = SockAddr::unix(path)
         .map_err(|error| format!("{error}. Fix: use a path of under 100 bytes"))?;
     remove_if_stale(path, &address)?;
+    // /run is empty after a boot. If this fails and matters, binding says so.
+    let _ = path.parent().map(|directory| fs::DirBuilder::new().mode(0o755).create(directory));
     let bind = || {
         let socket = unix_socket()?;
         // Linux gives the file this mode from its first moment. Elsewhere the call fails, but

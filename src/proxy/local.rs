@@ -18,7 +18,7 @@ use hyper::server::conn::http1;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::forward::{Forwarder, ReplyBody};
 use super::listener::{Stream, readable};
@@ -28,13 +28,12 @@ pub(super) async fn serve(stream: Stream, forwarder: Arc<Forwarder>, place: Plac
     let progress = Arc::new(Progress {
         place,
         answering: false.into(),
-        head_begun: false.into(),
+        // A client that has connected owes a head, and may send it even if we are draining.
+        head_begun: true.into(),
         unflushed: false.into(),
         pinned: false.into(),
     });
     let mut draining = pin!(progress.place.draining().cancelled());
-    // A client that has connected is about to ask something, even if we are draining.
-    timeout(forwarder.header_timeout, readable(&stream)).await.ok()?.ok()?;
     let mut io = Local { stream, unread: Bytes::new(), progress: progress.clone() };
     loop {
         // Boxed, so that the idle task has no room for it.

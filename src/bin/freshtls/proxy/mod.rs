@@ -57,11 +57,10 @@ pub(crate) async fn run(mut arguments: Arguments) -> Result<ExitCode, Failure> {
         None => from_nomad::routes(&arguments).map(|(routes, stanzas)| (routes, Some(stanzas)))?,
     };
     if let Some(stanzas) = stanzas.as_ref().filter(|_| arguments.print_config) {
-        print_line(format!(
-            "# {}\n\n{}",
-            stanzas.replace('\n', "\n# "),
-            routes::to_toml(routes)?.trim_end()
-        ))?;
+        let comment =
+            |line: &str| format!("# {}", line.trim_start_matches("# ")).trim_end().to_owned();
+        let comments: Vec<_> = stanzas.lines().map(comment).collect();
+        print_line(format!("{}\n\n{}", comments.join("\n"), routes::to_toml(routes)?.trim_end()))?;
         return Ok(ExitCode::SUCCESS);
     }
     // Each connection takes a descriptor, and the usual soft limit is 1024.

@@ -21,10 +21,11 @@ pub(super) struct RouteSettings {
     pub(super) name: Option<String>,
     /// Where local clients connect
     #[arg(long, value_name = "unix:PATH|HOST:PORT", requires = "to")]
+    #[serde(deserialize_with = "local_address")]
     pub(super) listen: Option<String>,
     /// https://HOST:PORT for requests, or tls://HOST:PORT for a byte tunnel (repeatable, for failover)
     #[arg(long, value_name = "URL", requires = "listen")]
-    #[serde(deserialize_with = "one_or_many")]
+    #[serde(deserialize_with = "upstreams")]
     pub(super) to: Vec<String>,
     /// A protocol that a tunnel offers, such as h2 for gRPC (repeatable)
     #[arg(long, value_name = "PROTOCOL", value_delimiter = ',')]
@@ -193,6 +194,22 @@ fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>
             many.try_into().map_err(|_| D::Error::custom("expected a string or a list of strings"))
         }
     }
+}
+
+/// Only the form is checked here, while the line is still known.
+fn local_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    let valid = has_port || text.starts_with("unix:");
+    valid.then_some(Some(text)).ok_or_else(|| D::Error::custom("expected unix:PATH or HOST:PORT"))
+}
+
+fn upstreams<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let urls = one_or_many(deserializer)?;
+    let valid = urls.iter().all(|url| url.starts_with("https://") || url.starts_with("tls://"));
+    valid
+        .then_some(urls)
+        .ok_or_else(|| D::Error::custom("an upstream begins with https:// or tls://"))
 }
 
 /// A value that is checked as it is read, so that a mistake has its line, and kept as written.
