@@ -6,4 +6,5 @@
 mod call;
 mod check;
 mod demo;
+mod proxy;
 mod support;

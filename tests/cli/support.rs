@@ -49,12 +49,22 @@ impl Running {
         Self { log: BufReader::new(child.stderr.take().unwrap()).lines(), child }
     }
 
-    /// Waits for a line of the log with `marker`, and returns the word after it.
+    /// Waits for a line of the log with `marker`, and returns the word after it, up to any slash.
     pub(crate) async fn logged(&mut self, marker: &str) -> String {
+        self.logged_word(marker).await.split('/').next().unwrap().into()
+    }
+
+    /// As [`logged`](Self::logged), for a word that may be a path.
+    pub(crate) async fn logged_word(&mut self, marker: &str) -> String {
+        let line = self.logged_line(marker).await;
+        line.split_once(marker).unwrap().1.split([' ', ',']).next().unwrap().into()
+    }
+
+    pub(crate) async fn logged_line(&mut self, marker: &str) -> String {
         let mut earlier = Vec::new();
         while let Ok(Ok(Some(line))) = tokio::time::timeout(PATIENCE, self.log.next_line()).await {
-            if let Some((_, after)) = line.split_once(marker) {
-                return after.split([' ', '/']).next().unwrap().into();
+            if line.contains(marker) {
+                return line;
             }
             earlier.push(line);
         }

@@ -1,0 +1,11 @@
+//! `freshtls proxy`, between raw local clients and upstreams that require a certificate.
+
+mod forwarding;
+mod guards;
+mod operations;
+mod rig;
+mod rotation;
+mod streams;
+mod tunnels;
+mod upstreams;
+mod wire;

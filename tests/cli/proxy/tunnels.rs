@@ -1,0 +1,59 @@
+//! `tls://` routes.
+
+use freshtls::testing::Speaks;
+use tokio::io::AsyncWriteExt;
+
+use super::rig::{Rig, TCP, dead_end};
+
+#[tokio::test]
+async fn either_end_of_a_tunnel_can_close_its_half() {
+    let rig = Rig::new();
+    let upstream = rig.scripted(&[]).await;
+    let proxy = rig.proxy(&rig.socket(), &upstream.url("tls"), &[]).await;
+    for client_first in [true, false] {
+        let (client, server) = (proxy.connect().await, upstream.accept().await);
+        let (mut first, mut second) =
+            if client_first { (client, server) } else { (server, client) };
+        first.send("question").await;
+        first.0.shutdown().await.unwrap();
+        assert_eq!(second.rest().await, "question");
+        second.send("answer").await;
+        second.0.shutdown().await.unwrap();
+        assert_eq!(first.rest().await, "answer");
+    }
+}
+
+#[tokio::test]
+async fn a_tunnel_offers_only_the_alpn_that_it_is_given() {
+    let rig = Rig::new();
+    let upstream = rig.scripted(&["h2", "http/1.1"]).await;
+    for (flags, agreed) in [(&[][..], None), (&["--alpn", "h2"], Some(b"h2".to_vec()))] {
+        let proxy = rig.proxy(TCP, &upstream.url("tls"), flags).await;
+        let _client = proxy.connect().await;
+        assert_eq!(upstream.accept_with_alpn().await.1, agreed);
+    }
+}
+
+#[tokio::test]
+async fn a_tunnel_fails_over_and_keeps_its_certificate_until_it_ends() {
+    let (rig, (_held, dead)) = (Rig::new(), dead_end());
+    let server = rig.server(Speaks::Http1).await;
+    let live = format!("tls://{}", server.address());
+    let mut proxy = rig.proxy(TCP, &format!("tls://{dead}"), &["--to", &live]).await;
+    let mut old = proxy.connect().await;
+    old.get("/").await.is(200, rig.first.serial());
+    let next = rig.rotate();
+    proxy.running.logged_line(&next).await;
+    proxy.connect().await.get("/").await.is(200, &next);
+    old.get("/").await.is(200, rig.first.serial());
+}
+
+#[tokio::test]
+async fn a_tunnel_ends_at_its_maximum_age() {
+    let rig = Rig::new();
+    let upstream = rig.scripted(&[]).await;
+    let proxy = rig.proxy(TCP, &upstream.url("tls"), &["--max-age", "2s"]).await;
+    let (mut client, mut server) = (proxy.connect().await, upstream.accept().await);
+    server.send("young").await;
+    assert_eq!((client.rest().await, server.rest().await), ("young".into(), String::new()));
+}
