@@ -8,6 +8,7 @@ mod discovery;
 mod errors;
 mod nomad_calls;
 mod nomad_connections;
+mod proxy;
 mod support;
 mod vault_agent;
 mod vault_calls;
