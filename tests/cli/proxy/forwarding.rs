@@ -49,6 +49,9 @@ async fn pipelined_and_split_requests_are_answered_in_order() {
         client.message().await.is(200, "/1 []");
         client.message().await.is(200, "/2 [two]");
         client.ask("st: localhost\r\n\r\n").await.is(200, "/3 []");
+        // After a request without a body, the proxy itself must keep the bytes that follow.
+        client.ask(&(get("/4") + "GET /5 HTTP/1.1\r\nHo")).await.is(200, "/4 []");
+        client.ask("st: localhost\r\n\r\n").await.is(200, "/5 []");
     }
 }
 

@@ -104,7 +104,7 @@ async fn a_head_that_is_too_large_is_refused() {
     proxy.connect().await.ask(&with(16_000)).await.is(200, "");
     let mut client = proxy.connect().await;
     // The proxy may hang up before the last byte is written.
-    let _ = tokio::io::AsyncWriteExt::write_all(&mut client.0, with(300_000).as_bytes()).await;
+    let _ = tokio::io::AsyncWriteExt::write_all(&mut client.0, with(70_000).as_bytes()).await;
     assert_eq!((client.head().await.status(), server.seen().len()), (431, 1));
 }
 

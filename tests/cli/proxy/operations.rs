@@ -143,8 +143,13 @@ async fn sigterm_finishes_requests_closes_idle_connections_and_removes_the_socke
     proxy.running.signal(Signal::TERM);
     assert_eq!(idle.rest().await, "");
     until("the socket is gone", async || !fs::exists(rig.path("proxy.sock")).unwrap()).await;
-    server.send("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\ndone").await;
-    busy.message().await.is(200, "done");
+    // Many round trips, since one can slip through a proxy that is already on its way out.
+    server.send("HTTP/1.1 200 OK\r\nContent-Length: 1000\r\n\r\n").await;
+    assert_eq!(busy.head().await.status(), 200);
+    for _ in 0..1000 {
+        server.send("a").await;
+        assert_eq!(busy.exactly(1).await, "a");
+    }
     assert_eq!(proxy.running.exit_code().await, Some(0));
 }
 
