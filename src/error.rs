@@ -190,6 +190,8 @@ pub enum ErrorKind {
     CertificateRefused,
     /// We refused the server's certificate.
     ServerUntrusted,
+    /// We refused a client: it had no certificate, or one that is not trusted or not allowed.
+    ClientUntrusted,
     /// The server does not know our token: it has expired, was revoked, or never existed.
     TokenDead,
     /// The token is missing, or its policies do not allow the call.

@@ -28,11 +28,28 @@
 //!    signal handler. There is no switch that skips verification.
 //!
 //! It runs on Tokio, on Unix, and logs through `tracing`.
+//!
+//! # Features
+//! The default, `cli`, builds the command line. A library turns it off and picks from these. The
+//! keyloader, tokens and [`tls`] are always there.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `nomad`, `consul`, `vault` | That product's client |
+//! | `http` | The client for any other server, also under tonic's generated clients |
+//! | `vault-pki` | Vault's PKI engine as a keyloader's source |
+//! | `config` | Clients from a Nomad agent's config and the environment |
+//! | `prometheus` | A collector for `prometheus-client` |
+//! | `check`, `proxy` | Those commands as library calls |
+//! | `server` | Serving a tower service, with graceful retirement |
+//! | `axum`, `tonic`, `reqwest` | The listener for those servers; a reqwest client |
+//! | `testing` | A CA, writers and stand-in servers for rotation tests |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 // Internal helpers serve several features. The build with all of them finds what none uses.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, unused_macros))]
 
+mod adapters;
 #[cfg(feature = "check")]
 pub mod check;
 #[cfg(feature = "config")]
@@ -73,6 +90,8 @@ mod watch;
 #[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
 mod wire;
 
+#[cfg(feature = "reqwest")]
+pub use adapters::reqwest;
 #[cfg(feature = "consul")]
 pub use consul::client::Consul;
 pub use error::{Error, ErrorKind};
@@ -86,6 +105,8 @@ pub use net::Options;
 #[cfg(feature = "nomad")]
 pub use nomad::client::Nomad;
 pub use reload::{Files, KeyloaderBuilder};
+/// The rustls that this crate's API is written against.
+pub use rustls;
 pub use timestamp::Timestamp;
 pub use token::{Token, TokenSender};
 #[cfg(feature = "vault")]

@@ -138,6 +138,16 @@ impl Collector {
             "Time until the identity stops working.",
             each(&|status| vec![Series::new(status.expires_in_seconds())]),
         )?;
+        let crl = |status: &Status| {
+            Vec::from_iter(
+                status.generation().crl_next_update().map(|time| Series::new(time.unix())),
+            )
+        };
+        out.gauge(
+            "crl_next_update_timestamp_seconds",
+            "When the first revocation list is due for an update.",
+            each(&crl),
+        )?;
         out.gauge("cert_info", "The certificate in use.", each(&info))?;
         out.gauge(
             "generation",

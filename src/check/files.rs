@@ -136,8 +136,10 @@ fn fitness(generation: &Generation, check: &Check) -> Vec<Finding> {
         }
         None => None,
     };
-    let strictness =
-        own_chain_fault(generation).map(|finding| finding.with_severity(Severity::Warning));
+    let strictness = own_chain_fault(generation).map(|finding| match finding.fault() {
+        Fault::Revoked => finding,
+        _ => finding.with_severity(Severity::Warning),
+    });
     let found = [usage_fault(leaf).or(strictness), nomad_name, generation.unanchored()];
     found.into_iter().flatten().map(|finding| generation.in_cert(finding)).collect()
 }

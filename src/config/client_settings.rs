@@ -50,6 +50,8 @@ pub struct ClientSettings {
     pub key_password_file: Option<PathBuf>,
     /// A CA file or directory. Default: the system's roots, except for Nomad.
     pub ca: Option<PathBuf>,
+    /// Files of revocation lists.
+    pub crls: Vec<PathBuf>,
     /// The name to verify servers as.
     pub server_name: Option<String>,
     /// A file with the token, which is followed.
@@ -87,6 +89,7 @@ impl ClientSettings {
                 );
             }
         };
+        let files = self.crls.iter().fold(files, Files::crl);
         Ok(self.key_password_file.iter().fold(files.with_roots(roots), Files::key_password_file))
     }
 

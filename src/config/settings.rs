@@ -241,6 +241,11 @@ impl Settings {
         }
         #[cfg(feature = "vault-pki")]
         if let Some(pki) = &settings.vault_pki {
+            if !settings.crls.is_empty() {
+                return Err(Error::invalid(
+                    "revocation lists go with identities from files, not with one from Vault's PKI",
+                ));
+            }
             return pki.start(self, name, settings.ca.as_ref()).await;
         }
         let mut builder = Keyloader::builder(Files::try_from(settings)?).name(name);

@@ -55,6 +55,7 @@ impl Generation {
         let trust = Trust::new(material, provider.clone(), &mut notes)?;
         let (path, anchor) =
             chain.as_ref().map(|chain| own_path(chain, &trust)).unwrap_or_default();
+        notes.splice(0..0, trust.first_due_crl().and_then(|crl| crl.overdue(now)));
         if notes.len() > MAX_NOTES {
             let cause = format!("left out {} more items", notes.split_off(MAX_NOTES).len());
             notes.push(
@@ -132,7 +133,12 @@ impl Generation {
         self.ca().map(Certificate::validity)
     }
 
-    /// What the files held that was left out.
+    /// When the first of the revocation lists is due for an update. It stays in force after that.
+    pub fn crl_next_update(&self) -> Option<Timestamp> {
+        self.trust.first_due_crl().map(|crl| crl.next_update)
+    }
+
+    /// What did not stop the load: parts of files that were left out, and overdue revocation lists.
     pub fn notes(&self) -> &[Finding] {
         &self.notes
     }

@@ -2,6 +2,7 @@
 
 mod certificate;
 mod chain;
+mod crl;
 mod der;
 mod generation;
 mod key;

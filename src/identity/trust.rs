@@ -6,11 +6,12 @@ use arc_swap::ArcSwapOption;
 use rustls::RootCertStore;
 use rustls::client::WebPkiServerVerifier;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, TrustAnchor};
+use rustls::pki_types::{CertificateDer, TrustAnchor};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 use x509_parser::asn1_rs::{Any, Class, FromDer, Oid, Tag, oid};
 
+use super::crl::{self, Crl};
 use super::material::{Item, Kind, Material, Source};
 use super::{Certificate, Validity};
 use crate::{Fault, Finding, Timestamp};
@@ -24,16 +25,17 @@ pub(crate) enum Purpose {
 
 pub(crate) struct Trust {
     roots: Vec<Root>,
-    crls: Vec<CertificateRevocationListDer<'static>>,
+    crls: Vec<Crl>,
     provider: Arc<CryptoProvider>,
     cached: ArcSwapOption<Verifiers>,
 }
 
 /// webpki ignores the dates of a root, so these hold only the roots that are valid in `span`.
-pub(crate) struct Verifiers {
+struct Verifiers {
     span: Validity,
     /// `None` when no root is left for the purpose.
-    pub(crate) servers: Option<Arc<WebPkiServerVerifier>>,
+    servers: Option<Arc<WebPkiServerVerifier>>,
+    server_roots: Arc<RootCertStore>,
     /// Built at first use, as most identities never listen.
     clients: OnceLock<Option<Arc<dyn ClientCertVerifier>>>,
 }
@@ -77,7 +79,7 @@ impl Trust {
         // Order and repeats mean nothing, so they must not make a new generation.
         roots.sort_by(|a, b| a.certificate.der().cmp(b.certificate.der()));
         roots.dedup();
-        Ok(Self { roots, ..Self::empty(provider) })
+        Ok(Self { roots, crls: crl::load(&material.crls, notes)?, ..Self::empty(provider) })
     }
 
     pub(super) fn empty(provider: Arc<CryptoProvider>) -> Self {
@@ -89,7 +91,7 @@ impl Trust {
     }
 
     /// The verifiers for this moment. They are built anew only when a root begins or expires.
-    pub(crate) fn at(&self, now: Timestamp) -> Arc<Verifiers> {
+    fn at(&self, now: Timestamp) -> Arc<Verifiers> {
         if let Some(cached) = self.cached.load_full().filter(|cached| cached.span.contains(now)) {
             return cached;
         }
@@ -99,17 +101,34 @@ impl Trust {
             past.into_iter().max().unwrap_or(Timestamp::MIN),
             future.into_iter().min().unwrap_or(Timestamp::MAX),
         );
+        let server_roots = self.store(Purpose::Servers, now);
         let servers = WebPkiServerVerifier::builder_with_provider(
-            self.store(Purpose::Servers, now),
+            server_roots.clone(),
             self.provider.clone(),
         )
-        .with_crls(self.crls.iter().cloned())
+        .with_crls(self.crls.iter().map(|crl| crl.der.clone()))
         .allow_unknown_revocation_status()
         .build();
-        let verifiers =
-            Arc::new(Verifiers { span, servers: servers.ok(), clients: OnceLock::new() });
+        let verifiers = Arc::new(Verifiers {
+            span,
+            servers: servers.ok(),
+            server_roots,
+            clients: OnceLock::new(),
+        });
         self.cached.store(Some(verifiers.clone()));
         verifiers
+    }
+
+    pub(crate) fn server_verifier(&self, now: Timestamp) -> Option<Arc<WebPkiServerVerifier>> {
+        self.at(now).servers.clone()
+    }
+
+    pub(crate) fn server_roots(&self, now: Timestamp) -> Arc<RootCertStore> {
+        self.at(now).server_roots.clone()
+    }
+
+    pub(super) fn first_due_crl(&self) -> Option<&Crl> {
+        crl::first_due(&self.crls)
     }
 
     /// `None` when no root is left for clients.
@@ -119,20 +138,27 @@ impl Trust {
                 self.store(Purpose::Clients, now),
                 self.provider.clone(),
             )
-            .with_crls(self.crls.iter().cloned())
+            .with_crls(self.crls.iter().map(|crl| crl.der.clone()))
             .allow_unknown_revocation_status()
             .build()
         };
         self.at(now).clients.get_or_init(|| build().ok()).clone()
     }
 
-    /// Whether a `TRUSTED CERTIFICATE` block forbids this certificate's key for the purpose.
-    /// That also bars an intermediate whose own root is trusted.
-    pub(crate) fn rejects(&self, der: &CertificateDer<'_>, purpose: Purpose) -> bool {
-        let mut rejected = self.rejected(purpose).peekable();
-        rejected.peek().is_some()
-            && Certificate::parse(der)
-                .is_some_and(|(peer, _)| rejected.any(|key| key == peer.raw_public_key()))
+    /// A peer's intermediates, less those whose key a `TRUSTED CERTIFICATE` block forbids for the
+    /// purpose. That bars them even where their own root is trusted.
+    pub(crate) fn without_rejected<'a>(
+        &self,
+        chain: &'a [CertificateDer<'_>],
+        purpose: Purpose,
+    ) -> Vec<CertificateDer<'a>> {
+        let rejected: Vec<_> = self.rejected(purpose).collect();
+        let allowed = |der: &&CertificateDer<'_>| {
+            rejected.is_empty()
+                || Certificate::parse(der)
+                    .is_some_and(|(issuer, _)| !rejected.contains(&issuer.raw_public_key()))
+        };
+        chain.iter().filter(allowed).map(|der| der.as_ref().into()).collect()
     }
 
     fn rejected(&self, purpose: Purpose) -> impl Iterator<Item = &[u8]> {
@@ -143,7 +169,7 @@ impl Trust {
         rejected.map(|root| root.certificate.raw_public_key())
     }
 
-    pub(crate) fn store(&self, purpose: Purpose, now: Timestamp) -> Arc<RootCertStore> {
+    fn store(&self, purpose: Purpose, now: Timestamp) -> Arc<RootCertStore> {
         let rejected: Vec<_> = self.rejected(purpose).collect();
         let usable = |root: &&Root| {
             root.certificate.validity().contains(now)

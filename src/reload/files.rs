@@ -13,6 +13,7 @@ pub struct Files {
     key: Option<PathBuf>,
     key_password: Option<PathBuf>,
     roots: Roots,
+    crls: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,12 +32,25 @@ impl Files {
 
     /// A CA file or directory, and no client certificate.
     pub fn trust_only(ca: impl Into<PathBuf>) -> Self {
-        Self { cert: None, key: None, key_password: None, roots: Roots::Path(ca.into()) }
+        Self {
+            cert: None,
+            key: None,
+            key_password: None,
+            roots: Roots::Path(ca.into()),
+            crls: Vec::new(),
+        }
     }
 
     /// A file whose first line is the password of an encrypted PKCS#8 key.
     pub fn key_password_file(self, path: impl Into<PathBuf>) -> Self {
         Self { key_password: Some(path.into()), ..self }
+    }
+
+    /// Adds a file of revocation lists, which is reloaded with the rest. Peers that they list are
+    /// refused, as servers and as clients. An issuer with no list here is not checked.
+    pub fn crl(mut self, path: impl Into<PathBuf>) -> Self {
+        self.crls.push(path.into());
+        self
     }
 
     pub(crate) fn with_roots(self, roots: Roots) -> Self {
@@ -53,6 +67,7 @@ impl Files {
             .into_iter()
             .flatten()
             .chain(ca)
+            .chain(&self.crls)
             .cloned()
             .collect()
     }
@@ -70,6 +85,7 @@ impl Files {
             Roots::Path(path) => vec![read(path)?],
             Roots::Inline(name, pem) => vec![Source::new(name, pem.as_str())],
         };
-        Ok(Material { cert, key, key_password, roots, crls: Vec::new(), notes })
+        let crls = self.crls.iter().map(|path| read_file(path)).collect::<Result<_, _>>()?;
+        Ok(Material { cert, key, key_password, roots, crls, notes })
     }
 }

@@ -2,13 +2,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::verify::ClientSide;
+use super::verify::{ClientSide, Identity};
 use super::{ClientStream, diagnosis};
 use crate::identity::OpenConnection;
-use crate::{Error, ErrorKind, Fault, Finding, Generation, HandshakeResult, Keyloader};
+use crate::{Error, ErrorKind, Fault, Finding, Generation, Keyloader};
 
 /// Starts TLS as a client over any stream, with the keyloader's current generation.
 ///
@@ -48,7 +47,8 @@ impl Connector {
         Self { timeout, ..self }
     }
 
-    /// Shakes hands, verifying the server as `server_name`, a DNS name or an IP address.
+    /// Shakes hands, verifying the server as `server_name`, a DNS name, an IP address or a SPIFFE
+    /// ID. Every `server_name` in this crate takes those three.
     ///
     /// Under TLS 1.3 the server judges our certificate after this returns. Its refusal is then
     /// the error of the first read: an [`io::Error`] that wraps an [`Error`].
@@ -62,16 +62,15 @@ impl Connector {
         S: AsyncRead + AsyncWrite + Unpin,
     {
         let store = self.keys.store();
-        let name = self::server_name(server_name)?;
+        let name = super::server_name(server_name)?;
         let generation = store.current();
-        let side = ClientSide::new(generation.clone());
-        let mut config = side
-            .config()
-            .map_err(|error| Error::invalid(format!("unusable crypto provider: {error}")))?;
+        let sni = name.sni();
+        let side = ClientSide::new(Identity::Snapshot(generation.clone()), Some(name));
+        let mut config = side.config()?;
         config.alpn_protocols.clone_from(&self.alpn);
 
         let mut open = OpenConnection::new(store, &generation);
-        let handshake = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name, stream);
+        let handshake = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(sni, stream);
         let error = match tokio::time::timeout(self.timeout, handshake).await {
             Ok(Ok(stream)) => {
                 return Ok(ClientStream::new(
@@ -92,11 +91,7 @@ impl Connector {
                 .unprocessed()
             }
         };
-        open.count(match error.kind() {
-            ErrorKind::CertificateRefused => HandshakeResult::Refused,
-            ErrorKind::ServerUntrusted => HandshakeResult::Untrusted,
-            _ => HandshakeResult::Failed,
-        });
+        open.count(super::handshake_result(&error));
         Err(error.of(store.name()))
     }
 
@@ -132,7 +127,7 @@ impl Connector {
             Some(rustls::Error::AlertReceived(alert)) => diagnosis::refusal(
                 *alert,
                 generation,
-                self.nomad_region.as_deref(),
+                diagnosis::Side::client(self.nomad_region.as_deref()),
             )
             .unwrap_or_else(|| {
                 let fix =
@@ -147,18 +142,9 @@ impl Connector {
             _ => unreachable(
                 Fault::Unreachable,
                 format!("the server broke it off ({error})"),
-                "check that this port speaks this protocol over TLS, and that the server is not at its connection limit",
+                "check that this port speaks this protocol over TLS (Nomad RPC is 4647, and its HTTP API 4646), and that the server is not at its connection limit",
             ),
         };
         explained.caused_by(error)
     }
-}
-
-pub(crate) fn server_name(name: &str) -> Result<ServerName<'static>, Error> {
-    let parsed = ServerName::try_from(name.to_owned());
-    parsed.map_err(|_| {
-        Error::invalid(format!(
-            "the server name \"{name}\" is neither a DNS name nor an IP address"
-        ))
-    })
 }

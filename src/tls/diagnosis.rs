@@ -6,12 +6,33 @@ use rustls::{AlertDescription as Alert, CertificateError};
 use crate::identity::date_fault;
 use crate::{Certificate, Error, ErrorKind, Fault, Finding, Generation, Severity, Timestamp};
 
+/// What our certificate was presented as.
+#[derive(Clone, Copy)]
+pub(super) enum Side<'a> {
+    Server,
+    Client,
+    /// With the region.
+    NomadRpcClient(&'a str),
+}
+
+impl<'a> Side<'a> {
+    pub(super) fn client(nomad_region: Option<&'a str>) -> Self {
+        nomad_region.map_or(Self::Client, Self::NomadRpcClient)
+    }
+
+    fn fault(self, leaf: &Certificate) -> Option<Finding> {
+        match self {
+            Self::Server => None,
+            Self::Client => usage_fault(leaf),
+            Self::NomadRpcClient(region) => {
+                usage_fault(leaf).or_else(|| nomad_name_fault(leaf, region))
+            }
+        }
+    }
+}
+
 /// Set when `alert` means that the peer refused the certificate of `generation`.
-pub(super) fn refusal(
-    alert: Alert,
-    generation: &Generation,
-    nomad_region: Option<&str>,
-) -> Option<Error> {
+pub(super) fn refusal(alert: Alert, generation: &Generation, side: Side<'_>) -> Option<Error> {
     let (fault, cause, fix) = match alert {
         Alert::CertificateRevoked => {
             (Fault::Revoked, "the peer lists it as revoked", "issue a new certificate")
@@ -50,10 +71,7 @@ pub(super) fn refusal(
     };
     let now = Timestamp::now();
     let known = (generation.date_faults(now).into_iter().next())
-        .or_else(|| generation.in_cert_if(usage_fault(leaf)))
-        .or_else(|| {
-            generation.in_cert_if(nomad_region.and_then(|region| nomad_name_fault(leaf, region)))
-        })
+        .or_else(|| generation.in_cert_if(side.fault(leaf)))
         .or_else(|| generation.unanchored().filter(|_| alert != Alert::CertificateExpired))
         .filter(|_| fault != Fault::Revoked);
     let finding = known.unwrap_or_else(|| generation.in_cert(Finding::critical(fault, cause, fix)));
@@ -135,6 +153,17 @@ pub(super) fn distrust(
             let fix = "add that CA to this file; if it is an intermediate, have the peer send its whole chain";
             ours.in_ca(
                 lapsed.unwrap_or_else(|| Finding::critical(Fault::UnknownIssuer, cause, fix)),
+            )
+        }
+        CertificateError::ApplicationVerificationFailure => {
+            let cause = format!(
+                "it is valid, but none of its names [{}] is allowed",
+                leaf.names().join(", ")
+            );
+            Finding::critical(
+                Fault::NameMismatch,
+                cause,
+                "add one of them to the acceptor's peers, if it should get in",
             )
         }
         CertificateError::Revoked => {

@@ -64,9 +64,11 @@ impl<S> ClientStream<S> {
     /// Judges the error of the first read.
     fn explain(&mut self, error: io::Error) -> io::Error {
         let refusal = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::AlertReceived(alert)) => {
-                diagnosis::refusal(*alert, &self.generation, self.nomad_region.as_deref())
-            }
+            Some(rustls::Error::AlertReceived(alert)) => diagnosis::refusal(
+                *alert,
+                &self.generation,
+                diagnosis::Side::client(self.nomad_region.as_deref()),
+            ),
             _ => None,
         };
         let Some(refusal) = refusal else {

@@ -3,36 +3,63 @@
 use std::sync::{Arc, OnceLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{ResolvesClientCert, Resumption};
+use rustls::client::{ResolvesClientCert, Resumption, verify_server_cert_signed_by_trust_anchor};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::sign::CertifiedKey;
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{NoServerSessionStorage, ParsedCertificate};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
+    SignatureScheme,
+};
 
+use super::{Peers, ServerId};
 use crate::identity::Purpose;
-use crate::{Certificate, Generation, Timestamp};
+use crate::{Certificate, Generation, Keyloader, Timestamp};
 
-/// The client's side of one handshake.
+/// The client's side of a handshake.
 #[derive(Debug)]
 pub(super) struct ClientSide {
-    generation: Arc<Generation>,
+    identity: Identity,
+    /// `None` verifies whichever name rustls was asked to connect to.
+    expected: Option<ServerId>,
     algorithms: WebPkiSupportedAlgorithms,
     /// The server's chain, if we refused it.
     refused: OnceLock<Vec<Certificate>>,
 }
 
+#[derive(Debug)]
+pub(super) enum Identity {
+    /// For one handshake.
+    Snapshot(Arc<Generation>),
+    /// For a config that another library keeps.
+    Live(Keyloader),
+}
+
+impl Identity {
+    fn generation(&self) -> Arc<Generation> {
+        match self {
+            Self::Snapshot(generation) => generation.clone(),
+            Self::Live(keys) => keys.current(),
+        }
+    }
+}
+
 impl ClientSide {
-    pub(super) fn new(generation: Arc<Generation>) -> Arc<Self> {
-        let algorithms = generation.provider().signature_verification_algorithms;
-        Arc::new(Self { generation, algorithms, refused: OnceLock::new() })
+    pub(super) fn new(identity: Identity, expected: Option<ServerId>) -> Arc<Self> {
+        let algorithms = identity.generation().provider().signature_verification_algorithms;
+        Arc::new(Self { identity, expected, algorithms, refused: OnceLock::new() })
     }
 
-    pub(super) fn config(self: &Arc<Self>) -> Result<ClientConfig, Error> {
-        let mut config = ClientConfig::builder_with_provider(self.generation.provider().clone())
-            .with_safe_default_protocol_versions()?
-            .dangerous()
-            .with_custom_certificate_verifier(self.clone())
-            .with_client_cert_resolver(self.clone());
+    pub(super) fn config(self: &Arc<Self>) -> Result<ClientConfig, crate::Error> {
+        let mut config =
+            ClientConfig::builder_with_provider(self.identity.generation().provider().clone())
+                .with_safe_default_protocol_versions()
+                .map_err(unusable_provider)?
+                .dangerous()
+                .with_custom_certificate_verifier(self.clone())
+                .with_client_cert_resolver(self.clone());
         config.resumption = Resumption::disabled();
         Ok(config)
     }
@@ -45,17 +72,65 @@ impl ClientSide {
         &self,
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
+        dialled: &ServerName<'_>,
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let trust = self.generation.trust();
-        let verifiers = trust.at(Timestamp::from_rustls(now));
-        let verifier = verifiers.servers.as_ref().ok_or(CertificateError::UnknownIssuer)?;
-        let allowed = |der: &&CertificateDer<'_>| !trust.rejects(der, Purpose::Servers);
-        let intermediates: Vec<_> =
-            intermediates.iter().filter(allowed).map(|der| der.as_ref().into()).collect();
-        verifier.verify_server_cert(leaf, &intermediates, name, &[], now)
+        let generation = self.identity.generation();
+        let (trust, time) = (generation.trust(), Timestamp::from_rustls(now));
+        let verifier = trust.server_verifier(time).ok_or(CertificateError::UnknownIssuer)?;
+        let intermediates = trust.without_rejected(intermediates, Purpose::Servers);
+        let name = if let Some(ServerId::Name(name)) = &self.expected { name } else { dialled };
+        let verdict = verifier.verify_server_cert(leaf, &intermediates, name, &[], now);
+        let Some(ServerId::Uri(uri)) = &self.expected else { return verdict };
+
+        // The verifier comes to the name only after the chain and the revocation lists. The
+        // chain is verified again, so that trust does not rest on that order.
+        use CertificateError::{NotValidForName, NotValidForNameContext};
+        if !matches!(
+            verdict,
+            Ok(_) | Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
+        ) {
+            return verdict;
+        }
+        let (parsed, roots) = (ParsedCertificate::try_from(leaf)?, trust.server_roots(time));
+        verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            &roots,
+            &intermediates,
+            now,
+            self.algorithms.all,
+        )?;
+        let has_uri =
+            Certificate::parse(leaf).is_some_and(|(server, _)| server.uris().contains(uri));
+        has_uri.then(ServerCertVerified::assertion).ok_or(NotValidForName.into())
     }
+}
+
+/// The three methods that both verifier traits have.
+macro_rules! verify_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            cert: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls12_signature(message, cert, signature, &self.algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            cert: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls13_signature(message, cert, signature, &self.algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            self.algorithms.supported_schemes()
+        }
+    };
 }
 
 impl ServerCertVerifier for ClientSide {
@@ -72,47 +147,97 @@ impl ServerCertVerifier for ClientSide {
         })
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, cert, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, cert, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
+    verify_signatures!();
 }
 
 impl ResolvesClientCert for ClientSide {
     /// Offers the certificate whichever CAs the server hints at, so that its refusal is explicit.
     fn resolve(&self, _hints: &[&[u8]], _schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        self.generation.certified_key().cloned()
+        self.identity.generation().certified_key().cloned()
     }
 
     fn has_certs(&self) -> bool {
-        self.generation.certified_key().is_some()
+        self.identity.generation().certified_key().is_some()
     }
+}
+
+/// The server's side of one handshake.
+#[derive(Debug)]
+pub(super) struct ServerSide {
+    generation: Arc<Generation>,
+    peers: Arc<Peers>,
+    algorithms: WebPkiSupportedAlgorithms,
+    presented: OnceLock<Vec<Certificate>>,
+}
+
+impl ServerSide {
+    pub(super) fn new(generation: Arc<Generation>, peers: Arc<Peers>) -> Arc<Self> {
+        let algorithms = generation.provider().signature_verification_algorithms;
+        Arc::new(Self { generation, peers, algorithms, presented: OnceLock::new() })
+    }
+
+    pub(super) fn config(self: &Arc<Self>) -> Result<ServerConfig, crate::Error> {
+        let key = self.generation.certified_key().cloned();
+        let key = key.ok_or_else(|| {
+            crate::Error::invalid("a server needs a certificate, and this identity has only roots")
+        })?;
+        let mut config = ServerConfig::builder_with_provider(self.generation.provider().clone())
+            .with_safe_default_protocol_versions()
+            .map_err(unusable_provider)?
+            .with_client_cert_verifier(self.clone())
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
+        // A resumed session would let a client back in after its CA was removed.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(config)
+    }
+
+    /// The client's chain, whether or not we accepted it.
+    pub(super) fn presented(&self) -> &[Certificate] {
+        self.presented.get().map_or(&[], Vec::as_slice)
+    }
+}
+
+impl ClientCertVerifier for ServerSide {
+    /// None, so that a client offers its certificate and a refusal can say what was wrong with
+    /// it. This weakens no check.
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        let presented = self.presented.get_or_init(|| parse_chain(leaf, intermediates));
+        let trust = self.generation.trust();
+        let verifier = trust
+            .client_verifier(Timestamp::from_rustls(now))
+            .ok_or(CertificateError::UnknownIssuer)?;
+        let verified = verifier.verify_client_cert(
+            leaf,
+            &trust.without_rejected(intermediates, Purpose::Clients),
+            now,
+        )?;
+        let allowed = presented.first().is_some_and(|client| self.peers.allow(client));
+        allowed.then_some(verified).ok_or(CertificateError::ApplicationVerificationFailure.into())
+    }
+
+    verify_signatures!();
 }
 
 fn parse_chain(
     leaf: &CertificateDer<'_>,
     intermediates: &[CertificateDer<'_>],
 ) -> Vec<Certificate> {
-    [leaf]
-        .into_iter()
-        .chain(intermediates)
-        .map_while(|der| Some(Certificate::parse(der)?.0))
-        .collect()
+    let chain = [leaf].into_iter().chain(intermediates).take(MAX_DESCRIBED_CHAIN);
+    chain.map_while(|der| Some(Certificate::parse(der)?.0)).collect()
 }
+
+fn unusable_provider(error: Error) -> crate::Error {
+    crate::Error::invalid(format!("the crypto provider cannot be used: {error}"))
+}
+
+const MAX_DESCRIBED_CHAIN: usize = 8;

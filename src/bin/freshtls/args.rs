@@ -78,7 +78,10 @@ pub(crate) struct Identity {
     /// The CA certificates to verify servers against
     #[arg(long, value_name = "FILE|DIR")]
     ca: Option<PathBuf>,
-    /// The name to verify the server as, where that is not its address
+    /// Refuse servers that this revocation list names (repeatable)
+    #[arg(long, value_name = "FILE")]
+    crl: Vec<PathBuf>,
+    /// The name or SPIFFE ID to verify the server as, where that is not its address
     #[arg(long, value_name = "NAME")]
     server_name: Option<String>,
     /// Take settings from a Nomad agent's config (repeatable)
@@ -93,6 +96,7 @@ impl Identity {
         flags.key.clone_from(&self.key);
         flags.key_password_file.clone_from(&self.key_password_file);
         flags.ca.clone_from(&self.ca);
+        flags.crls.clone_from(&self.crl);
         flags.server_name.clone_from(&self.server_name);
         flags
     }

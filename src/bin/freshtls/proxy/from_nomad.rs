@@ -21,6 +21,7 @@ pub(super) fn routes(arguments: &Arguments) -> Result<(Vec<RouteSettings>, Strin
         for file in [&mut found.cert, &mut found.key, &mut found.key_password_file, &mut found.ca]
             .into_iter()
             .flatten()
+            .chain(&mut found.crls)
         {
             *file = std::path::absolute(&file)?;
         }

@@ -79,6 +79,9 @@ pub(super) struct RouteSettings {
     #[arg(skip)]
     ca: Option<PathBuf>,
     #[arg(skip)]
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    crl: Vec<PathBuf>,
+    #[arg(skip)]
     server_name: Option<String>,
     #[arg(skip)]
     #[serde(skip_serializing_if = "VaultPki::is_unused")]
@@ -91,8 +94,9 @@ pub(super) struct RouteSettings {
 
 impl RouteSettings {
     pub(super) fn with(self, identity: ClientSettings) -> Self {
-        let ClientSettings { cert, key, key_password_file, ca, server_name, .. } = identity;
-        Self { cert, key, key_password_file, ca, server_name, ..self }
+        let ClientSettings { cert, key, key_password_file, ca, crls: crl, server_name, .. } =
+            identity;
+        Self { cert, key, key_password_file, ca, crl, server_name, ..self }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -107,6 +111,7 @@ impl RouteSettings {
         (identity.cert, identity.key, identity.ca) =
             (self.cert.clone(), self.key.clone(), self.ca.clone());
         identity.key_password_file.clone_from(&self.key_password_file);
+        identity.crls.clone_from(&self.crl);
         identity.vault_pki = self.vault_pki.settings()?;
         let keys = settings.keyloader(self.name(), &identity).await?;
 
@@ -171,6 +176,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<RouteSettings>, Failure> {
         for file in [&mut route.cert, &mut route.key, &mut route.key_password_file, &mut route.ca]
             .into_iter()
             .flatten()
+            .chain(&mut route.crl)
         {
             *file = path.parent().unwrap_or(path).join(&file);
         }
@@ -187,9 +193,11 @@ pub(super) fn to_toml(route: Vec<RouteSettings>) -> Result<String, Failure> {
     toml::to_string(&File { route }).map_err(Failure::new)
 }
 
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+fn one_or_many<'de, D: Deserializer<'de>, T: From<String> + Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Vec<T>, D::Error> {
     match toml::Value::deserialize(deserializer)? {
-        toml::Value::String(one) => Ok(vec![one]),
+        toml::Value::String(one) => Ok(vec![one.into()]),
         many => {
             many.try_into().map_err(|_| D::Error::custom("expected a string or a list of strings"))
         }
@@ -205,7 +213,7 @@ fn local_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<St
 }
 
 fn upstreams<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
-    let urls = one_or_many(deserializer)?;
+    let urls: Vec<String> = one_or_many(deserializer)?;
     let valid = urls.iter().all(|url| url.starts_with("https://") || url.starts_with("tls://"));
     valid
         .then_some(urls)

@@ -1,0 +1,75 @@
+use std::future::poll_fn;
+use std::pin::pin;
+
+use hyper::body::{Body, Incoming};
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tower_service::Service;
+
+use crate::tls::Listener;
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+impl Listener {
+    /// Serves HTTP/1.1 and HTTP/2 with a tower service, such as an axum `Router` or tonic's
+    /// `Routes`. Each request has the [`Peer`](crate::tls::Peer) in its extensions.
+    ///
+    /// A [retired](crate::tls::ServerStream::retired) connection finishes its requests and takes
+    /// no more, so a client that was distrusted or revoked meets a new handshake. HTTP/2 tells
+    /// the client so. HTTP/1.1 cannot while idle: a write that crosses the close fails unsent.
+    ///
+    /// When `stop` ends, every connection is retired, and this returns after the last. Dropping
+    /// the future cuts them.
+    pub async fn serve<S, B>(mut self, service: S, stop: impl Future<Output = ()>)
+    where
+        S: Service<Request<Incoming>, Response = Response<B>, Error: Into<BoxError>, Future: Send>
+            + Clone
+            + Send
+            + 'static,
+        B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+    {
+        let (mut stop, stopping, mut connections) =
+            (pin!(stop), CancellationToken::new(), JoinSet::new());
+        loop {
+            let stream = tokio::select! {
+                (stream, _) = self.accept() => stream,
+                Some(_) = connections.join_next() => continue,
+                () = &mut stop => break,
+            };
+            let (peer, retired, service) =
+                (stream.peer().clone(), stream.retired(), service.clone());
+            let handler = hyper::service::service_fn(move |mut request: Request<Incoming>| {
+                request.extensions_mut().insert(peer.clone());
+                let mut service = service.clone();
+                async move {
+                    let failed = |error: S::Error| std::io::Error::other(error.into());
+                    poll_fn(|cx| service.poll_ready(cx).map_err(failed)).await?;
+                    service.call(request).await.map_err(failed)
+                }
+            });
+            let stopping = stopping.clone();
+            let mut builder = auto::Builder::new(TokioExecutor::new());
+            builder.http1().timer(TokioTimer::new());
+            let mut connection = Box::pin(
+                builder.serve_connection_with_upgrades(TokioIo::new(stream), handler).into_owned(),
+            );
+            connections.spawn(async move {
+                tokio::select! {
+                    _ = connection.as_mut() => return,
+                    // A client may have begun its first request just as the identity changed.
+                    _ = stopping.run_until_cancelled(async { tokio::join!(retired, tokio::time::sleep(FIRST_REQUEST)) }) => {}
+                }
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            });
+        }
+        drop(self);
+        stopping.cancel();
+        while connections.join_next().await.is_some() {}
+    }
+}
+
+const FIRST_REQUEST: std::time::Duration = std::time::Duration::from_millis(250);

@@ -1,0 +1,103 @@
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{Instant, sleep};
+
+use super::{Acceptor, ServerStream};
+use crate::{Error, ErrorKind};
+
+/// Accepts TCP connections, and yields those whose handshake worked.
+///
+/// Handshakes run side by side. At most 1,024 are under way; a further one ends the oldest, so
+/// silent peers block nobody. With the `axum` and `tonic` features it plugs into those servers,
+/// and with `server` it serves any tower service by itself.
+#[derive(Debug)]
+pub struct Listener {
+    tcp: TcpListener,
+    acceptor: Acceptor,
+    handshakes: JoinSet<(SocketAddr, Result<ServerStream<TcpStream>, Error>)>,
+    oldest_first: VecDeque<AbortHandle>,
+    last_warning: Option<Instant>,
+}
+
+impl Listener {
+    /// Takes over a listening socket.
+    pub fn new(tcp: TcpListener, acceptor: Acceptor) -> Self {
+        Self {
+            tcp,
+            acceptor,
+            handshakes: JoinSet::new(),
+            oldest_first: VecDeque::new(),
+            last_warning: None,
+        }
+    }
+
+    /// Where it listens.
+    ///
+    /// # Errors
+    /// When the system cannot tell.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.tcp.local_addr()
+    }
+
+    /// The next verified connection. Failures are counted in the metrics, and logged at most
+    /// once a second. Cancel safe.
+    pub async fn accept(&mut self) -> (ServerStream<TcpStream>, SocketAddr) {
+        loop {
+            tokio::select! {
+                biased;
+                Some(ended) = self.handshakes.join_next() => match ended {
+                    Ok((address, Ok(mut stream))) => {
+                        stream.peer.address = Some(address);
+                        return (stream, address);
+                    }
+                    // Port checks connect and leave, which is not worth a warning.
+                    Ok((address, Err(error))) if error.kind() == ErrorKind::ConnectionLost => tracing::debug!("{address}: {error}"),
+                    Ok((address, Err(error))) => self.warn(format_args!("{address}: {error}")),
+                    Err(_) => self.warn(format_args!("ended the oldest handshake, as too many are under way")),
+                },
+                accepted = self.tcp.accept() => match accepted {
+                    Ok((tcp, address)) => self.shake_hands(tcp, address),
+                    Err(error) => {
+                        self.warn(format_args!("cannot accept a connection: {error}"));
+                        // Out of descriptors, most likely, and a silent peer may be holding one.
+                        self.end_oldest();
+                        sleep(Duration::from_millis(20)).await;
+                    }
+                },
+            }
+        }
+    }
+
+    fn shake_hands(&mut self, tcp: TcpStream, address: SocketAddr) {
+        if self.oldest_first.len() >= MAX_HANDSHAKES {
+            self.oldest_first.retain(|handshake| !handshake.is_finished());
+        }
+        if self.oldest_first.len() >= MAX_HANDSHAKES {
+            self.end_oldest();
+        }
+        let _ = tcp.set_nodelay(true);
+        let acceptor = self.acceptor.clone();
+        self.oldest_first
+            .push_back(self.handshakes.spawn(async move { (address, acceptor.accept(tcp).await) }));
+    }
+
+    fn end_oldest(&mut self) {
+        std::iter::from_fn(|| self.oldest_first.pop_front())
+            .find(|handshake| !handshake.is_finished())
+            .inspect(AbortHandle::abort);
+    }
+
+    fn warn(&mut self, message: std::fmt::Arguments<'_>) {
+        if self.last_warning.is_none_or(|last| last.elapsed() >= Duration::from_secs(1)) {
+            self.last_warning = Some(Instant::now());
+            tracing::warn!("{message}");
+        }
+    }
+}
+
+const MAX_HANDSHAKES: usize = 1024;

@@ -1,0 +1,65 @@
+//! Who a peer must be, beyond having a valid chain.
+
+use rustls::pki_types::ServerName;
+
+use crate::{Certificate, Error};
+
+/// The clients that an [`Acceptor`](super::Acceptor) lets in.
+///
+/// A valid chain is not authorisation: one CA usually issues to many services. Names are those
+/// of the subject alternative names and match exactly, so a wildcard certificate stands for none.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Peers(Option<Vec<String>>);
+
+impl Peers {
+    /// Clients with one of these DNS names or URIs, such as `spiffe://example.org/web`.
+    pub fn named(names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self(Some(names.into_iter().map(Into::into).collect()))
+    }
+
+    /// Every client with a valid chain, for handlers that authorise by themselves.
+    pub fn any() -> Self {
+        Self(None)
+    }
+
+    pub(super) fn allow(&self, client: &Certificate) -> bool {
+        let has = |name: &String| match name.contains("://") {
+            true => client.uris().contains(name),
+            false => client.dns_names().iter().any(|own| own.eq_ignore_ascii_case(name)),
+        };
+        self.0.as_ref().is_none_or(|names| names.iter().any(has))
+    }
+}
+
+/// What a server is verified as.
+#[derive(Clone, Debug)]
+pub(crate) enum ServerId {
+    Name(ServerName<'static>),
+    Uri(String),
+}
+
+impl ServerId {
+    /// A URI cannot be sent as SNI, and rustls sends none for an IP address.
+    pub(super) fn sni(&self) -> ServerName<'static> {
+        match self {
+            Self::Name(name) => name.clone(),
+            Self::Uri(_) => std::net::Ipv4Addr::UNSPECIFIED.into(),
+        }
+    }
+}
+
+pub(crate) fn server_name(name: &str) -> Result<ServerId, Error> {
+    if name
+        .strip_prefix("spiffe://")
+        .is_some_and(|id| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_graphic()))
+    {
+        return Ok(ServerId::Uri(name.into()));
+    }
+    let wrong = |_| {
+        Error::invalid(format!(
+            "the server name \"{name}\" is not a DNS name, an IP address or a SPIFFE ID"
+        ))
+    };
+    ServerName::try_from(name.to_owned()).map(ServerId::Name).map_err(wrong)
+}

@@ -1,0 +1,168 @@
+use std::fmt;
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_rustls::server::TlsStream;
+
+use crate::identity::{OpenConnection, Store};
+use crate::{Certificate, Generation};
+
+/// A server's TLS connection. It keeps the generation that it was made with until it ends.
+pub struct ServerStream<S> {
+    tls: TlsStream<S>,
+    pub(super) peer: Peer,
+    store: Arc<Store>,
+    generation: Arc<Generation>,
+    /// One for reads and one for writes, as each may wait in a task of its own.
+    deadlines: [Deadline; 2],
+    _open: OpenConnection,
+}
+
+/// A verified client. Handlers find it in a request's extensions, or as axum's `ConnectInfo`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Peer {
+    /// Its certificate.
+    pub certificate: Certificate,
+    /// Its address, if a [`Listener`](super::Listener) accepted it.
+    pub address: Option<SocketAddr>,
+}
+
+enum Deadline {
+    Never,
+    Coming(Pin<Box<dyn Future<Output = ()> + Send + Sync>>),
+    Passed,
+}
+
+impl<S> ServerStream<S> {
+    pub(super) fn new(
+        tls: TlsStream<S>,
+        certificate: Certificate,
+        open: OpenConnection,
+        store: Arc<Store>,
+        generation: Arc<Generation>,
+        drain_deadline: Option<Duration>,
+    ) -> Self {
+        let peer = Peer { certificate, address: None };
+        let mut stream = Self {
+            tls,
+            peer,
+            store,
+            generation,
+            deadlines: [Deadline::Never, Deadline::Never],
+            _open: open,
+        };
+        if let Some(deadline) = drain_deadline {
+            stream.deadlines = [stream.retirement(), stream.retirement()].map(|retired| {
+                Deadline::Coming(Box::pin(async move {
+                    retired.await;
+                    tokio::time::sleep(deadline).await;
+                }))
+            });
+        }
+        stream
+    }
+
+    /// The verified client.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// The ALPN protocol that was agreed.
+    pub fn alpn_protocol(&self) -> Option<&[u8]> {
+        self.tls.get_ref().1.alpn_protocol()
+    }
+
+    /// The stream underneath.
+    pub fn get_ref(&self) -> &S {
+        self.tls.get_ref().0
+    }
+
+    /// Ends when the handshake no longer vouches for this connection: our identity has changed,
+    /// or a certificate on it has expired. Finish the work in hand then, and close.
+    pub fn retired(&self) -> impl Future<Output = ()> + Send + use<S> {
+        self.retirement()
+    }
+
+    fn retirement(&self) -> Pin<Box<dyn Future<Output = ()> + Send + Sync>> {
+        let (store, number) = (self.store.clone(), self.generation.number());
+        let expiry = self.peer.certificate.not_after().min(self.generation.not_after());
+        let expires = crate::after(expiry.remaining().unwrap_or_default());
+        Box::pin(
+            async move { drop(tokio::time::timeout_at(expires, store.superseded(number)).await) },
+        )
+    }
+}
+
+impl Deadline {
+    fn check(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        if let Self::Coming(timer) = self
+            && timer.as_mut().poll(cx).is_ready()
+        {
+            *self = Self::Passed;
+        }
+        match self {
+            Self::Passed => Err(io::Error::new(
+                io::ErrorKind::ConnectionAborted,
+                "the connection's drain deadline has passed",
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for ServerStream<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.deadlines[0].check(cx)?;
+        Pin::new(&mut self.tls).poll_read(cx, buf)
+    }
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ServerStream<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.deadlines[1].check(cx)?;
+        Pin::new(&mut self.tls).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.deadlines[1].check(cx)?;
+        Pin::new(&mut self.tls).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.tls.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.deadlines[1].check(cx)?;
+        Pin::new(&mut self.tls).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.deadlines[1].check(cx)?;
+        Pin::new(&mut self.tls).poll_shutdown(cx)
+    }
+}
+
+impl<S> fmt::Debug for ServerStream<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerStream").field("peer", &self.peer).finish_non_exhaustive()
+    }
+}
