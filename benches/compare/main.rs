@@ -1,0 +1,44 @@
+//! The figures of docs/performance.md. `scripts/bench` installs what this needs and runs it.
+//!
+//! Arguments pick parts: `clients`, `nomad`, `proxy`, `reload`, `scale`.
+
+#![allow(clippy::unwrap_used)]
+
+mod clients;
+mod measure;
+mod nomad;
+mod proxy;
+mod reload;
+mod rig;
+mod scale;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let parts: Vec<_> =
+        std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let wanted = |part: &str| parts.is_empty() || parts.iter().any(|asked| asked == part);
+    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    let limit = rustix::process::Rlimit { current: files, maximum: files };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+
+    let rig = rig::Rig::start().await;
+    let mut chart = measure::Chart::default();
+    if wanted("clients") {
+        clients::run(&rig, &mut chart).await;
+    }
+    if wanted("nomad") {
+        nomad::run(&rig, &mut chart).await;
+    }
+    if wanted("proxy") {
+        proxy::run(&rig, &mut chart).await;
+    }
+    if wanted("reload") {
+        reload::run(&rig).await;
+    }
+    if wanted("scale") {
+        scale::run(&rig).await;
+    }
+    let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/performance.svg");
+    std::fs::write(path, chart.svg()).unwrap();
+    println!("\nThe chart is in {path}");
+}
