@@ -107,6 +107,8 @@ pub use nomad::client::Nomad;
 pub use reload::{Files, KeyloaderBuilder};
 /// The rustls that this crate's API is written against.
 pub use rustls;
+/// The secrecy that this crate's API is written against.
+pub use secrecy;
 pub use timestamp::Timestamp;
 pub use token::{Token, TokenSender};
 #[cfg(feature = "vault")]

@@ -5,6 +5,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+/// The prometheus-client that [`Collector`] is written against.
+pub use prometheus_client;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;

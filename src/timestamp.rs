@@ -72,6 +72,13 @@ impl fmt::Debug for Timestamp {
     }
 }
 
+/// Such as `20ms` or `1h30m`. humantime panics on some sums near the largest duration.
+pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
+    let short =
+        text.len() <= 32 && text.split(char::is_alphabetic).all(|number| number.len() <= 10);
+    short.then(|| humantime::parse_duration(text).ok())?
+}
+
 /// The two largest units of a span, which is all that a reader takes in.
 pub(crate) fn rough_span(seconds: u64) -> String {
     match seconds {

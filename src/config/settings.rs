@@ -191,12 +191,15 @@ impl Settings {
         let settings = self.resolve(Product::Vault)?;
         let mut options = self.options.clone();
         if let Some(text) = self.var("VAULT_CLIENT_TIMEOUT").filter(|_| options.timeout.is_none()) {
-            let timeout =
-                text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(&text));
+            let timeout = text
+                .parse()
+                .ok()
+                .map(Duration::from_secs)
+                .or_else(|| crate::timestamp::parse_duration(&text));
             let wrong =
                 || setting("VAULT_CLIENT_TIMEOUT is not a duration", "write it as 30 or 30s");
             options.timeout =
-                Some(timeout.map_err(|_| LoadError::new("the settings for vault", wrong()))?)
+                Some(timeout.ok_or_else(|| LoadError::new("the settings for vault", wrong()))?)
                     .filter(|limit| !limit.is_zero());
         }
         let (keys, token) = self.load(Product::Vault.name(), &settings).await?;

@@ -44,8 +44,14 @@ impl Api {
         accept: &[u16],
     ) -> Result<ApiReply, Error> {
         let mut looked_again = false;
+        // A token that the caller has set on this request beats the client's.
+        let callers = head
+            .headers
+            .get(&self.dialect.token_header)
+            .map(|value| Secret::new(String::from_utf8_lossy(value.as_bytes()).as_ref().into()));
+        let token = self.token.as_ref().filter(|_| callers.is_none());
         loop {
-            let secret = self.token.as_ref().map(Token::secret);
+            let secret = token.map(Token::secret).or_else(|| callers.clone());
             if let Some(secret) = &secret {
                 head.headers.insert(&self.dialect.token_header, sensitive(secret.expose_secret())?);
             }
@@ -61,20 +67,16 @@ impl Api {
             };
             match servers.run(call, &attempt).await {
                 Err(error)
-                    if Token::earns_retry(
-                        self.token.as_ref(),
-                        secret.as_ref(),
-                        &error,
-                        &mut looked_again,
-                    )
-                    .await => {}
+                    if Token::earns_retry(token, secret.as_ref(), &error, &mut looked_again)
+                        .await => {}
                 outcome => return outcome,
             }
         }
     }
 
     pub(crate) fn judge(&self, reply: &ApiReply, secret: Option<&Secret>) -> Error {
-        let words = scrub(&(self.dialect.message)(&reply.body), secret);
+        let current = self.token.as_ref().map(Token::secret);
+        let words = scrub(&(self.dialect.message)(&reply.body), secret.or(current.as_ref()));
         let kind =
             (self.dialect.judge)(reply.status, &words).unwrap_or(match reply.status.as_u16() {
                 401 | 403 => ErrorKind::TokenTooWeak,

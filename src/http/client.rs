@@ -6,12 +6,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use hyper::body::Body;
-use hyper::header::LOCATION;
+
 use hyper::http::request::Parts;
-use hyper::{Method, Request, Response, StatusCode, Uri};
+use hyper::{Request, Response, StatusCode, Uri};
 
 use super::body::BoxError;
 use super::connection::{Http, exchange};
+use super::semantics::{blocking_wait, is_read, other_server};
 use super::{Payload, ResponseBody};
 use crate::net::{Address, Call, Lease, Pool, Servers};
 use crate::tls::Connector;
@@ -79,8 +80,12 @@ impl Client {
         let limit = servers.options().timeout.unwrap_or(DEFAULT_TIMEOUT);
         let payload = Payload::new(body, limit).await?;
         let timeout = Some(limit);
-        let call =
-            Call { repeatable: is_read(&head.method), once: false, wait: Duration::ZERO, timeout };
+        let call = Call {
+            repeatable: is_read(&head.method),
+            once: false,
+            wait: head.uri.query().map_or(Duration::ZERO, blocking_wait),
+            timeout,
+        };
         // Counts the 503s that were passed over, so that the last server's answer is returned.
         let passed_over = Mutex::new(0);
         let attempt = async |lease| {
@@ -112,22 +117,18 @@ impl Client {
         payload: &Payload,
     ) -> Result<Response<ResponseBody>, Error> {
         let response = exchange(lease, head, payload).await?;
-        if !matches!(
-            response.status(),
-            StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
-        ) {
-            return Ok(response);
+        match other_server(&response, &head.uri) {
+            Some(origin) => Box::pin(self.follow(origin, head, payload)).await,
+            None => Ok(response),
         }
-        Box::pin(self.follow(response, head, payload)).await
     }
 
     async fn follow(
         &self,
-        response: Response<ResponseBody>,
+        origin: Address,
         head: &Parts,
         payload: &Payload,
     ) -> Result<Response<ResponseBody>, Error> {
-        let Some(origin) = other_server(&response, &head.uri) else { return Ok(response) };
         let pools = self.0.servers.pools();
         let Some(target) = pools
             .iter()
@@ -155,7 +156,7 @@ impl Client {
         let redirected = async { exchange(target.acquire().await?, head, payload).await };
         let response =
             redirected.await.map_err(|error| self.0.servers.attribute(error, target.address()))?;
-        if response.status().is_redirection() && other_server(&response, &head.uri).is_some() {
+        if other_server(&response, &head.uri).is_some() {
             return Err(Error::new(ErrorKind::Leaderless, "the servers redirect to each other"));
         }
         target.note_success();
@@ -261,19 +262,6 @@ impl ClientBuilder {
             .collect();
         Ok(Client(Arc::new(Shared { servers, redirect_targets })))
     }
-}
-
-pub(crate) fn is_read(method: &Method) -> bool {
-    matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method == "LIST"
-}
-
-/// The origin in a redirect to the same path on a named server. Any other is the caller's business.
-fn other_server(response: &Response<ResponseBody>, asked: &Uri) -> Option<Address> {
-    let location: Uri = response.headers().get(LOCATION)?.as_bytes().try_into().ok()?;
-    let origin =
-        Address::url(&format!("{}://{}", location.scheme_str()?, location.authority()?)).ok()?;
-    let decoded = |uri: &Uri| percent_encoding::percent_decode_str(uri.path()).collect::<Vec<_>>();
-    decoded(&location).ends_with(&decoded(asked)).then_some(origin)
 }
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(11 * 60);

@@ -185,7 +185,13 @@ pub(crate) async fn exchange(
         }
     };
     match sent {
-        Ok(response) => {
+        Ok(mut response) => {
+            if matches!(
+                response.status(),
+                StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
+            ) {
+                response.extensions_mut().insert(lease.address().clone());
+            }
             let closes = response.headers().get(CONNECTION).is_some_and(|value| value == "close");
             let lease =
                 (response.status() != StatusCode::SWITCHING_PROTOCOLS && !closes).then_some(lease);
@@ -196,8 +202,9 @@ pub(crate) async fn exchange(
                 .take_message()
                 .map(|request| payload.put_back(request.into_body()))
                 .is_some();
+            let unprocessed = unsent || turned_away(failure.error());
             let mut error = lost(failure.into_error());
-            error.0.unprocessed |= unsent;
+            error.0.unprocessed = unprocessed;
             let mut error = lease.broke(error);
             error.0.last_attempt = payload.is_spent();
             Err(error)
@@ -214,24 +221,29 @@ fn target(prefix: &str, uri: &Uri) -> Result<PathAndQuery, Error> {
     }
 }
 
-pub(super) fn lost(error: hyper::Error) -> Error {
-    let causes =
-        || std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-    // A refused stream, or one above a GOAWAY's last ID, was never handed to the application.
-    let turned_away = causes().filter_map(|cause| cause.downcast_ref::<h2::Error>()).any(|h2| {
+/// A refused stream, or one above a GOAWAY's last ID, was never handed to the application.
+fn turned_away(error: &hyper::Error) -> bool {
+    causes(error).filter_map(|cause| cause.downcast_ref::<h2::Error>()).any(|h2| {
         match h2.reason() {
             Some(h2::Reason::REFUSED_STREAM) => h2.is_remote(),
             Some(h2::Reason::NO_ERROR) => h2.is_remote() && h2.is_go_away(),
             _ => false,
         }
-    });
-    let detail = causes().map(ToString::to_string).collect::<Vec<_>>().join(": ");
-    let mut explained = if error.is_parse() {
+    })
+}
+
+fn causes(error: &hyper::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
+    std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source())
+}
+
+pub(super) fn lost(error: hyper::Error) -> Error {
+    let detail = causes(&error).map(ToString::to_string).collect::<Vec<_>>().join(": ");
+    let explained = if error.is_parse() {
         Error::new(ErrorKind::InvalidReply, format!("the reply is not valid HTTP: {detail}"))
     } else {
         Error::new(ErrorKind::ConnectionLost, format!("the connection was lost: {detail}"))
     };
-    explained.0.unprocessed = turned_away;
+
     explained.caused_by(error)
 }
 

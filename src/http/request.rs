@@ -7,13 +7,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, StatusCode};
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Payload;
 use super::api::{Api, RESERVED, sensitive};
-use super::client::is_read;
+use super::semantics::{blocking_wait, is_read};
 use crate::Error;
 use crate::net::Call;
 
@@ -105,6 +105,12 @@ impl ApiRequest {
         Self { repeatable: true, ..self }
     }
 
+    /// Has a GET retried only as a write is, for one that makes something each time, such as
+    /// Vault's dynamic credentials.
+    pub fn at_most_once(self) -> Self {
+        Self { repeatable: false, ..self }
+    }
+
     /// A limit for the whole call, in place of the client's timeout and a blocking query's wait.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
@@ -121,7 +127,7 @@ impl ApiRequest {
         let call = Call {
             repeatable: self.repeatable,
             once: self.once,
-            wait: blocking_wait(&target),
+            wait: blocking_wait(target.split_once('?').unwrap_or_default().1),
             timeout: self.timeout,
         };
         let request = Request::builder().method(self.method).uri(target).body(());
@@ -132,7 +138,12 @@ impl ApiRequest {
         if self.body.is_empty() && !is_read(&head.method) {
             head.headers.insert(CONTENT_LENGTH, 0.into());
         }
-        self.api.send(head, &Payload::Whole(self.body), call, self.accept).await
+        let payload = Payload::Whole(self.body);
+        self.api
+            .client
+            .servers()
+            .within(call, self.api.send(head, &payload, call, self.accept))
+            .await
     }
 
     /// Statuses that are answers, not errors.
@@ -200,24 +211,3 @@ impl fmt::Debug for ApiReply {
             .finish()
     }
 }
-
-/// How long Consul may hold the reply to this path and query.
-fn blocking_wait(target: &str) -> Duration {
-    let query = target.split_once('?').unwrap_or_default().1;
-    let value = |name| {
-        query
-            .split('&')
-            .filter_map(|pair| pair.split_once('='))
-            .find(|(key, _)| *key == name)
-            .map(|(_, value)| value)
-    };
-    if value("index").or(value("hash")).is_none_or(|index| index == "0") {
-        return Duration::ZERO;
-    }
-    let asked = value("wait").and_then(|wait| {
-        humantime::parse_duration(&percent_decode_str(wait).decode_utf8_lossy()).ok()
-    });
-    asked.filter(|wait| !wait.is_zero()).unwrap_or(MAX_WAIT).min(MAX_WAIT)
-}
-
-const MAX_WAIT: Duration = Duration::from_secs(600);

@@ -6,7 +6,7 @@ use std::time::Duration;
 /// |---|---|
 /// | [`timeout`](Self::timeout) | 60 s; 11 min for the plain HTTP client |
 /// | [`connect_timeout`](Self::connect_timeout), [`handshake_timeout`](Self::handshake_timeout) | 5 s each |
-/// | [`retry_window`](Self::retry_window) | 5 s |
+/// | [`retry_window`](Self::retry_window) | 5 s; 1 s in the proxy |
 /// | [`keepalive`](Self::keepalive) | 10 s |
 /// | [`max_connection_age`](Self::max_connection_age) | 30 min |
 /// | [`drain_deadline`](Self::drain_deadline) | none |
@@ -17,7 +17,7 @@ pub struct Options {
     pub(crate) timeout: Option<Duration>,
     pub(crate) connect_timeout: Duration,
     pub(crate) handshake_timeout: Duration,
-    pub(crate) retry_window: Duration,
+    pub(crate) retry_window: Option<Duration>,
     pub(crate) keepalive: Duration,
     pub(crate) max_connection_age: Duration,
     pub(crate) drain_deadline: Option<Duration>,
@@ -31,7 +31,7 @@ impl Options {
             timeout: None,
             connect_timeout: Duration::from_secs(5),
             handshake_timeout: crate::tls::HANDSHAKE_TIMEOUT,
-            retry_window: Duration::from_secs(5),
+            retry_window: None,
             keepalive: Duration::from_secs(10),
             max_connection_age: Duration::from_secs(30 * 60),
             drain_deadline: None,
@@ -60,7 +60,7 @@ impl Options {
     /// How long after its first failure a call may begin another round of the servers. With
     /// zero, each server is tried once.
     pub fn retry_window(self, retry_window: Duration) -> Self {
-        Self { retry_window, ..self }
+        Self { retry_window: Some(retry_window), ..self }
     }
 
     /// How long a connection may be silent before the peer is probed, and then how long it has
@@ -79,7 +79,8 @@ impl Options {
     }
 
     /// Cuts connections that still use an old certificate this long after a rotation. Without
-    /// it their calls run to their end, which for a blocking query can be ten minutes.
+    /// it their calls run to their end, which for a blocking query can be ten minutes. An
+    /// upgraded connection, such as a WebSocket, belongs to its caller and is not cut.
     pub fn drain_deadline(self, deadline: Duration) -> Self {
         Self { drain_deadline: Some(deadline), ..self }
     }

@@ -4,7 +4,7 @@
 //! again after any passing fault; a write only when the server provably did not act on it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -30,7 +30,8 @@ pub(crate) struct Servers<P: Protocol> {
     finder: Option<Finder>,
     /// When the finder last ended, and why it found nothing.
     search: tokio::sync::Mutex<Option<(Instant, Option<Error>)>>,
-    searches: AtomicUsize,
+    /// A search has ended, or run out of time. Later ones wait until no server answers.
+    searched: AtomicBool,
 }
 
 /// What the retry rule must know of a call.
@@ -44,6 +45,13 @@ pub(crate) struct Call {
     pub(crate) wait: Duration,
     /// A limit for the whole call, in place of the client's.
     pub(crate) timeout: Option<Duration>,
+}
+
+impl Call {
+    /// Servers add up to a sixteenth to a wait.
+    fn hold(self) -> Duration {
+        self.wait.saturating_add(self.wait / 16)
+    }
 }
 
 impl<P: Protocol> Servers<P> {
@@ -63,7 +71,7 @@ impl<P: Protocol> Servers<P> {
             preferred: AtomicUsize::new(0),
             finder,
             search: tokio::sync::Mutex::default(),
-            searches: AtomicUsize::new(0),
+            searched: AtomicBool::new(false),
         };
         servers.set_discovered(Vec::new());
         servers
@@ -97,6 +105,24 @@ impl<P: Protocol> Servers<P> {
         }
     }
 
+    /// Holds `steps`, which may be several runs, to the time of one call.
+    pub(crate) async fn within<T>(
+        &self,
+        call: Call,
+        steps: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let limit = self.limit(call);
+        // A single run that times out says more, so it gets to end first.
+        let outcome = timeout_at(crate::after(limit) + Duration::from_millis(50), steps).await;
+        outcome.map_err(|_| timed_out("no complete reply", limit).of(self.keys.store().name()))?
+    }
+
+    fn limit(&self, call: Call) -> Duration {
+        call.timeout.unwrap_or_else(|| {
+            self.options.timeout.unwrap_or(DEFAULT_TIMEOUT).saturating_add(call.hold())
+        })
+    }
+
     /// Runs `attempt` on one server after another. Cancel safe.
     pub(crate) async fn run<T, F>(
         &self,
@@ -106,15 +132,11 @@ impl<P: Protocol> Servers<P> {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        // Servers add up to a sixteenth to a wait.
-        let hold = call.wait.saturating_add(call.wait / 16);
-        let limit = call.timeout.unwrap_or_else(|| {
-            self.options.timeout.unwrap_or(DEFAULT_TIMEOUT).saturating_add(hold)
-        });
+        let (hold, limit) = (call.hold(), self.limit(call));
         let deadline = crate::after(limit);
         let mut failures = Failures::default();
         let mut backoff = None;
-        if self.finder.is_some() && self.searches.load(Relaxed) == 0 {
+        if self.finder.is_some() && !self.searched.load(Relaxed) {
             Box::pin(self.discover(deadline, &mut failures)).await;
         }
         loop {
@@ -130,7 +152,10 @@ impl<P: Protocol> Servers<P> {
                     continue;
                 }
                 let share = Share { deadline, limit, hold, others_left: step + 1 < pools.len() };
-                let error = match self.try_server(pool, call, share, &attempt).await {
+                let mut error = match self
+                    .try_server(pool, call, share, &attempt, &mut failures.maybe_processed)
+                    .await
+                {
                     Ok(value) => {
                         pool.note_success();
                         return Ok(value);
@@ -139,6 +164,7 @@ impl<P: Protocol> Servers<P> {
                 };
                 let verdict = verdict(&error, call);
                 if verdict == Verdict::Final {
+                    error.0.unprocessed &= !failures.maybe_processed;
                     return Err(error);
                 }
                 tracing::debug!("{error}");
@@ -155,8 +181,9 @@ impl<P: Protocol> Servers<P> {
                 }
             }
             let now = Instant::now();
-            let window_end =
-                *failures.window_end.get_or_insert_with(|| crate::after(self.options.retry_window));
+            let window_end = *failures.window_end.get_or_insert_with(|| {
+                crate::after(self.options.retry_window.unwrap_or(DEFAULT_RETRY_WINDOW))
+            });
             let found_new =
                 self.finder.is_some() && Box::pin(self.discover(deadline, &mut failures)).await;
             if (found_new || self.keys.store().current_number() != generation)
@@ -190,6 +217,7 @@ impl<P: Protocol> Servers<P> {
         call: Call,
         share: Share,
         attempt: &impl Fn(Lease<P>) -> F,
+        maybe_processed: &mut bool,
     ) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
@@ -200,7 +228,7 @@ impl<P: Protocol> Servers<P> {
                 Some(lease) => lease,
                 None => Box::pin(timeout_at(share.until(Duration::ZERO), pool.acquire()))
                     .await
-                    .map_err(|_| share.timed_out("no connection").unprocessed())??,
+                    .map_err(|_| timed_out("no connection", share.limit).unprocessed())??,
             };
             let reused = lease.is_reused();
             // A write cannot move on once it is sent, so it may as well have all the time.
@@ -210,13 +238,14 @@ impl<P: Protocol> Servers<P> {
                 Ok(Err(error)) => error,
                 Err(_) => {
                     pool.retire_available();
-                    return Err(share.timed_out("no complete reply"));
+                    return Err(timed_out("no complete reply", share.limit));
                 }
             };
             // A pooled connection that has died says nothing about its server.
             let stale = reused
                 && error.kind() == ErrorKind::ConnectionLost
                 && verdict(&error, call) != Verdict::Final;
+            *maybe_processed |= error.may_have_been_processed();
             stale_connections += 1;
             if !stale || stale_connections > MAX_STALE_CONNECTIONS {
                 return Err(error);
@@ -233,7 +262,6 @@ impl<P: Protocol> Servers<P> {
             if search.as_ref().is_none_or(|(ended, _)| ended.elapsed() >= MIN_SEARCH_GAP) {
                 let outcome = finder().await.map(|found| self.set_discovered(found));
                 *search = Some((Instant::now(), outcome.err()));
-                self.searches.fetch_add(1, Relaxed);
             }
             search.as_ref().and_then(|(_, error)| error.clone())
         };
@@ -243,9 +271,9 @@ impl<P: Protocol> Servers<P> {
         } else {
             deadline - deadline.duration_since(Instant::now()) / 2
         };
-        let timed_out =
-            |_| Some(Error::new(ErrorKind::NoServers, "discovery did not finish in time"));
-        failures.search = timeout_at(until, search).await.unwrap_or_else(timed_out);
+        let late = |_| Some(Error::new(ErrorKind::NoServers, "discovery did not finish in time"));
+        failures.search = timeout_at(until, search).await.unwrap_or_else(late);
+        self.searched.store(true, Relaxed);
         self.pools().iter().any(|pool| !known.iter().any(|old| Arc::ptr_eq(old, pool)))
     }
 
@@ -296,14 +324,14 @@ impl Share {
         }
         self.deadline - self.deadline.duration_since(Instant::now()).saturating_sub(hold) / 2
     }
+}
 
-    fn timed_out(self, what: &str) -> Error {
-        let limit = humantime::format_duration(self.limit);
-        Error::new(
-            ErrorKind::TimedOut,
-            format!("timed out: {what} in time (the call's limit is {limit})"),
-        )
-    }
+fn timed_out(what: &str, limit: Duration) -> Error {
+    let limit = humantime::format_duration(limit);
+    Error::new(
+        ErrorKind::TimedOut,
+        format!("timed out: {what} in time (the call's limit is {limit})"),
+    )
 }
 
 #[derive(PartialEq)]
@@ -392,5 +420,6 @@ impl Failures {
 }
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+const DEFAULT_RETRY_WINDOW: Duration = Duration::from_secs(5);
 const MAX_STALE_CONNECTIONS: usize = 3;
 const MIN_SEARCH_GAP: Duration = Duration::from_millis(500);

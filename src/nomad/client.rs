@@ -116,10 +116,10 @@ impl Nomad {
     ) -> Result<T, Error> {
         let call = Call { repeatable: is_read(method), once, wait: fields.wait(), timeout: None };
         let token = self.token.as_ref().filter(|_| fields.get("AuthToken").is_none());
-        self.authorized(token, |secret| async move {
+        let attempt = |secret: Option<Secret>| async move {
             self.send(method, fields, call, secret.as_ref()).await
-        })
-        .await
+        };
+        self.servers.within(call, self.authorized(token, attempt)).await
     }
 
     /// Runs `attempt` with the token's secret, and again where a denial may not be the last word.
@@ -164,9 +164,17 @@ impl Nomad {
         let request = &fields.encode(&header(method), &self.scope.common(secret));
         let limit = self.servers.options().max_reply_bytes;
         let attempt = |lease| async move {
-            exchange(lease, request, call.repeatable, limit)
-                .await?
-                .map_err(|text| server_error(method, &text, secret))
+            exchange(lease, request, call.repeatable, limit).await?.map_err(|text| {
+                let callers = fields
+                    .get("AuthToken")
+                    .and_then(|token| token.as_str())
+                    .filter(|token| !token.is_empty());
+                server_error(
+                    method,
+                    &text,
+                    callers.map(|token| Secret::new(token.into())).as_ref().or(secret),
+                )
+            })
         };
         self.servers.run(call, attempt).await
     }

@@ -67,6 +67,7 @@ impl Subscription {
         slot: &mut Option<Feed>,
         pace: &mut Pace,
     ) -> Result<EventBatch, Error> {
+        let mut died_young = false;
         loop {
             let (feed, batch) = match slot.take() {
                 Some(mut feed) => match self.read_until_rotation(&mut feed).await {
@@ -77,6 +78,13 @@ impl Subscription {
                             error.kind(),
                             ErrorKind::InvalidReply | ErrorKind::ReplyTooLarge
                         ) =>
+                    {
+                        return Err(error);
+                    }
+                    // A server that accepts and then drops us again and again must be heard of.
+                    Some(Err(error))
+                        if feed.opened.elapsed() < MIN_FEED_LIFE
+                            && std::mem::replace(&mut died_young, true) =>
                     {
                         return Err(error);
                     }

@@ -53,14 +53,8 @@ impl Route {
             redirects: Vec::new(),
             max_connections: 10_000,
             header_timeout: Duration::from_secs(10),
-            options: Self::default_options(),
+            options: Options::new().retry_window(RETRY_WINDOW),
         }
-    }
-
-    /// The clients' defaults, but with a retry window of 1 s: local clients have short timeouts
-    /// of their own, and should see the cause before those end.
-    pub fn default_options() -> Options {
-        Options::new().retry_window(Duration::from_secs(1))
     }
 
     /// Adds a server to fail over to, with the same scheme.
@@ -135,8 +129,17 @@ impl Route {
         Self { header_timeout, ..self }
     }
 
-    /// Timeouts and limits towards the upstreams. Begin with [`default_options`](Self::default_options).
+    /// Timeouts and limits towards the upstreams.
     pub fn options(self, options: Options) -> Self {
-        Self { options, ..self }
+        Self {
+            options: Options {
+                retry_window: options.retry_window.or(Some(RETRY_WINDOW)),
+                ..options
+            },
+            ..self
+        }
     }
 }
+
+/// Local clients have short timeouts of their own, and should see the cause before those end.
+const RETRY_WINDOW: Duration = Duration::from_secs(1);

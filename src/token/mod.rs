@@ -220,6 +220,7 @@ pub(crate) fn advice(kind: ErrorKind, token: Option<&Token>) -> String {
 /// What a server said, fit for an error: short, and without the token that it may have quoted.
 pub(crate) fn scrub(text: &str, secret: Option<&Secret>) -> String {
     let text = secret
+        .filter(|secret| !secret.expose_secret().is_empty())
         .map_or_else(|| text.to_owned(), |secret| text.replace(secret.expose_secret(), "<token>"));
     let mut short = text.split_whitespace().take(MAX_QUOTED_CHARS).collect::<Vec<_>>().join(" ");
     if let Some((end, _)) = short.char_indices().nth(MAX_QUOTED_CHARS) {

@@ -22,6 +22,9 @@ impl Vault {
     }
 
     /// Reads a path, such as `database/creds/app`. `None` if nothing is there.
+    ///
+    /// It is retried as any read is. Where each read makes new credentials, a lost reply can leave
+    /// a spare lease to expire; [`ApiRequest::at_most_once`] avoids that.
     pub async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<Option<Secret<T>>, Error> {
         self.optional(self.escaped(Method::GET, escape_name(path))).await
     }

@@ -93,6 +93,7 @@ async fn mistakes_in_the_arguments_exit_with_2() {
     for arguments in [
         &["call", "consul", "x", "--address", "ftp://x"][..],
         &["call", "consul", "x", "--every", "0s"],
+        &["call", "consul", "x", "--every", "18446744073709551615s1000ms"],
         &["call", "nomad", "Status.Ping"],
         &["call", "nomad", "Status.Ping", "--address", "127.0.0.1:1", "--data", "{"],
     ] {

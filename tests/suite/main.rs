@@ -13,6 +13,7 @@ mod interfaces;
 mod metrics;
 mod process;
 mod promises;
+mod retries;
 mod rotation;
 mod server;
 mod settings;

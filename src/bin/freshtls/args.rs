@@ -168,16 +168,21 @@ pub(crate) struct Operation {
     #[arg(long, value_name = "HOST:PORT")]
     pub(crate) metrics: Option<String>,
     /// Wait this long for files that do not exist yet
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, default_value = "0s")]
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "0s")]
     pub(crate) wait_for_files: Duration,
 }
 
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    // humantime panics on some sums near the largest duration, and the clock cannot add them.
+    let short =
+        text.len() <= 32 && text.split(char::is_alphabetic).all(|number| number.len() <= 10);
+    let parsed = short.then(|| humantime::parse_duration(text).ok()).flatten();
+    let sensible = parsed.filter(|duration| duration.as_secs() < 100 * 365 * 86_400);
+    sensible.ok_or_else(|| "write a duration as 20ms, 4s or 1h, and under a hundred years".into())
+}
+
 pub(crate) fn positive_duration(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text)
-        .map_err(|error| format!("{error}; write it as 20ms, 4s or 1h"))?;
-    // The clock cannot add much more than this.
-    let sensible = !duration.is_zero() && duration.as_secs() < 100 * 365 * 86_400;
-    sensible
-        .then_some(duration)
-        .ok_or_else(|| "it must be more than zero and less than a hundred years".into())
+    Some(duration(text)?)
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "it must be more than zero".into())
 }

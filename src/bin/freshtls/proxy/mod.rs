@@ -34,7 +34,7 @@ pub(crate) struct Arguments {
     #[arg(long, requires = "nomad_config")]
     print_config: bool,
     /// After SIGTERM, how long requests in flight may take. A second signal ends them at once
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, default_value = "30s")]
+    #[arg(long, value_name = "DURATION", value_parser = crate::args::duration, default_value = "30s")]
     drain_timeout: Duration,
     #[command(flatten)]
     route: RouteSettings,

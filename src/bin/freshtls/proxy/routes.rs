@@ -118,7 +118,7 @@ impl RouteSettings {
         let options = self
             .timeout
             .iter()
-            .fold(Route::default_options(), |options, limit| options.timeout(limit.value.0));
+            .fold(freshtls::Options::new(), |options, limit| options.timeout(limit.value.0));
         let mut route = Route::new(self.name(), &keys, listen, first).options(options);
         route = others.iter().fold(route, Route::upstream);
         route = self.server_name.iter().fold(route, Route::server_name);

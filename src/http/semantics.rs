@@ -1,0 +1,47 @@
+//! What a request or a redirect means for retries.
+
+use std::time::Duration;
+
+use hyper::header::LOCATION;
+use hyper::{Method, Response, Uri};
+use percent_encoding::percent_decode_str;
+
+use crate::net::Address;
+
+pub(super) fn is_read(method: &Method) -> bool {
+    matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method == "LIST"
+}
+
+/// The origin in a redirect to the same path on another server, as a standby sends it. Any other
+/// redirect is the caller's business.
+pub(super) fn other_server<B>(response: &Response<B>, asked: &Uri) -> Option<Address> {
+    // Only a 307 or 308 is told which server it came from.
+    let answered: &Address = response.extensions().get()?;
+    let location: Uri = response.headers().get(LOCATION)?.as_bytes().try_into().ok()?;
+    let origin =
+        Address::url(&format!("{}://{}", location.scheme_str()?, location.authority()?)).ok()?;
+    let is_asked = |path: &str| percent_decode_str(path).eq(percent_decode_str(asked.path()));
+    let same_path = is_asked(location.path())
+        || location.path().strip_prefix(&answered.prefix).is_some_and(is_asked);
+    (same_path && !origin.same_origin(answered)).then_some(origin)
+}
+
+/// How long Consul or Nomad may hold the reply to a request with this query.
+pub(super) fn blocking_wait(query: &str) -> Duration {
+    let value = |name| {
+        query
+            .split('&')
+            .filter_map(|pair| pair.split_once('='))
+            .find(|(key, _)| *key == name)
+            .map(|(_, value)| value)
+    };
+    if value("index").or(value("hash")).is_none_or(|index| index == "0") {
+        return Duration::ZERO;
+    }
+    let asked = value("wait").and_then(|wait| {
+        crate::timestamp::parse_duration(&percent_decode_str(wait).decode_utf8_lossy())
+    });
+    asked.filter(|wait| !wait.is_zero()).unwrap_or(MAX_WAIT).min(MAX_WAIT)
+}
+
+const MAX_WAIT: Duration = Duration::from_secs(600);
