@@ -125,3 +125,7 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 fn after(span: std::time::Duration) -> tokio::time::Instant {
     tokio::time::Instant::now() + span.min(std::time::Duration::from_secs(30 * 365 * 86_400))
 }
+
+#[cfg(all(doctest, feature = "consul", feature = "nomad"))]
+#[doc = include_str!("../README.md")]
+struct ReadmeExample;
