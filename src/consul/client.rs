@@ -177,6 +177,8 @@ fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
             "stream closed",
             "i/o timeout",
             "raft is already shutdown",
+            // For a moment after a start.
+            "currently in legacy mode",
         ]) =>
         {
             ErrorKind::Unavailable

@@ -1,12 +1,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::TokenFile;
 use super::mark::Mark;
+use super::proposal::Proposals;
 use super::revoke::Revoker;
 use crate::health::Ledger;
 use crate::http::Method;
@@ -64,6 +65,7 @@ impl ServiceIdentitiesBuilder {
             consul: self.consul,
             cluster: self.cluster.into(),
             timeout: self.timeout,
+            proposals: Arc::default(),
             revoker,
             ledger,
         }
@@ -79,6 +81,7 @@ pub struct ServiceIdentities {
     pub(super) consul: Consul,
     pub(crate) cluster: Arc<str>,
     pub(super) timeout: Duration,
+    proposals: Arc<Proposals>,
     pub(super) revoker: Arc<Revoker>,
     pub(crate) ledger: Arc<Ledger>,
 }
@@ -97,7 +100,8 @@ impl ServiceIdentities {
     /// The task's token: the one that it has if that is still live, or else a new one. `None`
     /// if Consul's ACLs are off, so that the task needs none.
     ///
-    /// Cancel safe: however often it is tried, and across restarts, a task never gets two.
+    /// Cancel safe: however often it is tried, and across restarts, a task never gets two. Only
+    /// separate managers must not derive for one task at the same moment; clones may.
     ///
     /// # Errors
     /// At once if Consul refuses, and after the timeout if it cannot be reached.
@@ -158,24 +162,22 @@ impl ServiceIdentities {
 
     async fn create_or_read(&self, mark: &Mark) -> Result<TaskToken, Error> {
         let accessor_id = mark.accessor();
+        let proposed = self.proposals.secret(&accessor_id)?;
         let body = json!({
+            "SecretID": proposed.expose_secret(),
             "AccessorID": accessor_id, "Description": mark.description(), "Local": true,
             "ServiceIdentities": [{"ServiceName": mark.service}],
         });
-        let reply = match self
-            .consul
-            .request(Method::PUT, "acl/token")
-            .json(&body)
-            .repeatable()
-            .send()
-            .await
-        {
+        // Single attempts, or a timeout during the client's own retries would hide their cause.
+        let request = |method, path: &str| self.consul.request(method, path).once(true);
+        let reply = match request(Method::PUT, "acl/token").json(&body).send().await {
             Err(error) if error.to_string().contains("already in use") => {
-                self.consul.request(Method::GET, &format!("acl/token/{accessor_id}")).send().await
+                request(Method::GET, &format!("acl/token/{accessor_id}")).send().await
             }
             created => created,
         };
         let token: Stored = reply?.json()?;
+        self.proposals.exists(&accessor_id);
         if token.description != mark.description()
             || crate::token::validate(&token.secret).is_err()
             || token.secret == "<hidden>"

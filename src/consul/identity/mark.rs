@@ -44,13 +44,14 @@ impl Mark {
 
     /// The same for every try, even after a crash, so Consul itself refuses a second token.
     pub(super) fn accessor(&self) -> String {
-        let hex: String = digest(&SHA256, self.description().as_bytes())
-            .as_ref()
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
-        [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..32]].join("-")
+        uuid(digest(&SHA256, self.description().as_bytes()).as_ref())
     }
+}
+
+/// The first 16 of `bytes`, as Consul writes an ID.
+pub(super) fn uuid(bytes: &[u8]) -> String {
+    let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..32]].join("-")
 }
 
 const PREFIX: &str = "freshtls service identity v1 ";

@@ -3,6 +3,7 @@
 mod derive;
 mod file;
 mod mark;
+mod proposal;
 mod reconcile;
 mod revoke;
 
