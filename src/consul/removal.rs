@@ -36,7 +36,7 @@ impl Registrar {
         // its absence counts only for a token that has seen it there.
         let witness = timeout(CATALOG_PATIENCE, self.witness(&consul)).await;
         self.leave_agent(&consul).await.map_err(not_removed)?;
-        let Ok((reader, node)) = witness else {
+        let Ok(Witness { reader, node, is_ours }) = witness else {
             let why = "the catalog did not show it to our tokens. Fix: give one service:read and node:read, and agent:read \
                        if other nodes use the same ID; and check that the cluster has a leader";
             return Err(explain(
@@ -48,6 +48,16 @@ impl Registrar {
             async || timeout(CATALOG_PATIENCE, self.until_gone(&reader, &node)).await.is_ok();
         if gone().await {
             return Ok(());
+        }
+        if !is_ours {
+            let why = format!(
+                "the catalog lists that ID on node \"{node}\", which may not be ours. Fix: give \
+                 one of our tokens agent:read and node:read"
+            );
+            return Err(explain(
+                Error::new(ErrorKind::Unconfirmed, why),
+                "has left the agent, but that is not confirmed",
+            ));
         }
         let directly = consul
             .request(Method::PUT, "catalog/deregister")
@@ -72,8 +82,7 @@ impl Registrar {
         }
     }
 
-    /// A client that sees our instance in the catalog, and the node that it is on.
-    async fn witness(&self, consul: &Consul) -> (Consul, String) {
+    async fn witness(&self, consul: &Consul) -> Witness {
         let readers: Vec<_> = [consul].into_iter().chain(&self.fallback).collect();
         let mut own_node = None;
         for reader in &readers {
@@ -86,7 +95,8 @@ impl Registrar {
                 let mut nodes = self.nodes(reader).await.unwrap_or_default();
                 nodes.retain(|node| own_node.as_ref().is_none_or(|own| own == node));
                 if let [node] = &nodes[..] {
-                    return ((*reader).clone(), node.clone());
+                    let (reader, is_ours) = ((*reader).clone(), own_node.is_some());
+                    return Witness { reader, node: node.clone(), is_ours };
                 }
             }
             sleep(CATALOG_POLL).await;
@@ -116,6 +126,14 @@ impl Registrar {
             .map(|instance| instance.node)
             .collect())
     }
+}
+
+/// A client that sees the instance in the catalog.
+struct Witness {
+    reader: Consul,
+    node: String,
+    /// Otherwise the node is a guess, and removing the entry could hit another node's service.
+    is_ours: bool,
 }
 
 /// An agent syncs a change within about three seconds.
