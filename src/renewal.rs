@@ -40,6 +40,7 @@ pub(crate) async fn run(
 ) {
     let mut backoff = Backoff::patient();
     let (mut next, mut last, mut replace) = (crate::after(due(lifetime)), Instant::now(), false);
+    let mut renewed_at = last;
     loop {
         let mut asked = Vec::new();
         tokio::select! {
@@ -56,18 +57,14 @@ pub(crate) async fn run(
         let outcome = match outcome {
             Ok(renewed) => {
                 backoff.reset();
-                (lifetime, replace) = (renewed.lifetime, false);
+                (lifetime, replace, renewed_at) = (renewed.lifetime, false, last);
                 next = crate::after(due(lifetime));
                 Ok(renewed.outcome)
             }
             Err(error) => {
                 let subject = renewal.ledger().subject();
                 renewal.ledger().failed(&format_args!("cannot renew {subject}: {error}"));
-                // Several more tries must fit into the last third of even a short life.
-                next = last
-                    + backoff
-                        .next_pause()
-                        .min(lifetime.map_or(Duration::MAX, |lifetime| lifetime / 15));
+                next = last + backoff.next_pause().min(longest_pause(lifetime, last - renewed_at));
                 Err(LoadError::new(
                     subject,
                     Finding::critical(
@@ -91,6 +88,12 @@ pub(crate) async fn run(
 /// About two thirds, spread so that a fleet that started together does not renew together.
 fn due(lifetime: Option<Duration>) -> Duration {
     lifetime.map_or(Duration::MAX, |lifetime| lifetime.mul_f64(0.6 + fastrand::f64() * 0.1))
+}
+
+/// Several more tries must fit into the last third of even a short life. Once it is over, a fault
+/// may last for days, so the pace drops to about that of ordinary renewals.
+fn longest_pause(lifetime: Option<Duration>, age: Duration) -> Duration {
+    lifetime.map_or(Duration::MAX, |lifetime| lifetime / if age < lifetime { 15 } else { 2 })
 }
 
 const MIN_GAP: Duration = Duration::from_millis(200);
