@@ -135,7 +135,7 @@ pub(crate) struct VaultPki {
     ttl: Option<String>,
     /// A file with the token for Vault [default: VAULT_TOKEN, or a login with VAULT_CLIENT_CERT]
     #[arg(long, value_name = "FILE", requires = "role")]
-    vault_token_file: Option<PathBuf>,
+    pub(crate) vault_token_file: Option<PathBuf>,
 }
 
 impl VaultPki {

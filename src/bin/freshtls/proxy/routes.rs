@@ -177,6 +177,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<RouteSettings>, Failure> {
             .into_iter()
             .flatten()
             .chain(&mut route.crl)
+            .chain(&mut route.vault_pki.vault_token_file)
         {
             *file = path.parent().unwrap_or(path).join(&file);
         }
