@@ -4,6 +4,7 @@
 
 mod agent_config;
 mod consul_calls;
+mod credentials;
 mod discovery;
 mod errors;
 mod nomad_calls;

@@ -18,3 +18,4 @@ mod rotation;
 mod server;
 mod settings;
 mod support;
+mod tokens;

@@ -1,0 +1,145 @@
+//! Credentials that renew themselves, and what their tests share.
+
+mod chain;
+mod identities;
+mod login;
+mod pki;
+mod registration;
+mod revocation;
+
+use std::fs::{self, File};
+use std::process::Stdio;
+
+use freshtls::http::Method;
+use freshtls::{Consul, ErrorKind, Token};
+use rustix::process::{Pid, Signal, kill_process};
+use secrecy::ExposeSecret;
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+use tokio::process::{Child, Command};
+
+use crate::support::*;
+
+const WEB_RULES: &str =
+    r#"service_prefix "" { policy = "write" } node_prefix "" { policy = "read" }"#;
+
+fn secret_of(token: &Token) -> String {
+    token.current().expose_secret().into()
+}
+
+/// What Consul's servers know of a token, or `None` if it is dead.
+async fn look_up(agent: &ConsulAgent, secret: &str) -> Option<Value> {
+    match agent.admin.with_token(token(secret)).get("acl/token/self").await {
+        Err(error) if error.kind() == ErrorKind::TokenDead => None,
+        found => Some(found.unwrap()),
+    }
+}
+
+async fn delete_token(agent: &ConsulAgent, secret: &str) {
+    let found = look_up(agent, secret).await.unwrap();
+    let path = format!("acl/token/{}", found["AccessorID"].as_str().unwrap());
+    agent.admin.request(Method::DELETE, &path).send().await.unwrap();
+}
+
+/// The descriptions of all service-identity tokens.
+async fn identity_tokens(agent: &ConsulAgent) -> Vec<String> {
+    let all: Vec<Value> = agent.admin.get("acl/tokens").await.unwrap();
+    let identities = all.iter().filter(|token| token["ServiceIdentities"].is_array());
+    identities.map(|token| token["Description"].as_str().unwrap().into()).collect()
+}
+
+/// The status of a service's own check in the catalog, or `None` if it is not listed.
+async fn catalog_status(consul: &Consul, service: &str) -> Option<String> {
+    let checks: Vec<Value> = consul.get(&format!("health/checks/{service}")).await.unwrap();
+    checks.first().map(|check| check["Status"].as_str().unwrap().into())
+}
+
+async fn until_status(consul: &Consul, service: &str, status: &str) {
+    until(&format!("the catalog calls {service} {status}"), async || {
+        catalog_status(consul, service).await.as_deref() == Some(status)
+    })
+    .await;
+}
+
+/// Mounts `pki` with the default role `rsa` and the role `ec`. Servers that start later trust it.
+async fn mount_pki(vault: &VaultServer, pki: &Pki) -> String {
+    vault.post("sys/mounts/pki", json!({"type": "pki"})).await;
+    let root = add_issuer(vault, "first").await;
+    vault.post("pki/roles/rsa", json!({"allow_any_name": true, "ttl": "10m"})).await;
+    let role = json!({"allow_any_name": true, "ttl": "10m", "key_type": "ec"});
+    vault.post("pki/roles/ec", role).await;
+    pki.also_trust(&root);
+    root
+}
+
+async fn add_issuer(vault: &VaultServer, name: &str) -> String {
+    let root = json!({"common_name": name, "issuer_name": name, "key_type": "ec", "ttl": "24h"});
+    let made = vault.post("pki/root/generate/internal", root).await;
+    made["data"]["certificate"].as_str().unwrap().into()
+}
+
+/// Lets the certificates of `ca` log in, with the right to sign and to lease.
+async fn allow_login(vault: &VaultServer, ca: &str, ttl: u32, max_ttl: u32) {
+    let policy = r#"path "pki/sign/*" { capabilities = ["update"] }
+        path "consul/creds/*" { capabilities = ["read"] }"#;
+    vault.post("sys/policies/acl/agent", json!({"policy": policy})).await;
+    vault.post("sys/auth/cert", json!({"type": "cert"})).await;
+    let role = json!({
+        "certificate": ca, "token_policies": "agent", "token_ttl": ttl, "token_max_ttl": max_ttl,
+    });
+    vault.post("auth/cert/certs/agent", role).await;
+}
+
+/// Has Vault lease Consul tokens at `consul/creds/web`.
+async fn mount_consul(vault: &VaultServer, consul: &ConsulAgent, ttl: u32, max_ttl: u32) {
+    let pem = |path| fs::read_to_string(path).unwrap();
+    consul.put("acl/policy", json!({"Name": "web", "Rules": WEB_RULES})).await;
+    vault.post("sys/mounts/consul", json!({"type": "consul"})).await;
+    let access = json!({
+        "address": format!("127.0.0.1:{}", consul.port), "scheme": "https",
+        "token": ConsulAgent::ROOT_TOKEN, "ca_cert": pem(vault.identity.ca()),
+        "client_cert": pem(vault.identity.cert()), "client_key": pem(vault.identity.key()),
+    });
+    vault.post("consul/config/access", access).await;
+    let role = json!({"consul_policies": ["web"], "ttl": ttl, "max_ttl": max_ttl});
+    vault.post("consul/roles/web", role).await;
+}
+
+fn freshtls(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_freshtls"));
+    command.args(arguments).env_clear().kill_on_drop(true).stdin(Stdio::null());
+    command
+}
+
+/// A command that keeps running.
+struct Running {
+    child: Child,
+    log: NamedTempFile,
+}
+
+impl Running {
+    fn start(command: &mut Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let child = command.stderr(File::create(log.path()).unwrap()).spawn().unwrap();
+        Self { child, log }
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(self.log.path()).unwrap()
+    }
+
+    async fn logged(&self, words: &str, times: usize) {
+        eventually(&format!("{words:?} is logged"), async || {
+            let log = self.log();
+            (log.matches(words).count() >= times).then_some(()).ok_or(log)
+        })
+        .await;
+    }
+
+    /// Sends SIGTERM, and returns the exit code.
+    async fn terminate(&mut self) -> Option<i32> {
+        let pid = Pid::from_raw(self.child.id().unwrap() as i32).unwrap();
+        kill_process(pid, Signal::TERM).unwrap();
+        soon("its exit", self.child.wait()).await.unwrap().code()
+    }
+}
