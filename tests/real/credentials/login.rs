@@ -22,7 +22,9 @@ async fn a_login_is_renewed_and_made_again_at_its_maximum_ttl() {
     allow_login(&server, &pki.roots(), 8, 17).await;
     let login = server.admin.cert_login().role("agent").start().await.unwrap();
     let first_end = login.health().expires_at().unwrap();
-    assert!(renewals_until_replaced(&login).await >= 1);
+    let first = secret_of(&login);
+    assert!((1..=2).contains(&renewals_until_replaced(&login).await));
+    assert!(is_live(&server, &first).await, "it was replaced too late");
     assert!(is_live(&server, &secret_of(&login)).await);
     assert!(login.health().expires_at().unwrap() > first_end);
     assert_eq!(login.health().failures(), 0);
@@ -62,7 +64,9 @@ async fn a_lease_is_renewed_and_replaced_at_its_maximum_ttl() {
     let (server, consul) = tokio::join!(VaultServer::start(&pki), ConsulAgent::start(&pki));
     mount_consul(&server, &consul, 8, 17).await;
     let lease = server.admin.lease_consul_token("consul", "web").await.unwrap();
-    assert!(renewals_until_replaced(&lease).await >= 1);
+    let first = secret_of(&lease);
+    assert!((1..=2).contains(&renewals_until_replaced(&lease).await));
+    assert!(look_up(&consul, &first).await.is_some(), "it was replaced too late");
     assert!(look_up(&consul, &secret_of(&lease)).await.is_some());
     assert_eq!(lease.health().failures(), 0);
 }
