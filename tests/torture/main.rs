@@ -1,0 +1,47 @@
+//! Every client and the proxy under load, while files, tokens and servers change at random.
+//!
+//! `TORTURE_SEED`, `TORTURE_CALLS` and `TORTURE_ROTATIONS` set the run. The seed fixes each
+//! task's choices, though not how the tasks interleave.
+
+#![cfg(feature = "cli")]
+#![allow(clippy::unwrap_used)]
+
+mod cluster;
+mod faults;
+mod load;
+mod oracle;
+mod run;
+mod usage;
+mod world;
+
+use oracle::Violation;
+use run::{Bug, Plan};
+
+#[test]
+fn nothing_is_stale_lost_or_doubled_and_nothing_grows() {
+    let report = run::run(Plan::from_env());
+    println!("{report}");
+    assert_eq!(report.tally.violations(), []);
+    report.after.assert_flat(&report.before);
+    assert!(report.excused_calls() < 0.2 && report.excused_rotations() < 0.3, "too many faults");
+}
+
+fn assert_caught(bug: Bug, violation: Violation) {
+    let report = run::run(Plan::planted(bug));
+    assert_eq!(report.tally.violations(), [violation], "{report}");
+}
+
+#[test]
+fn the_oracle_catches_a_client_that_loads_once() {
+    assert_caught(Bug::LoadsOnce, Violation::Stale);
+}
+
+#[test]
+fn the_oracle_catches_a_rotation_that_cuts_calls() {
+    assert_caught(Bug::CutsAtRotation, Violation::Unexplained);
+}
+
+#[test]
+fn the_oracle_catches_a_client_that_repeats_writes() {
+    assert_caught(Bug::RepeatsWrites, Violation::AppliedTwice);
+}

@@ -1,0 +1,168 @@
+//! A lane: one identity with its files, token, clients and servers. Lanes run side by side.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use freshtls::proxy::{Monitor, Proxy, Route};
+use freshtls::testing::{Authority, CertDir, Leaf, Speaks, Writer};
+use freshtls::{Consul, Keyloader, Nomad, Options, Token, TokenSender, Vault};
+
+use crate::cluster::Cluster;
+use crate::oracle::{Oracle, Tally};
+use crate::run::Bug;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Client {
+    Nomad,
+    Consul,
+    Vault,
+    Proxy,
+}
+
+pub(crate) const CLIENTS: [Client; 4] =
+    [Client::Nomad, Client::Consul, Client::Vault, Client::Proxy];
+/// Two callers for each client, so that they share connections and dials.
+pub(crate) const CALLERS: usize = 2 * CLIENTS.len();
+
+/// How a lane learns of new files. None polls, since that would hide a trigger that was lost.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Trigger {
+    FileEvent,
+    Reload,
+    Sighup,
+}
+
+const TRIGGERS: [Trigger; 3] = [Trigger::FileEvent, Trigger::Reload, Trigger::Sighup];
+/// Every writer with every trigger, as their numbers have no common factor.
+pub(crate) const LANES: usize = Writer::ALL.len() * TRIGGERS.len();
+
+pub(crate) struct Lane {
+    pub(crate) name: String,
+    pub(crate) bug: Option<Bug>,
+    pub(crate) trigger: Trigger,
+    pub(crate) dir: CertDir,
+    pub(crate) keys: Keyloader,
+    pub(crate) token: Token,
+    /// `None` where the token is in a file.
+    pub(crate) token_sender: Option<TokenSender>,
+    pub(crate) token_version: AtomicU64,
+    pub(crate) nomad: Nomad,
+    pub(crate) consul: Consul,
+    pub(crate) vault: Vault,
+    pub(crate) proxy: Monitor,
+    /// In the order of `CLIENTS`.
+    pub(crate) clusters: Vec<Cluster>,
+    pub(crate) oracle: Oracle,
+    pub(crate) last_id: AtomicU64,
+    /// How many calls each caller has ended.
+    pub(crate) progress: [AtomicU64; CALLERS],
+}
+
+impl Lane {
+    pub(crate) async fn start(
+        number: usize,
+        ca: &Authority,
+        bug: Option<Bug>,
+        tally: Arc<Tally>,
+    ) -> Self {
+        let writer = Writer::ALL[number % Writer::ALL.len()];
+        let trigger = TRIGGERS[number % TRIGGERS.len()];
+        let name = format!("{writer:?} by {trigger:?}");
+        let (oracle, first) = (Oracle::new(&name, tally), ca.issue(Leaf::client()));
+        oracle.issued(first.serial());
+        let dir = CertDir::new(writer, &first, &ca.root_pem());
+        let builder = Keyloader::builder(dir.files()).name(&name).poll_interval(Duration::MAX);
+        let keys = match trigger {
+            Trigger::FileEvent => builder.clone(),
+            _ => builder.clone().without_file_events().reload_on_sighup(),
+        };
+        let keys = keys.start().await.unwrap();
+        let used = match bug {
+            Some(Bug::LoadsOnce) => builder.without_file_events().start().await.unwrap(),
+            _ => keys.clone(),
+        };
+
+        let (token, token_sender) = if number.is_multiple_of(2) {
+            CertDir::replace(dir.path().join("token"), "token-0\n");
+            (Token::from_file(dir.path().join("token")).await.unwrap(), None)
+        } else {
+            Token::pushed(&name, "token-0").map(|(token, sender)| (token, Some(sender))).unwrap()
+        };
+
+        // Each HTTP client meets both versions, in different lanes.
+        let http = |turn: usize| [Speaks::Http1, Speaks::Http2][(number / 2 + turn) % 2];
+        let mut clusters = Vec::new();
+        for speaks in [Speaks::NomadRpc, http(0), http(1), http(0)] {
+            clusters.push(Cluster::start(speaks, ca).await);
+        }
+        let options = |options: Options| match bug {
+            Some(Bug::CutsAtRotation) => options.drain_deadline(Duration::ZERO),
+            _ => options,
+        };
+        let [a, b] = clusters[0].servers.each_ref().map(|it| it.stand_in.address().to_string());
+        let nomad = Nomad::builder(&used).address(a).address(b).token(token.clone());
+        let [a, b] = clusters[1].urls();
+        let consul = Consul::builder(&used, a).address(b).token(token.clone());
+        let [a, b] = clusters[2].urls();
+        let vault = Vault::builder(&used, a).address(b).token(token.clone());
+        let [a, b] = clusters[3].urls();
+        let route = Route::new(&name, &used, "127.0.0.1:0", a).upstream(b);
+        let server = Proxy::bind([route.options(options(Route::default_options()))]).await.unwrap();
+        let proxy = server.monitor();
+        tokio::spawn(server.serve(std::future::pending(), Duration::ZERO));
+
+        Self {
+            nomad: nomad.options(options(Options::new())).build().unwrap(),
+            consul: consul.options(options(Options::new())).build().unwrap(),
+            vault: vault.options(options(Options::new())).build().unwrap(),
+            token_version: AtomicU64::new(0),
+            last_id: AtomicU64::new(0),
+            progress: Default::default(),
+            name,
+            bug,
+            trigger,
+            dir,
+            keys,
+            token,
+            token_sender,
+            proxy,
+            clusters,
+            oracle,
+        }
+    }
+
+    pub(crate) fn progress(&self) -> [u64; CALLERS] {
+        self.progress.each_ref().map(|calls| calls.load(SeqCst))
+    }
+
+    /// Hands the servers' records to the oracle, and forgets them.
+    pub(crate) fn audit(&self) {
+        for (client, cluster) in CLIENTS.iter().zip(&self.clusters) {
+            for seen in cluster.servers.iter().flat_map(|server| server.stand_in.take_seen()) {
+                self.oracle.judge_record(client, &seen);
+            }
+        }
+    }
+
+    /// Connections to the servers, as either side counts them.
+    pub(crate) fn has_connections(&self) -> bool {
+        let status = self.keys.status();
+        let mut servers = self.clusters.iter().flat_map(|cluster| &cluster.servers);
+        status.current_connections() + status.draining_connections() > 0
+            || servers.any(|server| server.stand_in.open_connections() > 0)
+    }
+
+    pub(crate) async fn until(&self, what: &str, mut holds: impl FnMut() -> bool) {
+        let held = tokio::time::timeout(PATIENCE, async {
+            while !holds() {
+                tokio::time::sleep(Duration::from_millis(4)).await;
+            }
+        });
+        let (name, tally) = (&self.name, &self.oracle.tally);
+        assert!(held.await.is_ok(), "{name}: gave up on {what}: {:?}\n{tally}", self.keys.status());
+    }
+}
+
+/// Below the 30 s after which an idle connection closes anyway.
+const PATIENCE: Duration = Duration::from_secs(25);
