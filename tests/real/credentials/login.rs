@@ -10,7 +10,10 @@ async fn is_live(vault: &VaultServer, secret: &str) -> bool {
 /// Waits for the token's successor, and says how often it was renewed before that.
 async fn renewals_until_replaced(token: &Token) -> u64 {
     let (first, before) = (secret_of(token), token.health().changes());
+    let start = std::time::Instant::now();
     until("it is replaced", async || secret_of(token) != first).await;
+    // Due after 11 s. Vault is lax about the very end, so a live token alone proves little.
+    assert!(start.elapsed().as_secs() < 16, "it was kept until its maximum TTL of 17 s");
     token.health().changes() - before - 1
 }
 
