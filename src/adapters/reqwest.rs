@@ -12,7 +12,7 @@ use crate::{Error, Keyloader, lock};
 /// each rotation gets a new client, and requests in flight finish on the old one.
 ///
 /// Redirects and system proxies are off, since reqwest would carry `X-Vault-Token` and its like
-/// to other hosts. Its connections are not counted in the metrics.
+/// to other hosts, and `http://` URLs are refused. Its connections are not counted in the metrics.
 ///
 /// ```no_run
 /// # async fn run(keys: freshtls::Keyloader) -> Result<(), Box<dyn std::error::Error>> {
@@ -53,7 +53,9 @@ impl Client {
         }
         let mut tls = crate::tls::live_config(&self.keys, None)?;
         tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        let builder = (self.configure)(ClientBuilder::new().redirect(Policy::none()).no_proxy());
+        let builder = (self.configure)(
+            ClientBuilder::new().redirect(Policy::none()).no_proxy().https_only(true),
+        );
         let client = builder.tls_backend_preconfigured(tls).build();
         let client = client.map_err(|error| {
             Error::invalid(format!("reqwest refuses its settings: {error}")).caused_by(error)

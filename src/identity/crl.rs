@@ -1,6 +1,7 @@
 //! Revocation lists.
 
 use rustls::pki_types::CertificateRevocationListDer;
+use x509_parser::num_bigint::BigUint;
 use x509_parser::prelude::{CertificateRevocationList, FromDer};
 
 use super::material::{Kind, Source};
@@ -11,7 +12,8 @@ use crate::{Fault, Finding, Timestamp};
 pub(super) struct Crl {
     pub(super) der: CertificateRevocationListDer<'static>,
     pub(super) next_update: Timestamp,
-    this_update: Timestamp,
+    /// When it was issued, and its number for lists of the same second.
+    age: (Timestamp, Option<BigUint>),
     issuer: String,
 }
 
@@ -34,7 +36,8 @@ pub(super) fn load(sources: &[Source], notes: &mut Vec<Finding>) -> Result<Vec<C
                     fix,
                 )
             };
-            webpki::BorrowedCertRevocationList::from_der(&item.der)
+            // The owned form reads every entry, as the verifier will.
+            webpki::OwnedCertRevocationList::from_der(&item.der)
                 .map_err(|error| unusable(error.to_string()))?;
             let (_, list) = CertificateRevocationList::from_der(&item.der)
                 .map_err(|error| unusable(error.to_string()))?;
@@ -43,12 +46,17 @@ pub(super) fn load(sources: &[Source], notes: &mut Vec<Finding>) -> Result<Vec<C
                 next_update: list
                     .next_update()
                     .map_or(Timestamp::MAX, |time| Timestamp::from_unix(time.timestamp())),
-                this_update: Timestamp::from_unix(list.last_update().timestamp()),
+                age: (
+                    Timestamp::from_unix(list.last_update().timestamp()),
+                    list.crl_number().cloned(),
+                ),
                 issuer: printable(list.issuer()),
             });
         }
     }
-    crls.sort_by_key(|crl| std::cmp::Reverse(crl.this_update));
+    crls.sort_by(|a, b| (&b.age, b.der.as_ref()).cmp(&(&a.age, a.der.as_ref())));
+    // Order and repeats mean nothing, so they must not make a new generation.
+    crls.dedup();
     Ok(crls)
 }
 

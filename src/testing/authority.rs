@@ -1,5 +1,6 @@
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use rcgen::{
@@ -67,6 +68,32 @@ impl Authority {
             intermediates_pem: self.chain[..self.chain.len() - 1].concat(),
             key_pem: key.serialize_pem(),
         }
+    }
+
+    /// A revocation list in PEM that names `revoked`, issued a day before `next_update` or now,
+    /// whichever is earlier. Each list has a higher number than the last.
+    pub fn crl(&self, revoked: &[&Issued], next_update: Timestamp) -> String {
+        static NUMBER: AtomicU64 = AtomicU64::new(1);
+        let issued = Timestamp::from_unix(next_update.min(Timestamp::now()).unix() - 86_400);
+        let this_update = std::time::SystemTime::from(issued).into();
+        let entry = |issued: &&Issued| {
+            let parsed = x509_parser::parse_x509_certificate(issued.certificate.der());
+            rcgen::RevokedCertParams {
+                serial_number: parsed.expect("rcgen writes X.509").1.raw_serial().to_vec().into(),
+                revocation_time: this_update,
+                reason_code: None,
+                invalidity_date: None,
+            }
+        };
+        let params = rcgen::CertificateRevocationListParams {
+            this_update,
+            next_update: std::time::SystemTime::from(next_update).into(),
+            crl_number: NUMBER.fetch_add(1, Ordering::Relaxed).into(),
+            issuing_distribution_point: None,
+            revoked_certs: revoked.iter().map(entry).collect(),
+            key_identifier_method: rcgen::KeyIdMethod::Sha256,
+        };
+        params.signed_by(&self.issuer).and_then(|list| list.pem()).expect("the list can be signed")
     }
 
     fn make(name: &str, not_after: Timestamp, parent: Option<&Self>) -> Self {

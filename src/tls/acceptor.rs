@@ -7,7 +7,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::verify::ServerSide;
 use super::{Peers, ServerStream, diagnosis};
 use crate::identity::OpenConnection;
-use crate::{Error, ErrorKind, Generation, HandshakeResult, Keyloader};
+use crate::{Certificate, Error, ErrorKind, Generation, HandshakeResult, Keyloader, Timestamp};
 
 /// Starts TLS as a server over any stream, with the keyloader's current certificate and client
 /// CAs. Every client must present a certificate. For TCP, see [`Listener`](super::Listener).
@@ -73,6 +73,7 @@ impl Acceptor {
                     return Ok(ServerStream::new(
                         tls,
                         client.clone(),
+                        first_expiry(side.presented(), &generation),
                         open,
                         store.clone(),
                         generation,
@@ -89,6 +90,16 @@ impl Acceptor {
         open.count(super::handshake_result(&error));
         Err(error.of(store.name()))
     }
+}
+
+/// When the first certificate that vouches for either end expires, the client's root included.
+fn first_expiry(chain: &[Certificate], generation: &Generation) -> Timestamp {
+    let named = |root: &&Certificate| chain.iter().any(|link| link.issuer() == root.subject());
+    let issuers = chain.iter().skip(1).chain(generation.roots().filter(named));
+    // The handshake worked, so an issuer that has already expired played no part in it.
+    let now = Timestamp::now();
+    let issuers = issuers.map(Certificate::not_after).filter(|expiry| *expiry >= now);
+    issuers.chain(chain.first().map(Certificate::not_after)).fold(generation.not_after(), Ord::min)
 }
 
 fn explain(error: io::Error, side: &ServerSide, generation: &Generation) -> Error {

@@ -170,6 +170,11 @@ pub(super) fn distrust(
             let cause = format!("serial {} or its issuer is on a revocation list", leaf.serial());
             Finding::critical(Fault::Revoked, cause, "give the peer a new certificate")
         }
+        CertificateError::UnknownRevocationStatus => Finding::critical(
+            Fault::Unsupported,
+            "a revocation list names one of its issuers, but that CA did not sign it or may not sign lists",
+            "fetch the list again from that CA; two CAs in use with revocation lists need different names",
+        ),
         CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. } => {
             Finding::critical(
                 Fault::WrongUsage,

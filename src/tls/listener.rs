@@ -62,6 +62,8 @@ impl Listener {
                 },
                 accepted = self.tcp.accept() => match accepted {
                     Ok((tcp, address)) => self.shake_hands(tcp, address),
+                    // That peer left before its turn, which is no reason to end another's handshake.
+                    Err(error) if matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::ConnectionReset) => {}
                     Err(error) => {
                         self.warn(format_args!("cannot accept a connection: {error}"));
                         // Out of descriptors, most likely, and a silent peer may be holding one.

@@ -26,7 +26,10 @@ impl Peers {
     pub(super) fn allow(&self, client: &Certificate) -> bool {
         let has = |name: &String| match name.contains("://") {
             true => client.uris().contains(name),
-            false => client.dns_names().iter().any(|own| own.eq_ignore_ascii_case(name)),
+            false => client
+                .dns_names()
+                .iter()
+                .any(|own| !own.contains('*') && own.eq_ignore_ascii_case(name)),
         };
         self.0.as_ref().is_none_or(|names| names.iter().any(has))
     }

@@ -7,10 +7,11 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
 use crate::identity::{OpenConnection, Store};
-use crate::{Certificate, Generation};
+use crate::{Certificate, Generation, Timestamp};
 
 /// A server's TLS connection. It keeps the generation that it was made with until it ends.
 pub struct ServerStream<S> {
@@ -18,6 +19,7 @@ pub struct ServerStream<S> {
     pub(super) peer: Peer,
     store: Arc<Store>,
     generation: Arc<Generation>,
+    expiry: Timestamp,
     /// One for reads and one for writes, as each may wait in a task of its own.
     deadlines: [Deadline; 2],
     _open: OpenConnection,
@@ -35,7 +37,8 @@ pub struct Peer {
 
 enum Deadline {
     Never,
-    Coming(Pin<Box<dyn Future<Output = ()> + Send + Sync>>),
+    /// Passes when the sender is dropped.
+    Coming(oneshot::Receiver<()>),
     Passed,
 }
 
@@ -43,6 +46,7 @@ impl<S> ServerStream<S> {
     pub(super) fn new(
         tls: TlsStream<S>,
         certificate: Certificate,
+        expiry: Timestamp,
         open: OpenConnection,
         store: Arc<Store>,
         generation: Arc<Generation>,
@@ -54,16 +58,23 @@ impl<S> ServerStream<S> {
             peer,
             store,
             generation,
+            expiry,
             deadlines: [Deadline::Never, Deadline::Never],
             _open: open,
         };
         if let Some(deadline) = drain_deadline {
-            stream.deadlines = [stream.retirement(), stream.retirement()].map(|retired| {
-                Deadline::Coming(Box::pin(async move {
+            // A task keeps the time, so that it also runs while nobody reads or writes.
+            let ((mut reads, read), (writes, write)) = (oneshot::channel(), oneshot::channel());
+            let retired = retirement(stream.store.clone(), stream.generation.number(), expiry);
+            tokio::spawn(async move {
+                let passed = async {
                     retired.await;
                     tokio::time::sleep(deadline).await;
-                }))
+                };
+                tokio::select! { () = passed => {}, () = reads.closed() => {} }
+                drop((writes, reads));
             });
+            stream.deadlines = [read, write].map(Deadline::Coming);
         }
         stream
     }
@@ -86,23 +97,19 @@ impl<S> ServerStream<S> {
     /// Ends when the handshake no longer vouches for this connection: our identity has changed,
     /// or a certificate on it has expired. Finish the work in hand then, and close.
     pub fn retired(&self) -> impl Future<Output = ()> + Send + use<S> {
-        self.retirement()
+        retirement(self.store.clone(), self.generation.number(), self.expiry)
     }
+}
 
-    fn retirement(&self) -> Pin<Box<dyn Future<Output = ()> + Send + Sync>> {
-        let (store, number) = (self.store.clone(), self.generation.number());
-        let expiry = self.peer.certificate.not_after().min(self.generation.not_after());
-        let expires = crate::after(expiry.remaining().unwrap_or_default());
-        Box::pin(
-            async move { drop(tokio::time::timeout_at(expires, store.superseded(number)).await) },
-        )
-    }
+async fn retirement(store: Arc<Store>, number: u64, expiry: Timestamp) {
+    let expires = crate::after(expiry.remaining().unwrap_or_default());
+    let _ = tokio::time::timeout_at(expires, store.superseded(number)).await;
 }
 
 impl Deadline {
     fn check(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
         if let Self::Coming(timer) = self
-            && timer.as_mut().poll(cx).is_ready()
+            && Pin::new(timer).poll(cx).is_ready()
         {
             *self = Self::Passed;
         }

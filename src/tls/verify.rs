@@ -80,7 +80,9 @@ impl ClientSide {
         let verifier = trust.server_verifier(time).ok_or(CertificateError::UnknownIssuer)?;
         let intermediates = trust.without_rejected(intermediates, Purpose::Servers);
         let name = if let Some(ServerId::Name(name)) = &self.expected { name } else { dialled };
-        let verdict = verifier.verify_server_cert(leaf, &intermediates, name, &[], now);
+        let verdict = verifier
+            .verify_server_cert(leaf, &intermediates, name, &[], now)
+            .map_err(blame_certificate);
         let Some(ServerId::Uri(uri)) = &self.expected else { return verdict };
 
         // The verifier comes to the name only after the chain and the revocation lists. The
@@ -216,16 +218,22 @@ impl ClientCertVerifier for ServerSide {
         let verifier = trust
             .client_verifier(Timestamp::from_rustls(now))
             .ok_or(CertificateError::UnknownIssuer)?;
-        let verified = verifier.verify_client_cert(
-            leaf,
-            &trust.without_rejected(intermediates, Purpose::Clients),
-            now,
-        )?;
+        let verified = verifier
+            .verify_client_cert(leaf, &trust.without_rejected(intermediates, Purpose::Clients), now)
+            .map_err(blame_certificate)?;
         let allowed = presented.first().is_some_and(|client| self.peers.allow(client));
         allowed.then_some(verified).ok_or(CertificateError::ApplicationVerificationFailure.into())
     }
 
     verify_signatures!();
+}
+
+/// A list that does not fit the peer's issuer refuses that peer, and must be reported as such.
+fn blame_certificate(error: Error) -> Error {
+    match error {
+        Error::InvalidCertRevocationList(_) => CertificateError::UnknownRevocationStatus.into(),
+        other => other,
+    }
 }
 
 fn parse_chain(

@@ -2,8 +2,11 @@
 #![cfg(feature = "cli")]
 #![allow(clippy::unwrap_used)]
 
+mod acceptor;
+mod adapters;
 mod bad_files;
 mod connections;
+mod ends;
 mod errors;
 mod failover;
 mod file_faults;
@@ -14,8 +17,10 @@ mod metrics;
 mod process;
 mod promises;
 mod retries;
+mod revocation;
 mod rotation;
 mod server;
 mod settings;
 mod support;
 mod tokens;
+mod verification;

@@ -1,0 +1,117 @@
+use std::sync::Arc;
+
+use axum::extract::ConnectInfo;
+use axum::routing::any;
+use axum::{Extension, Router};
+use freshtls::http::Client;
+use freshtls::testing::{Authority, Leaf};
+use freshtls::tls::Peer;
+use freshtls::{Error, ErrorKind};
+use tokio::sync::{Barrier, oneshot};
+
+use super::listening::{listen, served};
+use crate::ends::{End, from_now};
+use crate::support::*;
+
+/// A write, so that no retry hides a dropped call.
+async fn post(client: &Client) -> Result<String, Error> {
+    let request = hyper::Request::post("/").body(String::new()).unwrap();
+    let body = soon(client.send(request)).await?.into_body().bytes(1024).await?;
+    Ok(String::from_utf8(body.into()).unwrap())
+}
+
+fn client_for(address: std::net::SocketAddr, client: &End) -> Client {
+    Client::builder(&client.keys, format!("https://{address}")).build().unwrap()
+}
+
+fn tells_the_serial() -> Router {
+    let serial = async |Extension(peer): Extension<Peer>| peer.certificate.serial().to_owned();
+    Router::new().route("/", any(serial))
+}
+
+#[tokio::test]
+async fn axum_serves_the_new_certificate_and_handlers_see_the_peer() {
+    let (server, client) = End::pair(&Authority::new("root")).await;
+    let (listener, address) = listen(&server).await;
+    let serial = async |ConnectInfo(peer): ConnectInfo<Peer>| peer.certificate.serial().to_owned();
+    let app = Router::new().route("/", any(serial)).into_make_service_with_connect_info::<Peer>();
+    tokio::spawn(axum::serve(listener, app).into_future());
+    let http = client_for(address, &client);
+    assert_eq!(post(&http).await.unwrap(), client.first.serial());
+    let next = server.rotate().await;
+    assert_eq!(served(address, &client).await, next);
+    assert_eq!(post(&http).await.unwrap(), client.first.serial());
+    let next = client.rotate().await;
+    assert_eq!(post(&http).await.unwrap(), next);
+}
+
+#[tokio::test]
+async fn serve_moves_busy_clients_to_each_new_certificate_with_no_failed_call() {
+    let (server, client) = End::pair(&Authority::new("root")).await;
+    let (listener, address) = listen(&server).await;
+    tokio::spawn(listener.serve(tells_the_serial(), std::future::pending()));
+    let http = client_for(address, &client);
+    let calls = async {
+        loop {
+            assert_eq!(post(&http).await.unwrap(), client.first.serial());
+        }
+    };
+    let rotations = async {
+        for _ in 0..3 {
+            let on = |state| metric(&server.keys, "connections", state);
+            let moved = || on("current") > 0 && on("draining") == 0;
+            until("the client is connected", moved).await;
+            let next = server.rotate().await;
+            until("the client has moved", moved).await;
+            assert_eq!(served(address, &client).await, next);
+        }
+    };
+    tokio::select! { () = calls => {}, () = rotations => {} }
+}
+
+#[tokio::test]
+async fn serve_finishes_a_request_through_a_rotation_and_a_stop() {
+    for http1 in [false, true] {
+        let (server, client) = End::pair(&Authority::new("root")).await;
+        let (listener, address) = listen(&server).await;
+        let (gate, (stop, stopped)) = (Arc::new(Barrier::new(2)), oneshot::channel::<()>());
+        let inside = gate.clone();
+        let slow = move || async move {
+            inside.wait().await;
+            inside.wait().await;
+            "done"
+        };
+        let app = Router::new().route("/", any(slow));
+        let serving = tokio::spawn(listener.serve(app, async { drop(stopped.await) }));
+        let builder = Client::builder(&client.keys, format!("https://{address}"));
+        let http = if http1 { builder.http1_only() } else { builder }.build().unwrap();
+        let meanwhile = async {
+            gate.wait().await;
+            server.rotate().await;
+            stop.send(()).unwrap();
+            while tokio::net::TcpStream::connect(address).await.is_ok() {
+                tokio::time::sleep(ms(5)).await;
+            }
+            assert!(!serving.is_finished());
+            gate.wait().await;
+        };
+        let (answer, ()) = tokio::join!(post(&http), soon(meanwhile));
+        assert_eq!(answer.unwrap(), "done");
+        soon(serving).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn serve_puts_a_revoked_client_off_its_pooled_connection() {
+    let ca = Authority::new("root");
+    let server = End::with_crl(&ca, Leaf::server()).await;
+    let client = End::new(&ca, Leaf::client()).await;
+    let (listener, address) = listen(&server).await;
+    tokio::spawn(listener.serve(tells_the_serial(), std::future::pending()));
+    let http = client_for(address, &client);
+    post(&http).await.unwrap();
+    server.set_crl(&ca.crl(&[&client.first], from_now(3600))).await;
+    until("it is closed", || server.keys.status().draining_connections() == 0).await;
+    let error = post(&http).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::CertificateRefused, "{error}");
+}

@@ -1,0 +1,112 @@
+//! Revocation lists, at both ends.
+
+use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn};
+use rustls::pki_types::CertificateRevocationListDer;
+use rustls::pki_types::pem::PemObject;
+
+use crate::ends::{End, Handshake, from_now};
+use crate::support::*;
+
+const LISTED: &str = "is on a revocation list";
+
+async fn ends() -> (Authority, End, End) {
+    let ca = Authority::new("root").intermediate("issuer");
+    let server = End::with_crl(&ca, Leaf::server()).await;
+    let client = End::with_crl(&ca, Leaf::client()).await;
+    (ca, server, client)
+}
+
+#[tokio::test]
+async fn a_new_list_is_noticed_and_refuses_a_client_until_it_rotates() {
+    let (ca, server, client) = ends().await;
+    let (open, _theirs) = Handshake::between(&server, &client).await.works();
+    CertDir::replace(server.crl(), ca.crl(&[&client.first], from_now(3600)));
+    soon(open.retired()).await;
+    Handshake::between(&server, &client).await.server_refuses(LISTED);
+    client.rotate().await;
+    Handshake::between(&server, &client).await.works();
+}
+
+#[tokio::test]
+async fn a_revoked_server_is_refused_until_it_rotates() {
+    let (ca, server, client) = ends().await;
+    client.set_crl(&ca.crl(&[&server.first], from_now(3600))).await;
+    Handshake::between(&server, &client).await.client_refuses(LISTED);
+    server.rotate().await;
+    Handshake::between(&server, &client).await.works();
+}
+
+#[tokio::test]
+async fn a_bad_list_keeps_the_last_good_one() {
+    let (ca, server, client) = ends().await;
+    let good = ca.crl(&[&client.first], from_now(3600));
+    server.set_crl(&good).await;
+    // The entry's date follows its serial. Only a full parse comes across the damage.
+    let mut bad_entry =
+        CertificateRevocationListDer::from_pem_slice(good.as_bytes()).unwrap().to_vec();
+    let serial = client.first.serial().split(':').map(|byte| u8::from_str_radix(byte, 16).unwrap());
+    let serial: Vec<_> = serial.collect();
+    let date =
+        bad_entry.windows(serial.len()).position(|at| at == serial).unwrap() + serial.len() + 2;
+    bad_entry[date + 2..date + 6].copy_from_slice(b"0231");
+    for bad in
+        [&b""[..], b"garbage", &good.as_bytes()[..good.len() / 2], ca.pem().as_bytes(), &bad_entry]
+    {
+        CertDir::replace(server.crl(), bad);
+        let error = soon(server.keys.reload()).await.unwrap_err();
+        assert!(error.to_string().contains("crl.pem"), "{error}");
+        Handshake::between(&server, &client).await.server_refuses(LISTED);
+    }
+}
+
+#[tokio::test]
+async fn an_overdue_list_is_still_enforced_and_shows_in_the_metric() {
+    let (ca, server, client) = ends().await;
+    let due = from_now(-60);
+    server.set_crl(&ca.crl(&[&client.first], due)).await;
+    assert_eq!(metric(&server.keys, "crl_next_update_timestamp_seconds", ""), due.unix());
+    Handshake::between(&server, &client).await.server_refuses(LISTED);
+    client.rotate().await;
+    Handshake::between(&server, &client).await.works();
+}
+
+#[tokio::test]
+async fn the_newest_list_of_an_issuer_counts_in_either_order() {
+    let (ca, server, client) = ends().await;
+    let due = from_now(-60);
+    let (old, new) = (ca.crl(&[], due), ca.crl(&[&client.first], due));
+    for both in [format!("{old}{new}"), format!("{new}{old}")] {
+        server.set_crl(&both).await;
+        Handshake::between(&server, &client).await.server_refuses(LISTED);
+    }
+}
+
+#[tokio::test]
+async fn a_list_from_a_ca_of_the_same_name_refuses_the_others_peers_and_says_why() {
+    let (listed, twin) = (Authority::new("root"), Authority::new("root"));
+    let server = End::with_crl(&listed, Leaf::server()).await;
+    let client = End::new(&twin, Leaf::client()).await;
+    server.trust(&[&listed, &twin]).await;
+    client.trust(&[&listed, &twin]).await;
+    Handshake::between(&server, &client).await.server_refuses("need different names");
+}
+
+#[tokio::test]
+async fn the_crl_flag_refuses_a_revoked_server() {
+    let (ca, server, client) = ends().await;
+    let stand_in = StandIn::builder(Speaks::Http1, &ca).start().await;
+    stand_in.reconfigure(&server.first, &ca.root_pem());
+    let call = async || {
+        let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_freshtls"));
+        command.args(["call", "consul", "/v1/x", "--address", &stand_in.url()]);
+        command.arg("--cert").arg(client.dir.cert()).arg("--key").arg(client.dir.key());
+        command.arg("--ca").arg(client.dir.ca()).arg("--crl").arg(client.crl());
+        soon(command.env_clear().kill_on_drop(true).output()).await.unwrap()
+    };
+    assert!(call().await.status.success());
+    CertDir::replace(client.crl(), ca.crl(&[&server.first], from_now(3600)));
+    let output = call().await;
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && said.contains(LISTED), "{said}");
+    assert_eq!(stand_in.seen().len(), 1);
+}

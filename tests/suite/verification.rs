@@ -1,0 +1,85 @@
+//! SPIFFE IDs, roots that expire, and TLS 1.2.
+
+use std::sync::Arc;
+
+use freshtls::testing::{Authority, Leaf};
+use freshtls::tls::Connector;
+use freshtls::{ErrorKind, Timestamp};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ProtocolVersion, RootCertStore, ServerConfig};
+
+use crate::ends::{End, Handshake, from_now};
+use crate::support::*;
+
+const ID: &str = "spiffe://example.org/api";
+
+#[tokio::test]
+async fn a_spiffe_id_needs_the_same_id_a_trusted_chain_and_no_revocation() {
+    let ca = Authority::new("root");
+    let server = End::new(&ca, Leaf::new(ID)).await;
+    let client = End::with_crl(&ca, Leaf::client()).await;
+    let acceptor = server.acceptor();
+    Handshake::with(&acceptor, &client, ID).await.works();
+    let other = "spiffe://example.org/ap";
+    Handshake::with(&acceptor, &client, other).await.client_refuses("but not for");
+
+    let stranger = End::new(&Authority::new("stranger"), Leaf::new(ID)).await;
+    Handshake::with(&stranger.acceptor(), &client, ID).await.client_refuses("is not in this file");
+
+    client.set_crl(&ca.crl(&[&server.first], from_now(3600))).await;
+    Handshake::with(&acceptor, &client, ID).await.client_refuses("revocation list");
+}
+
+#[tokio::test]
+async fn a_root_that_expires_while_loaded_is_refused_at_both_ends() {
+    let lasting = Authority::new("lasting");
+    let (server, client) = End::pair(&lasting).await;
+    let expiry = from_now(6);
+    let brief = Authority::expiring("brief", expiry);
+    let (brief_server, brief_client) = End::pair(&brief).await;
+    let ends = [&server, &client, &brief_server, &brief_client];
+    let both = [&lasting, &brief];
+    futures_util::future::join_all(ends.map(|end| end.trust(&both))).await;
+    let (open, _theirs) = Handshake::between(&server, &brief_client).await.works();
+    Handshake::between(&brief_server, &client).await.works();
+
+    soon(open.retired()).await;
+    until("the root has expired", || Timestamp::now() > expiry).await;
+    Handshake::between(&server, &brief_client).await.server_refuses("expired");
+    Handshake::between(&brief_server, &client).await.client_refuses("expired");
+    Handshake::between(&server, &client).await.works();
+}
+
+#[tokio::test]
+async fn a_tls_1_2_server_accepts_our_certificate_or_its_refusal_is_explained() {
+    let ca = Authority::new("root");
+    let (served, client) = (ca.issue(Leaf::server()), End::new(&ca, Leaf::client()).await);
+    let der = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
+    let attempt = async |trusted: &Authority| {
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let mut roots = RootCertStore::empty();
+        roots.add(der(trusted.pem())).unwrap();
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+        let key = PrivateKeyDer::from_pem_slice(served.key_pem().as_bytes()).unwrap();
+        let config = ServerConfig::builder_with_provider(provider)
+            .with_protocol_versions(&[&rustls::version::TLS12])
+            .unwrap()
+            .with_client_cert_verifier(verifier.build().unwrap())
+            .with_single_cert(vec![der(served.leaf_pem())], key)
+            .unwrap();
+        let ((near, far), connector) = (tokio::io::duplex(1 << 16), Connector::new(&client.keys));
+        let accept = tokio_rustls::TlsAcceptor::from(Arc::new(config)).accept(far);
+        tokio::join!(accept, connector.connect("localhost", near))
+    };
+    let (theirs, ours) = soon(attempt(&ca)).await;
+    let (theirs, _ours) = (theirs.unwrap(), ours.unwrap());
+    let session = theirs.get_ref().1;
+    assert_eq!(session.protocol_version(), Some(ProtocolVersion::TLSv1_2));
+    assert_eq!(serial_of(&session.peer_certificates().unwrap()[0]), client.first.serial());
+
+    let error = soon(attempt(&Authority::new("stranger"))).await.1.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::CertificateRefused, "{error}");
+    assert!(error.to_string().contains(client.first.serial()), "{error}");
+}
