@@ -1,0 +1,161 @@
+# promtool test rules deploy/alerts.test.yml
+# The clock starts at 0, so certificates that began earlier have negative dates.
+rule_files:
+  - alerts.yml
+evaluation_interval: 1m
+tests:
+  - name: a one-hour certificate is late only below 5%, and stays so once expired
+    interval: 1m
+    input_series:
+      - series: 'freshtls_cert_not_before_timestamp_seconds{identity="hour",role="leaf"}'
+        values: '0+0x70'
+      - series: 'freshtls_cert_not_after_timestamp_seconds{identity="hour",role="leaf"}'
+        values: '3600+0x70'
+    alert_rule_test:
+      - eval_time: 57m
+        alertname: FreshtlsRenewalOverdue
+        exp_alerts: []
+      - eval_time: 58m
+        alertname: FreshtlsRenewalOverdue
+        exp_alerts:
+          - exp_labels: {identity: hour, role: leaf, severity: critical}
+            exp_annotations:
+              summary: The certificate of hour was not renewed. Check its writer.
+      - eval_time: 65m
+        alertname: FreshtlsRenewalOverdue
+        exp_alerts:
+          - exp_labels: {identity: hour, role: leaf, severity: critical}
+            exp_annotations:
+              summary: The certificate of hour was not renewed. Check its writer.
+
+  - name: a one-year certificate is late with 14 days left, and not with 19
+    interval: 1m
+    input_series:
+      - series: 'freshtls_cert_not_before_timestamp_seconds{identity="late",role="leaf"}'
+        values: '-30326400+0x70'
+      - series: 'freshtls_cert_not_after_timestamp_seconds{identity="late",role="leaf"}'
+        values: '1209600+0x70'
+      - series: 'freshtls_cert_not_before_timestamp_seconds{identity="fine",role="leaf"}'
+        values: '-29894400+0x70'
+      - series: 'freshtls_cert_not_after_timestamp_seconds{identity="fine",role="leaf"}'
+        values: '1641600+0x70'
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: FreshtlsRenewalOverdue
+        exp_alerts:
+          - exp_labels: {identity: late, role: leaf, severity: critical}
+            exp_annotations:
+              summary: The certificate of late was not renewed. Check its writer.
+
+  - name: a reload that keeps failing alerts until it works
+    interval: 1m
+    input_series:
+      - series: 'freshtls_last_reload_successful{identity="a"}'
+        values: '1 0 1 0 0 0 1'
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: FreshtlsReloadFailing
+        exp_alerts: []
+      - eval_time: 5m
+        alertname: FreshtlsReloadFailing
+        exp_alerts:
+          - exp_labels: {identity: a, severity: warning}
+            exp_annotations:
+              summary: a cannot load its new files. The log says why.
+      - eval_time: 6m
+        alertname: FreshtlsReloadFailing
+        exp_alerts: []
+
+  - name: steady refusals alert, and a stray one does not
+    interval: 1m
+    input_series:
+      - series: 'freshtls_handshakes_total{identity="a",result="refused"}'
+        values: '0+1x10'
+      - series: 'freshtls_handshakes_total{identity="a",result="ok"}'
+        values: '0+9x10'
+      - series: 'freshtls_handshakes_total{identity="b",result="untrusted"}'
+        values: '0 1+0x9'
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: FreshtlsHandshakesRefused
+        exp_alerts: []
+      - eval_time: 7m
+        alertname: FreshtlsHandshakesRefused
+        exp_alerts:
+          - exp_labels: {identity: a, result: refused, severity: warning}
+            exp_annotations:
+              summary: Handshakes of a keep ending as refused.
+
+  - name: a CA alerts at a tenth of its life, or at 30 days
+    interval: 1m
+    input_series:
+      - series: 'freshtls_cert_not_before_timestamp_seconds{identity="late",role="ca"}'
+        values: '-312854400+0x70'
+      - series: 'freshtls_cert_not_after_timestamp_seconds{identity="late",role="ca"}'
+        values: '2505600+0x70'
+      - series: 'freshtls_cert_not_before_timestamp_seconds{identity="fine",role="ca"}'
+        values: '-312681600+0x70'
+      - series: 'freshtls_cert_not_after_timestamp_seconds{identity="fine",role="ca"}'
+        values: '2678400+0x70'
+      - series: 'freshtls_cert_not_before_timestamp_seconds{identity="hour",role="chain"}'
+        values: '0+0x70'
+      - series: 'freshtls_cert_not_after_timestamp_seconds{identity="hour",role="chain"}'
+        values: '3600+0x70'
+      - series: 'freshtls_cert_not_before_timestamp_seconds{identity="hour",role="leaf"}'
+        values: '0+0x70'
+      - series: 'freshtls_cert_not_after_timestamp_seconds{identity="hour",role="leaf"}'
+        values: '3600+0x70'
+    alert_rule_test:
+      - eval_time: 50m
+        alertname: FreshtlsCaNearExpiry
+        exp_alerts:
+          - exp_labels: {identity: late, role: ca, severity: warning}
+            exp_annotations:
+              summary: The ca of late expires soon.
+      - eval_time: 55m
+        alertname: FreshtlsCaNearExpiry
+        exp_alerts:
+          - exp_labels: {identity: late, role: ca, severity: warning}
+            exp_annotations:
+              summary: The ca of late expires soon.
+          - exp_labels: {identity: hour, role: chain, severity: warning}
+            exp_annotations:
+              summary: The chain of hour expires soon.
+
+  - name: a token that keeps failing to renew alerts
+    interval: 1m
+    input_series:
+      - series: 'freshtls_last_renewal_successful{identity="a",kind="token"}'
+        values: '1 0 0 0 1'
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: FreshtlsTokenRenewalFailing
+        exp_alerts: []
+      - eval_time: 3m
+        alertname: FreshtlsTokenRenewalFailing
+        exp_alerts:
+          - exp_labels: {identity: a, kind: token, severity: warning}
+            exp_annotations:
+              summary: The token a cannot be renewed. The log says why.
+      - eval_time: 4m
+        alertname: FreshtlsTokenRenewalFailing
+        exp_alerts: []
+
+  - name: an overdue revocation list alerts until it is replaced
+    interval: 1m
+    input_series:
+      - series: 'freshtls_crl_next_update_timestamp_seconds{identity="a"}'
+        values: '120+0x10 9000'
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: FreshtlsCrlOverdue
+        exp_alerts: []
+      - eval_time: 9m
+        alertname: FreshtlsCrlOverdue
+        exp_alerts:
+          - exp_labels: {identity: a, severity: warning}
+            exp_annotations:
+              summary: A revocation list of a is overdue. Fetch it again.
+      - eval_time: 11m
+        alertname: FreshtlsCrlOverdue
+        exp_alerts: []

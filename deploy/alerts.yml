@@ -1,0 +1,59 @@
+# Prometheus alert rules. Test them with: promtool test rules deploy/alerts.test.yml
+#
+# Expiry is judged as a share of the lifetime, so one rule suits an hour and a year.
+groups:
+  - name: freshtls
+    rules:
+      # consul-template renews with 5-14% left, so only less than that is late. For a one-hour
+      # certificate 4% is 144 s, which leaves no time for a `for`.
+      - alert: FreshtlsRenewalOverdue
+        expr: |
+          freshtls_cert_not_after_timestamp_seconds{role="leaf"} - time()
+            < 0.04 * (freshtls_cert_not_after_timestamp_seconds - freshtls_cert_not_before_timestamp_seconds)
+        labels:
+          severity: critical
+        annotations:
+          summary: "The certificate of {{ $labels.identity }} was not renewed. Check its writer."
+
+      - alert: FreshtlsReloadFailing
+        expr: freshtls_last_reload_successful == 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.identity }} cannot load its new files. The log says why."
+
+      # One stray refusal leaves the window before the `for` is up.
+      - alert: FreshtlsHandshakesRefused
+        expr: increase(freshtls_handshakes_total{result=~"refused|untrusted"}[3m]) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Handshakes of {{ $labels.identity }} keep ending as {{ $labels.result }}."
+
+      # A tenth of the lifetime, but no earlier than 30 days before.
+      - alert: FreshtlsCaNearExpiry
+        expr: |
+          freshtls_cert_not_after_timestamp_seconds{role=~"ca|chain"} - time()
+            < clamp_max(0.1 * (freshtls_cert_not_after_timestamp_seconds - freshtls_cert_not_before_timestamp_seconds), 30 * 86400)
+        labels:
+          severity: warning
+        annotations:
+          summary: "The {{ $labels.role }} of {{ $labels.identity }} expires soon."
+
+      - alert: FreshtlsTokenRenewalFailing
+        expr: freshtls_last_renewal_successful{kind="token"} == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The token {{ $labels.identity }} cannot be renewed. The log says why."
+
+      - alert: FreshtlsCrlOverdue
+        expr: freshtls_crl_next_update_timestamp_seconds < time()
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A revocation list of {{ $labels.identity }} is overdue. Fetch it again."
