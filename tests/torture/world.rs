@@ -108,7 +108,7 @@ impl Lane {
         let vault = Vault::builder(&used, a).address(b).token(token.clone());
         let [a, b] = clusters[3].urls();
         let route = Route::new(&name, &used, "127.0.0.1:0", a).upstream(b);
-        let server = Proxy::bind([route.options(options(Route::default_options()))]).await.unwrap();
+        let server = Proxy::bind([route.options(options(Options::new()))]).await.unwrap();
         let proxy = server.monitor();
         tokio::spawn(server.serve(std::future::pending(), Duration::ZERO));
 
