@@ -80,6 +80,10 @@ impl Tormentor {
             self.rng.shuffle(&mut self.deck);
         }
         match self.deck.pop().unwrap() {
+            // That bug needs a reset of the right server, which the deck alone deals too rarely.
+            Step::Rotate if self.lane.bug == Some(Bug::RepeatsWrites) => {
+                self.break_servers(Step::Reset).await
+            }
             Step::Rotate => self.rotate_in_turn().await,
             Step::BadFile => self.bad_file().await,
             // That client would be refused as well as stale.
