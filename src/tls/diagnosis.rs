@@ -138,6 +138,12 @@ pub(super) fn distrust(
         CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
             name_mismatch(leaf, name)
         }
+        // With two roots of one name, webpki may report the wrong root's failure, not the list's.
+        CertificateError::BadSignature
+            if ours.crl_next_update().is_some() && issuer_has_twin(top, ours, now) =>
+        {
+            foreign_list()
+        }
         CertificateError::UnknownIssuer | CertificateError::BadSignature => {
             let issuers =
                 || ours.roots().filter(|root| chain.iter().any(|link| link.is_issued_by(root)));
@@ -170,11 +176,7 @@ pub(super) fn distrust(
             let cause = format!("serial {} or its issuer is on a revocation list", leaf.serial());
             Finding::critical(Fault::Revoked, cause, "give the peer a new certificate")
         }
-        CertificateError::UnknownRevocationStatus => Finding::critical(
-            Fault::Unsupported,
-            "a revocation list names one of its issuers, but that CA did not sign it or may not sign lists",
-            "fetch the list again from that CA; two CAs in use with revocation lists need different names",
-        ),
+        CertificateError::UnknownRevocationStatus => foreign_list(),
         CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. } => {
             Finding::critical(
                 Fault::WrongUsage,
@@ -207,6 +209,20 @@ pub(crate) fn own_chain_fault(generation: &Generation) -> Option<Finding> {
         }
         _ => None,
     }
+}
+
+fn issuer_has_twin(top: &Certificate, ours: &Generation, now: Timestamp) -> bool {
+    let named = || ours.roots().filter(|root| root.subject() == top.issuer());
+    named().count() > 1
+        && named().any(|root| root.validity().contains(now) && top.is_issued_by(root))
+}
+
+fn foreign_list() -> Finding {
+    Finding::critical(
+        Fault::Unsupported,
+        "a revocation list names one of its issuers, but that CA did not sign it or may not sign lists",
+        "fetch the list again from that CA; two CAs in use with revocation lists need different names",
+    )
 }
 
 fn name_mismatch(leaf: &Certificate, wanted: &str) -> Finding {

@@ -41,7 +41,7 @@ async fn a_bad_list_keeps_the_last_good_one() {
     let (ca, server, client) = ends().await;
     let good = ca.crl(&[&client.first], from_now(3600));
     server.set_crl(&good).await;
-    // The entry's date follows its serial. Only a full parse comes across the damage.
+    // The entry's date follows its serial, and becomes 31 February.
     let mut bad_entry =
         CertificateRevocationListDer::from_pem_slice(good.as_bytes()).unwrap().to_vec();
     let serial = client.first.serial().split(':').map(|byte| u8::from_str_radix(byte, 16).unwrap());
