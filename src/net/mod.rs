@@ -5,6 +5,7 @@ mod backoff;
 mod dial;
 mod options;
 mod pool;
+mod retry;
 mod servers;
 
 pub(crate) use address::{Address, Place};
@@ -12,4 +13,5 @@ pub(crate) use backoff::Backoff;
 pub(crate) use dial::{Cord, connect_tcp};
 pub use options::Options;
 pub(crate) use pool::{Lease, Opened, Pool, Protocol, Session};
-pub(crate) use servers::{Call, Finder, Servers};
+pub(crate) use retry::Call;
+pub(crate) use servers::{Finder, Servers};
