@@ -83,7 +83,9 @@ fn is_cut(new: &str, current: &str) -> bool {
     let same_kind = match current.split_once('.') {
         // Vault's tokens of one type differ in length by a few characters at most.
         Some((kind @ ("hvs" | "s"), _)) => {
-            new.starts_with(kind) && new.len() + 8 < current.len() && new.len() != kind.len() + 25
+            new.split('.').next() == Some(kind)
+                && new.len() + 8 < current.len()
+                && new.len() != kind.len() + 25
         }
         _ => current.len() == 36 && starts_uuid(current) && starts_uuid(new),
     };
@@ -102,6 +104,7 @@ mod tests {
         assert!(!is_cut("root-token", uuid));
         let vault = format!("hvs.{}", "A".repeat(91));
         assert!(is_cut("hvs.BBBBBBBB", &vault));
+        assert!(!is_cut("secret", &format!("s.{}", "A".repeat(24))));
         assert!(!is_cut(&format!("hvs.{}", "B".repeat(24)), &vault), "a root token is short");
         assert!(!is_cut(&format!("hvs.{}", "B".repeat(89)), &vault));
     }
