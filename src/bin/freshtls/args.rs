@@ -34,7 +34,7 @@ pub(crate) enum Command {
     /// Show a rotation beside a client that loads its certificate once. Needs no set-up
     Demo,
     /// Call Consul, Vault or Nomad's RPC port, once or again and again
-    Call(crate::call::Arguments),
+    Call(Box<crate::call::Arguments>),
     /// Explain what is wrong with certificate files, or with a connection made with them
     Check(crate::check::Arguments),
     /// Plain in, mTLS out: lend a rotating identity to a program that cannot reload its own

@@ -54,7 +54,7 @@ fn main() -> ExitCode {
 async fn run(command: Command) -> Result<ExitCode, process::Failure> {
     match command {
         Command::Demo => demo::run().await,
-        Command::Call(arguments) => call::run(arguments).await,
+        Command::Call(arguments) => call::run(*arguments).await,
         Command::Register(arguments) => register::run(arguments).await,
         Command::Proxy(arguments) => proxy::run(*arguments).await,
         Command::Check(arguments) => Ok(check::run(arguments).await.unwrap_or_else(|failure| {
