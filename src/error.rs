@@ -226,10 +226,8 @@ pub enum ErrorKind {
     InvalidInput,
     /// An identity, a token or a setting could not be loaded. See [`Error::finding`].
     Load,
-    /// A local address cannot be listened on.
-    Listen,
-    /// A local file cannot be written.
-    Write,
+    /// A local address cannot be listened on, or a local file cannot be written.
+    Io,
     /// Something that must be known for certain could not be found out.
     Unconfirmed,
 }

@@ -30,7 +30,7 @@ pub struct Watch<T>(BoxStream<'static, Result<T, Error>>);
 
 impl<T> Watch<T> {
     /// Waits for the next item. Cancel safe.
-    pub async fn next(&mut self) -> Result<T, Error> {
+    pub async fn recv(&mut self) -> Result<T, Error> {
         match self.0.next().await {
             Some(item) => item,
             None => std::future::pending().await,
@@ -176,7 +176,7 @@ mod tests {
         let started = Instant::now();
         let mut items = Vec::new();
         for _ in 0..5 {
-            items.push(watch.next().await.map(|read| read.value).ok());
+            items.push(watch.recv().await.map(|read| read.value).ok());
         }
         assert_eq!(items, [Some('a'), Some('b'), Some('c'), None, Some('d')]);
         assert_eq!(*asked.lock().unwrap(), [0, 1, 7, 9, 0, 4, 0, 0]);

@@ -57,7 +57,7 @@ async fn identities(rig: &Rig, count: usize) {
         .await;
         let mut changes: Vec<_> = all.iter().map(Keyloader::subscribe).collect();
         dirs.iter().for_each(|dir| dir.rotate(&next));
-        join_all(changes.iter_mut().map(|changes| changes.next())).await;
+        join_all(changes.iter_mut().map(|changes| changes.changed())).await;
         all
     })
     .await;

@@ -20,10 +20,13 @@ use crate::{Error, ErrorKind, Keyloader, Options, Token};
 /// let consul = Consul::builder(&keys, "https://127.0.0.1:8501").token(Token::from_file("token").await?).build()?;
 /// consul.kv_put("app/mode", "fast").await?;
 /// let mut web = consul.healthy_service("web").watch();
-/// while let Ok(instances) = web.next().await {
-///     println!("{} healthy", instances.value.len());
+/// loop {
+///     match web.recv().await {
+///         Ok(instances) => println!("{} healthy", instances.value.len()),
+///         Err(error) => eprintln!("{error}"),
+///     }
 /// }
-/// # Ok(()) }
+/// # }
 /// ```
 #[derive(Clone, Debug)]
 pub struct Consul {

@@ -95,7 +95,7 @@ pub struct Changes {
 impl Changes {
     /// Waits for a generation that this subscription has not seen. If several were published
     /// meanwhile, it returns the latest. Cancel safe.
-    pub async fn next(&mut self) -> Arc<Generation> {
+    pub async fn changed(&mut self) -> Arc<Generation> {
         // The store holds the sender, so this cannot fail.
         let _ = self.published.changed().await;
         self.published.borrow_and_update();

@@ -103,9 +103,8 @@ impl Bound {
                 "a tls:// tunnel sees no requests, so it cannot allow hosts, origins or redirects",
             ));
         }
-        let cannot_listen = |why| {
-            Error::new(ErrorKind::Listen, format!("cannot listen on {}: {why}", route.listen))
-        };
+        let cannot_listen =
+            |why| Error::new(ErrorKind::Io, format!("cannot listen on {}: {why}", route.listen));
         let listener = Listener::bind(&route).await.map_err(cannot_listen)?;
         let state = RouteState::new(route, listener.address());
         let route = &state.route;

@@ -127,7 +127,7 @@ impl Renewal for Session {
 
     async fn outdated(&mut self) {
         // A change of the CA alone does not matter.
-        while self.changes.next().await.leaf() == self.leaf.as_ref() {}
+        while self.changes.changed().await.leaf() == self.leaf.as_ref() {}
     }
 }
 

@@ -138,6 +138,6 @@ async fn nomad_failures(release: Release) {
     ] {
         let nomad = server.admin.with_token(token(secret));
         fails_with(kind, nomad.jobs().await);
-        fails_with(kind, soon("a refusal", nomad.events().topic("Job", "*").watch().next()).await);
+        fails_with(kind, soon("a refusal", nomad.events().topic("Job", "*").watch().recv()).await);
     }
 }

@@ -119,7 +119,7 @@ async fn a_restarting_nomad_does_not_make_a_good_token_look_bad() {
 
     server.process.restart();
     let mut events = nomad.events().topic("Job", "*").watch();
-    let (jobs, batch) = tokio::join!(nomad.jobs().indexed(), soon("an event", events.next()));
+    let (jobs, batch) = tokio::join!(nomad.jobs().indexed(), soon("an event", events.recv()));
     assert_eq!(jobs.unwrap().value[0].id, "web");
     assert_eq!(batch.unwrap().events[0].key, "web");
 }

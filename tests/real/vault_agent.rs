@@ -55,7 +55,7 @@ async fn certificates_from_vault_agent_outlive_expiry_and_restarts_where_load_on
     let three_lifetimes = first.not_after().unix() + 2 * i64::from(LIFETIME_SECONDS);
     let mut changes = keys.subscribe();
     while Timestamp::now().unix() <= three_lifetimes {
-        let generation = soon("a rotation", changes.next()).await;
+        let generation = soon("a rotation", changes.changed()).await;
         assert_eq!(serial_seen_by(&vault).await, decimal_serial(generation.leaf().unwrap()));
     }
     println!("{} rotations", keys.current().number() - first.number());
@@ -65,11 +65,11 @@ async fn certificates_from_vault_agent_outlive_expiry_and_restarts_where_load_on
 
     tokio::join!(consul_server.restart(), nomad_server.restart());
     // Vault comes last, and just after a rotation, since nothing is issued while it is down.
-    soon("a rotation", keys.subscribe().next()).await;
+    soon("a rotation", keys.subscribe().changed()).await;
     consul.kv_get("key").await.unwrap().unwrap();
     nomad.jobs().await.unwrap();
     vault_server.restart().await;
-    let generation = soon("a rotation", keys.subscribe().next()).await;
+    let generation = soon("a rotation", keys.subscribe().changed()).await;
     assert_eq!(serial_seen_by(&vault).await, decimal_serial(generation.leaf().unwrap()));
 
     // The first round may only find the old connections dead.

@@ -12,7 +12,7 @@ fn in_background<T: Send + 'static>(mut watch: Watch<T>) -> mpsc::UnboundedRecei
     let (sender, items) = mpsc::unbounded_channel();
     tokio::spawn(async move {
         loop {
-            match watch.next().await {
+            match watch.recv().await {
                 Ok(item) => drop(sender.send(item)),
                 Err(error) => println!("the watch reported: {error}"),
             }

@@ -34,12 +34,12 @@ async fn reload_tells_its_outcome() {
 async fn a_subscriber_gets_the_latest_generation_once() {
     let world = World::new(Wire::Http1).await;
     let mut changes = world.keys.subscribe();
-    assert!(changes.next().now_or_never().is_none());
+    assert!(changes.changed().now_or_never().is_none());
     world.rotate().await;
     let latest = world.rotate().await;
-    assert_eq!(soon(changes.next()).await.leaf().unwrap().serial(), latest);
+    assert_eq!(soon(changes.changed()).await.leaf().unwrap().serial(), latest);
     world.keys.reload().await.unwrap();
-    assert!(changes.next().now_or_never().is_none());
+    assert!(changes.changed().now_or_never().is_none());
 }
 
 #[tokio::test]

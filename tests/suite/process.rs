@@ -107,7 +107,7 @@ async fn a_hundred_sighups_a_second_reload_every_keyloader_and_fail_no_call() {
         let next = world.issue();
         world.dir.rotate(&next);
         caller.until_served(next.serial()).await;
-        assert_eq!(soon(changes.next()).await.leaf().unwrap().serial(), next.serial());
+        assert_eq!(soon(changes.changed()).await.leaf().unwrap().serial(), next.serial());
     }
     load.finish().await;
     assert_eq!((world.keys.current().number(), world.server.accepted()), (11, 11));

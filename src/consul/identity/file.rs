@@ -80,7 +80,7 @@ fn unwritable(path: &Path, error: io::Error) -> Error {
         _ => "let this process write that directory; setting another owner needs root",
     };
     Error::new(
-        ErrorKind::Write,
+        ErrorKind::Io,
         format!("cannot write the token to {}: {}. Fix: {fix}", path.display(), error.kind()),
     )
     .caused_by(error)

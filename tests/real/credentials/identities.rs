@@ -77,7 +77,7 @@ async fn the_file_needs_its_directory_is_tight_and_is_taken_up_after_a_restart()
     let provide = async |file: TokenFile| {
         consul.admin.service_identities("prod").build().provide("web", "a", &file).await
     };
-    let missing = fails_with(ErrorKind::Write, provide(TokenFile::new(&path)).await);
+    let missing = fails_with(ErrorKind::Io, provide(TokenFile::new(&path)).await);
     assert_says(&missing, &["secrets/si_token", "create the task's secrets directory"]);
     assert!(identity_tokens(&consul).await.is_empty());
 
