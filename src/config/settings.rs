@@ -1,5 +1,5 @@
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base64::Engine;
@@ -218,11 +218,19 @@ impl Settings {
         settings: &ClientSettings,
     ) -> Result<(Keyloader, Option<Token>), Error> {
         let token = match (&settings.token_file, &settings.token) {
-            (Some(file), _) => Some(Token::follow(file.clone(), self.following.clone()).await?),
+            (Some(file), _) => Some(self.token_file(file).await?),
             (None, Some(secret)) => Some(Token::pushed(name, secret.clone())?.0),
             (None, None) => None,
         };
         Ok((self.keyloader(name, settings).await?, token))
+    }
+
+    /// The token in a file, reloaded as these settings say.
+    ///
+    /// # Errors
+    /// When the file is not usable.
+    pub async fn token_file(&self, path: impl Into<PathBuf>) -> Result<Token, LoadError> {
+        Token::follow(path.into(), self.following.clone()).await
     }
 
     /// The identity that `settings` name, reloaded as these settings say.

@@ -7,4 +7,5 @@ mod call;
 mod check;
 mod demo;
 mod proxy;
+mod register;
 mod support;

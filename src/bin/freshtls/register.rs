@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Args;
-use freshtls::Token;
 use freshtls::config::Product;
 use freshtls::consul::ServiceDefinition;
 use freshtls::metrics::Collector;
+use futures_util::future::OptionFuture;
 
 use crate::args::{Identity, Operation};
 use crate::process::{Failure, stop_signal};
@@ -45,13 +45,14 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         .settings()?
         .wait_for_files(arguments.operation.wait_for_files)
         .explicit(Product::Consul, flags);
-    let consul = tokio::select! {
-        consul = settings.consul() => consul?,
-        () = &mut stop => return Ok(ExitCode::SUCCESS),
+    let load = async {
+        let fallback =
+            OptionFuture::from(arguments.fallback_token_file.map(|file| settings.token_file(file)));
+        Ok::<_, Failure>((settings.consul().await?, fallback.await.transpose()?))
     };
-    let fallback = match arguments.fallback_token_file {
-        Some(file) => Some(Token::from_file(file).await?),
-        None => None,
+    let (consul, fallback) = tokio::select! {
+        loaded = load => loaded?,
+        () = &mut stop => return Ok(ExitCode::SUCCESS),
     };
     let collector = consul
         .token()

@@ -1,0 +1,23 @@
+use std::fs;
+
+use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn, Writer};
+
+use crate::support::{Running, until, with_files};
+
+#[tokio::test]
+async fn both_token_files_are_waited_for() {
+    let ca = Authority::new("ca");
+    let server = StandIn::builder(Speaks::Http1, &ca).start().await;
+    let dir = CertDir::new(Writer::Rename, &ca.issue(Leaf::client()), &ca.root_pem());
+    fs::write(dir.path().join("web.json"), r#"{"Name": "web"}"#).unwrap();
+    let mut command = with_files(&["register", "web.json", "--address", &server.url()], &dir);
+    command.args(["--token-file", "first", "--fallback-token-file", "fallback"]);
+    let mut running =
+        Running::start(command.args(["--wait-for-files", "1m"]).current_dir(dir.path()));
+    for file in ["first", "fallback"] {
+        assert!(running.logged_line("waiting for").await.contains(file));
+        fs::write(dir.path().join(file), file).unwrap();
+    }
+    let registers = |seen: &freshtls::testing::Seen| seen.target.contains("/service/register");
+    until("the service is registered", async || server.seen().iter().any(registers)).await;
+}
