@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod agent_config;
+mod commands;
 mod consul_calls;
 mod credentials;
 mod discovery;

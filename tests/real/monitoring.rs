@@ -44,11 +44,9 @@ async fn our_metrics_are_well_formed_and_hold_all_that_the_alerts_read() {
     let [listen, of_proxy, of_call] = [(); 3].map(|()| format!("127.0.0.1:{}", free_port()));
     let (url, token) = (server.url(), token.display().to_string());
     let start = |arguments: &[&str], metrics: &str| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_freshtls"));
-        command.args(arguments).args(["--metrics", metrics]).arg("--crl").arg(&crl);
-        command.arg("--cert").arg(dir.cert()).arg("--key").arg(dir.key()).arg("--ca").arg(dir.ca());
-        command.env_clear().stdout(Stdio::null()).stderr(Stdio::null());
-        command.kill_on_drop(true).spawn().unwrap()
+        let mut command = with_files(arguments, &dir);
+        command.args(["--metrics", metrics]).arg("--crl").arg(&crl);
+        command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
     };
     let _proxy = start(&["proxy", "--listen", &listen, "--to", &url], &of_proxy);
     let call =

@@ -21,11 +21,9 @@ struct Proxy {
 impl Proxy {
     async fn start(dir: &CertDir, name: &str, to: &str, more: &[&str]) -> Self {
         let socket = dir.path().join(name).display().to_string();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_freshtls"));
-        command.args(["proxy", "--listen", &format!("unix:{socket}"), "--to", to]).args(more);
-        command.arg("--cert").arg(dir.cert()).arg("--key").arg(dir.key()).arg("--ca").arg(dir.ca());
-        let mut child =
-            command.env_clear().kill_on_drop(true).stderr(Stdio::piped()).spawn().unwrap();
+        let mut command =
+            with_files(&["proxy", "--listen", &format!("unix:{socket}"), "--to", to], dir);
+        let mut child = command.args(more).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
         let (written, log) = watch::channel(String::new());
         tokio::spawn(async move {

@@ -8,7 +8,6 @@ mod registration;
 mod revocation;
 
 use std::fs::{self, File};
-use std::process::Stdio;
 
 use freshtls::http::Method;
 use freshtls::{Consul, ErrorKind, Token};
@@ -103,12 +102,6 @@ async fn mount_consul(vault: &VaultServer, consul: &ConsulAgent, ttl: u32, max_t
     vault.post("consul/config/access", access).await;
     let role = json!({"consul_policies": ["web"], "ttl": ttl, "max_ttl": max_ttl});
     vault.post("consul/roles/web", role).await;
-}
-
-fn freshtls(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_freshtls"));
-    command.args(arguments).env_clear().kill_on_drop(true).stdin(Stdio::null());
-    command
 }
 
 /// A command that keeps running.

@@ -15,7 +15,7 @@ use freshtls::{Error, ErrorKind, Options, Token};
 pub(crate) use load::Load;
 pub(crate) use nomad::{NomadConfig, NomadServer};
 pub(crate) use pki::{Identity, Pki};
-pub(crate) use process::{Process, Release, free_port};
+pub(crate) use process::{Process, Release, free_port, freshtls, with_files};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 pub(crate) use vault::VaultServer;
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
+use freshtls::testing::CertDir;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
@@ -99,6 +100,18 @@ impl Drop for Process {
             eprintln!("--- end of the log of {:?}\n{tail}", self.command.get_program());
         }
     }
+}
+
+pub(crate) fn freshtls(arguments: &[&str]) -> tokio::process::Command {
+    let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_freshtls"));
+    command.args(arguments).env_clear().kill_on_drop(true).stdin(Stdio::null());
+    command
+}
+
+pub(crate) fn with_files(arguments: &[&str], dir: &CertDir) -> tokio::process::Command {
+    let mut command = freshtls(arguments);
+    command.arg("--cert").arg(dir.cert()).arg("--key").arg(dir.key()).arg("--ca").arg(dir.ca());
+    command
 }
 
 /// A loopback port that stays ours even while its server is down.
