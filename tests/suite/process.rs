@@ -1,6 +1,5 @@
 //! What is process-wide: signals and globals. Each test runs again alone, in a child process.
 
-use std::os::unix::process::ExitStatusExt;
 use std::process::Output;
 
 use freshtls::Keyloader;
@@ -9,7 +8,7 @@ use rustls::crypto::CryptoProvider;
 use tokio::process::Command;
 
 use crate::server::Wire;
-use crate::support::{Load, NEVER, World, ms, secs, soon};
+use crate::support::{Load, NEVER, World, ms, soon};
 
 const CHILD: &str = "FRESHTLS_SUITE_CHILD";
 
@@ -61,15 +60,20 @@ async fn no_globals_neither_crypto_provider_nor_subscriber() {
 #[tokio::test]
 async fn no_globals_sighup_is_not_caught_unless_asked() {
     if let Some(child) = in_child("no_globals_sighup_is_not_caught_unless_asked").await {
-        return assert_eq!(child.status.signal(), Some(Signal::HUP.as_raw()), "{child:?}");
+        return assert_passed(&child);
     }
     let worlds = use_every_client().await;
-    // Dying leaves no time to tidy up.
-    for world in &worlds {
-        std::fs::remove_dir_all(world.dir.path()).unwrap();
-    }
-    hang_up();
-    tokio::time::sleep(secs(5)).await;
+    assert!(!catches_sighup());
+    let asking = Keyloader::builder(worlds[0].dir.files()).reload_on_sighup();
+    let _keys = asking.start().await.unwrap();
+    assert!(catches_sighup());
+}
+
+/// Asks the kernel. Sending the signal would tell nothing under `nohup`, where it is ignored.
+fn catches_sighup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+    u64::from_str_radix(caught.trim(), 16).unwrap() >> (Signal::HUP.as_raw() - 1) & 1 == 1
 }
 
 #[tokio::test]
