@@ -31,6 +31,10 @@ impl Finding {
         Self::critical(fault, cause, fix).with_severity(Severity::Warning)
     }
 
+    pub(crate) fn skipped(cause: impl fmt::Display, fix: &str) -> Self {
+        Self::critical(Fault::Skipped, cause, fix).with_severity(Severity::Note)
+    }
+
     pub(crate) fn with_severity(self, severity: Severity) -> Self {
         Self { severity, ..self }
     }

@@ -70,11 +70,8 @@ fn load(material: Material, report: &mut Report) -> Option<Generation> {
 fn dates(generation: &Generation, margin: Margin) -> Vec<Finding> {
     let now = Timestamp::now();
     let mut findings = generation.date_faults(now);
-    findings.extend(
-        generation.in_cert_if(
-            generation.leaf().and_then(|leaf| expiring("the certificate", leaf, margin)),
-        ),
-    );
+    let soon = generation.leaf().and_then(|leaf| expiring("the certificate", leaf, margin));
+    findings.extend(soon.map(|finding| generation.in_cert(finding)));
     let issuers = generation.path().iter().map(|issuer| ("the intermediate", issuer, true));
     for (what, issuer, in_cert) in issuers.chain(generation.ca().map(|ca| ("the CA", ca, false))) {
         let outlived =

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::files::expiring;
 use super::{Check, Report, Role};
 use crate::http::Client;
-use crate::net::{Address, Place, connect_tcp};
+use crate::net::{Address, connect_tcp};
 use crate::nomad::{DEFAULT_PORT, TLS_FOLLOWS};
 use crate::timestamp::rough_span;
 use crate::tls::Connector;
@@ -100,8 +100,7 @@ pub(super) async fn examine(
 }
 
 async fn open(address: &Address, opening: &[u8]) -> Option<tokio::net::TcpStream> {
-    let Place::Tcp { host, port } = &address.place else { return None };
-    let mut tcp = connect_tcp(host, *port, &Options::new()).await.ok()?;
+    let mut tcp = connect_tcp(address, &Options::new()).await.ok()?;
     tcp.write_all(opening).await.ok().map(|()| tcp)
 }
 

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use super::client_settings::setting;
 use super::hcl::{self, Entry, Mistake, Value};
 use crate::Finding;
-use crate::identity::narrow;
 use crate::reload::read_file;
+use crate::text::narrow;
 
 #[derive(Clone, Default)]
 pub(crate) struct Agent {

@@ -26,7 +26,7 @@ impl ServiceDefinition {
     /// # Errors
     /// When it is not a JSON object with a `Name`.
     pub fn from_json(json: &[u8]) -> Result<Self, Error> {
-        let fields = serde_json::from_slice(&crate::identity::narrow(json));
+        let fields = serde_json::from_slice(&crate::text::narrow(json));
         let service = match fields
             .map_err(|error| Error::invalid(format!("the service is not valid JSON: {error}")))?
         {

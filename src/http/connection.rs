@@ -36,29 +36,22 @@ impl Protocol for Http {
     type Sender = Sender;
 
     async fn open(&self, address: &Address, options: &Options) -> Result<Opened<Self>, Error> {
-        let (host, port) = match &address.place {
-            Place::Tcp { host, port } => (host, *port),
-            Place::Unix(path) => {
-                let failed = |error| {
-                    Error::new(ErrorKind::Unreachable, format!("cannot connect: {error}"))
-                        .caused_by(error)
-                };
-                return open_http1(
-                    UnixStream::connect(path).await.map_err(failed)?,
-                    "localhost",
-                    None,
-                )
-                .await;
-            }
-        };
+        if let Place::Unix(path) = &address.place {
+            let stream = UnixStream::connect(path).await.map_err(|error| {
+                Error::new(ErrorKind::Unreachable, format!("cannot connect: {error}"))
+                    .caused_by(error)
+            })?;
+            return open_http1(stream, address.host(), None).await;
+        }
         let authority = address.to_string();
         let authority =
             authority.strip_suffix(if address.tls { ":443" } else { ":80" }).unwrap_or(&authority);
-        let tcp = connect_tcp(host, port, options).await?;
+        let tcp = connect_tcp(address, options).await?;
         if !address.tls {
             return open_http1(tcp, authority, None).await;
         }
-        let tls = self.connector.connect(self.server_name.as_deref().unwrap_or(host), tcp).await?;
+        let name = self.server_name.as_deref().unwrap_or(address.host());
+        let tls = self.connector.connect(name, tcp).await?;
         let session = Session::of(&tls, options);
         match tls.alpn_protocol() {
             Some(b"h2") => open_http2(tls, authority, session, options).await,

@@ -9,7 +9,7 @@ use rustls::sign::CertifiedKey;
 use super::chain::Chain;
 use super::trust::Trust;
 use super::{Certificate, Material};
-use crate::{Fault, Finding, Severity, Timestamp};
+use crate::{Fault, Finding, Timestamp};
 
 /// One validated, immutable version of an identity: chain, key and trust roots.
 ///
@@ -58,10 +58,7 @@ impl Generation {
         notes.splice(0..0, trust.first_due_crl().and_then(|crl| crl.overdue(now)));
         if notes.len() > MAX_NOTES {
             let cause = format!("left out {} more items", notes.split_off(MAX_NOTES).len());
-            notes.push(
-                Finding::warning(Fault::Skipped, cause, "tidy the files")
-                    .with_severity(Severity::Note),
-            );
+            notes.push(Finding::skipped(cause, "tidy the files"));
         }
         let ca_path = match material.roots.as_slice() {
             [one] => Some(one.path.as_path()),
@@ -174,10 +171,6 @@ impl Generation {
     /// Places a finding in the certificate's file.
     pub(crate) fn in_cert(&self, finding: Finding) -> Finding {
         self.cert_path().into_iter().fold(finding, Finding::at)
-    }
-
-    pub(crate) fn in_cert_if(&self, finding: Option<Finding>) -> Option<Finding> {
-        finding.map(|finding| self.in_cert(finding))
     }
 
     /// Places a finding in the CA file.

@@ -6,8 +6,7 @@ use rustls::pki_types::PrivateKeyDer;
 use zeroize::Zeroizing;
 
 use super::material::{Item, Kind, Source};
-use super::pem::narrow;
-use crate::text::shell_word;
+use crate::text::{narrow, shell_word};
 use crate::{Fault, Finding};
 
 /// The keys in `items`, of which there is at least one.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use zeroize::Zeroizing;
 
 use crate::text::shell_word;
-use crate::{Fault, Finding, Severity};
+use crate::{Fault, Finding};
 
 /// Everything that was read for one identity, not yet parsed.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -52,13 +52,8 @@ impl Source {
     }
 
     pub(super) fn skipped(&self, what: impl fmt::Display, why: &str) -> Finding {
-        Finding::warning(
-            Fault::Skipped,
-            format!("left out {what}: {why}"),
-            "remove it from this file",
-        )
-        .with_severity(Severity::Note)
-        .at(&self.path)
+        Finding::skipped(format!("left out {what}: {why}"), "remove it from this file")
+            .at(&self.path)
     }
 
     /// Explains a file that holds `items`, but not the `wanted` thing.

@@ -20,7 +20,6 @@ pub use generation::{Generation, Validity};
 pub use keyloader::{Changes, Keyloader, Reload};
 pub(crate) use keyloader::{ReloadRequest, Reloader, Store};
 pub(crate) use material::{Material, Source};
-pub(crate) use pem::narrow;
 pub(crate) use status::OpenConnection;
 pub use status::{HandshakeResult, Status};
 pub(crate) use trust::Purpose;

@@ -9,7 +9,8 @@ use zeroize::Zeroizing;
 
 use super::der;
 use super::material::{Item, Kind};
-use crate::{Fault, Finding, Severity};
+use crate::text::narrow;
+use crate::{Fault, Finding};
 
 pub(super) fn items(bytes: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>, Finding> {
     if der::looks_binary(bytes) {
@@ -49,10 +50,7 @@ fn blocks(text: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>, Finding> {
         let (label, body, after_end) = block(after_begin, line)?;
         if is_commented_out(gap) {
             let cause = format!("left out the block at line {line}: it is commented out");
-            notes.push(
-                Finding::warning(Fault::Skipped, cause, "remove it from this file")
-                    .with_severity(Severity::Note),
-            );
+            notes.push(Finding::skipped(cause, "remove it from this file"));
         } else {
             items.push(item(&label, body, line)?);
         }
@@ -140,25 +138,6 @@ fn check_gap(gap: &[u8], first_line: usize) -> Result<(), Finding> {
 fn is_commented_out(before: &[u8]) -> bool {
     let prefix = last_line(before).trim_ascii();
     !prefix.is_empty() && prefix.iter().all(|byte| b"#/;".contains(byte))
-}
-
-/// UTF-16, as Windows PowerShell writes it, becomes one byte a character. PEM needs only ASCII.
-pub(crate) fn narrow(bytes: &[u8]) -> Zeroizing<Vec<u8>> {
-    let from_pairs = |pairs: &[u8], unit: fn([u8; 2]) -> u16| {
-        let mut text = Zeroizing::new(Vec::with_capacity(pairs.len() * 2));
-        for character in char::decode_utf16(pairs.as_chunks().0.iter().copied().map(unit)) {
-            let character = character.unwrap_or(char::REPLACEMENT_CHARACTER);
-            text.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
-        }
-        text
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => from_pairs(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => from_pairs(rest, u16::from_be_bytes),
-        [1..=255, 0, 1..=255, 0, ..] => from_pairs(bytes, u16::from_le_bytes),
-        [0, 1..=255, 0, 1..=255, ..] => from_pairs(bytes, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => Zeroizing::new(rest.to_vec()),
-    }
 }
 
 /// Drops white space of every kind, and the escapes that a JSON string leaves behind.

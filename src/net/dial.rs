@@ -11,21 +11,21 @@ use socket2::{SockRef, Socket, TcpKeepalive};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
 
-use super::Options;
+use super::{Address, Options, Place};
 use crate::{Error, ErrorKind};
 
-/// Resolves `host` anew, and connects to the first of its addresses that answers.
-pub(crate) async fn connect_tcp(
-    host: &str,
-    port: u16,
-    options: &Options,
-) -> Result<TcpStream, Error> {
+/// Resolves the host anew, and connects to the first of its addresses that answers.
+pub(crate) async fn connect_tcp(address: &Address, options: &Options) -> Result<TcpStream, Error> {
+    let Place::Tcp { host, port } = &address.place else {
+        return Err(Error::invalid("this needs a TCP address"));
+    };
     let failed = |step: &str, error: io::Error| {
         Error::new(ErrorKind::Unreachable, format!("cannot {step}: {error}")).caused_by(error)
     };
     let connect = async {
-        let addresses =
-            lookup_host((host, port)).await.map_err(|error| failed("resolve the name", error))?;
+        let addresses = lookup_host((host.as_str(), *port))
+            .await
+            .map_err(|error| failed("resolve the name", error))?;
         race(addresses).await.map_err(|error| failed("connect", error))
     };
     let stream = timeout(options.connect_timeout, connect).await.map_err(|_| {

@@ -22,6 +22,10 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// A read that the server answers at once.
+    pub(crate) const READ: Self =
+        Self { repeatable: true, once: false, wait: Duration::ZERO, timeout: None };
+
     /// Servers add up to a sixteenth to a wait.
     pub(super) fn hold(self) -> Duration {
         self.wait.saturating_add(self.wait / 16)

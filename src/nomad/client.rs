@@ -294,7 +294,7 @@ impl NomadBuilder {
 
 /// A read of our own, made to understand the outcome of the user's call.
 fn aside(timeout: Duration) -> Call {
-    Call { repeatable: true, once: false, wait: Duration::ZERO, timeout: Some(timeout) }
+    Call { timeout: Some(timeout), ..Call::READ }
 }
 
 const WHO_AM_I_TIMEOUT: Duration = Duration::from_secs(2);

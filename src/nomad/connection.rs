@@ -19,7 +19,7 @@ use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
 use super::channel::{Channel, lost};
 use super::request::{Fields, MAX_HEADER_BYTES, header, round_trip};
-use crate::net::{Address, Lease, Opened, Options, Place, Protocol, Session, connect_tcp};
+use crate::net::{Address, Lease, Opened, Options, Protocol, Session, connect_tcp};
 use crate::tls::{ClientStream, Connector};
 use crate::{Error, ErrorKind, lock};
 
@@ -42,10 +42,7 @@ impl Rpc {
         options: &Options,
         mode: Mode,
     ) -> Result<ClientStream<TcpStream>, Error> {
-        let Place::Tcp { host, port } = &address.place else {
-            return Err(Error::invalid("Nomad RPC needs a TCP address"));
-        };
-        let mut tcp = connect_tcp(host, *port, options).await?;
+        let mut tcp = connect_tcp(address, options).await?;
         tcp.write_all(&[super::TLS_FOLLOWS]).await.map_err(|error| lost(error).unprocessed())?;
         let mut tls = self.connector.connect(&self.server_name, tcp).await?;
         tls.write_all(&[mode as u8]).await.map_err(|error| lost(error).unprocessed())?;

@@ -120,9 +120,8 @@ impl Subscription {
 
     async fn subscribe(&self) -> Result<(Feed, EventBatch), Error> {
         let nomad = &self.nomad;
-        let call = Call { repeatable: true, once: false, wait: Duration::ZERO, timeout: None };
         let attempt = |secret: Option<Secret>| {
-            nomad.servers.run(call, move |lease| self.open(lease, secret.clone()))
+            nomad.servers.run(Call::READ, move |lease| self.open(lease, secret.clone()))
         };
         nomad.authorized(nomad.token.as_ref(), attempt).await
     }

@@ -12,9 +12,7 @@ use tokio::sync::oneshot;
 use super::Route;
 use super::listener::Stream;
 use super::monitor::RouteState;
-use crate::net::{
-    Address, Call, Lease, Opened, Options, Place, Protocol, Servers, Session, connect_tcp,
-};
+use crate::net::{Address, Call, Lease, Opened, Options, Protocol, Servers, Session, connect_tcp};
 use crate::tls::{ClientStream, Connector};
 use crate::{Error, lock};
 
@@ -41,13 +39,14 @@ impl Tunneller {
     }
 
     pub(super) async fn serve(&self, local: Stream) {
-        let call = Call { repeatable: true, once: false, wait: Duration::ZERO, timeout: None };
-        let lease =
-            match self.servers.run(call, |lease: Lease<Bytes>| std::future::ready(Ok(lease))).await
-            {
-                Ok(lease) => lease,
-                Err(error) => return self.state.upstream_failed(&error),
-            };
+        let lease = match self
+            .servers
+            .run(Call::READ, |lease: Lease<Bytes>| std::future::ready(Ok(lease)))
+            .await
+        {
+            Ok(lease) => lease,
+            Err(error) => return self.state.upstream_failed(&error),
+        };
         let Some(upstream) = lock(&lease.sender().0).take() else { return };
         let refusal = upstream.refusal().clone();
         let _ = tokio::time::timeout(self.max_age, splice(local, upstream)).await;
@@ -71,11 +70,9 @@ impl Protocol for Bytes {
     type Sender = (Mutex<Option<ClientStream<TcpStream>>>, oneshot::Sender<()>);
 
     async fn open(&self, address: &Address, options: &Options) -> Result<Opened<Self>, Error> {
-        let Place::Tcp { host, port } = &address.place else {
-            return Err(Error::invalid("a tunnel needs a TCP address"));
-        };
-        let tcp = connect_tcp(host, *port, options).await?;
-        let tls = self.connector.connect(self.server_name.as_deref().unwrap_or(host), tcp).await?;
+        let tcp = connect_tcp(address, options).await?;
+        let name = self.server_name.as_deref().unwrap_or(address.host());
+        let tls = self.connector.connect(name, tcp).await?;
         let (alive, ended) = oneshot::channel();
         let session = Some(Session::of(&tls, options));
         Ok(Opened {

@@ -8,8 +8,9 @@ use std::path::Path;
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, accessat};
 use rustix::process::{getegid, geteuid, getgroups};
 
-use crate::identity::{Source, narrow};
-use crate::{Fault, Finding, Severity};
+use crate::identity::Source;
+use crate::text::narrow;
+use crate::{Fault, Finding};
 
 pub(crate) fn read_file(path: &Path) -> Result<Source, Finding> {
     let explain = |error| explain(path, &error);
@@ -73,12 +74,8 @@ pub(super) fn read_roots(
                     |finding| finding.cause().to_owned(),
                     |_| "it holds no certificate".into(),
                 );
-                let note = Finding::warning(
-                    Fault::Skipped,
-                    format!("left out: {why}"),
-                    "move it out of the CA directory",
-                );
-                notes.push(note.with_severity(Severity::Note).at(path));
+                let fix = "move it out of the CA directory";
+                notes.push(Finding::skipped(format!("left out: {why}"), fix).at(path));
             }
         }
         if total > MAX_DIRECTORY_BYTES {

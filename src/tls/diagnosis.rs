@@ -71,7 +71,7 @@ pub(super) fn refusal(alert: Alert, generation: &Generation, side: Side<'_>) -> 
     };
     let now = Timestamp::now();
     let known = (generation.date_faults(now).into_iter().next())
-        .or_else(|| generation.in_cert_if(side.fault(leaf)))
+        .or_else(|| side.fault(leaf).map(|fault| generation.in_cert(fault)))
         .or_else(|| generation.unanchored().filter(|_| alert != Alert::CertificateExpired))
         .filter(|_| fault != Fault::Revoked);
     let finding = known.unwrap_or_else(|| generation.in_cert(Finding::critical(fault, cause, fix)));

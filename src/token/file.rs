@@ -7,8 +7,9 @@ use secrecy::ExposeSecret;
 
 use super::{Token, TokenSender, validate};
 use crate::health::Ledger;
-use crate::identity::{Source, narrow};
+use crate::identity::Source;
 use crate::reload::{Follower, Following, Target, read_file};
+use crate::text::narrow;
 use crate::{Fault, Finding, LoadError, Reload};
 
 impl Token {

@@ -1,20 +1,19 @@
 //! A Consul token that is leased from Vault.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use serde_json::json;
 use tokio::sync::watch;
 
 use super::Vault;
-use super::login::CALL_TIMEOUT;
+use super::grant::{CALL_TIMEOUT, Term, issued};
 use crate::health::Ledger;
 use crate::http::Method;
 use crate::http::api::escape_name;
 use crate::renewal::{self, Renewal, Renewed};
-use crate::token::{Secret, validate};
+use crate::token::Secret;
 use crate::wire::record;
-use crate::{Error, ErrorKind, Timestamp, Token, TokenSender};
+use crate::{Error, Token, TokenSender};
 
 impl Vault {
     /// Leases a Consul token from `<mount>/creds/<role>`, and keeps it alive for as long as a
@@ -123,51 +122,4 @@ record! {
     struct Credentials {
         "token" token: String,
     }
-}
-
-/// How long Vault has granted a token or a lease for.
-#[derive(Clone, Copy)]
-pub(super) struct Term {
-    /// Zero is for ever.
-    seconds: u64,
-    pub(super) renewable: bool,
-}
-
-impl Term {
-    pub(super) fn new(seconds: u64, renewable: bool) -> Self {
-        Self { seconds: seconds.min(u32::MAX.into()), renewable }
-    }
-
-    pub(super) fn length(self) -> Option<Duration> {
-        (self.seconds > 0).then(|| Duration::from_secs(self.seconds))
-    }
-
-    pub(super) fn end(self) -> Option<Timestamp> {
-        self.length().map(|length| (SystemTime::now() + length).into())
-    }
-
-    /// A renewal that is shorter than the first grant has met the maximum TTL.
-    pub(super) fn is_capped(self, first: Self) -> bool {
-        self.seconds < first.seconds
-    }
-
-    pub(super) fn publish(self, sender: &TokenSender, secret: Secret) -> Renewed {
-        Renewed { outcome: sender.publish(secret, self.end()), lifetime: self.length() }
-    }
-
-    /// Cut to what is left of the token that the lease depends on.
-    fn within(self, parent: Option<&Token>) -> Self {
-        let left = parent.and_then(|parent| parent.health().expires_at()?.remaining());
-        let shorter = left.filter(|left| self.length().is_none_or(|own| *left < own));
-        shorter.map_or(self, |left| Self { seconds: left.as_secs().max(1), ..self })
-    }
-}
-
-pub(super) fn issued(token: &str) -> Result<Secret, Error> {
-    validate(token).map_err(|_| {
-        Error::new(
-            ErrorKind::InvalidReply,
-            "Vault's reply holds no token. Fix: check the mount's type",
-        )
-    })
 }

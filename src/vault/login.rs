@@ -1,11 +1,9 @@
 //! A Vault token from the client's own certificate.
 
-use std::time::Duration;
-
 use serde_json::json;
 
 use super::Vault;
-use super::lease::Term;
+use super::grant::{CALL_TIMEOUT, Term, issued};
 use crate::health::Ledger;
 use crate::http::api::escape_name;
 use crate::http::{ApiRequest, Method};
@@ -134,7 +132,7 @@ impl Renewal for Session {
 /// A spare token only expires, so these calls are safe to repeat.
 async fn authenticate(request: ApiRequest) -> Result<(Secret, Term), Error> {
     let Authenticated { auth } = request.repeatable().timeout(CALL_TIMEOUT).send().await?.json()?;
-    Ok((super::lease::issued(&auth.client_token)?, Term::new(auth.lease_duration, auth.renewable)))
+    Ok((issued(&auth.client_token)?, Term::new(auth.lease_duration, auth.renewable)))
 }
 
 record! {
@@ -148,6 +146,3 @@ record! {
         "renewable" renewable: bool,
     }
 }
-
-/// A silent server must not use up the time that is left for renewing.
-pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(15);

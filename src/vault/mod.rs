@@ -2,6 +2,7 @@
 
 mod calls;
 pub(crate) mod client;
+mod grant;
 mod kv;
 mod lease;
 mod login;

@@ -10,7 +10,7 @@ use serde_json::json;
 use zeroize::Zeroizing;
 
 use super::Vault;
-use super::login::CALL_TIMEOUT;
+use super::grant::CALL_TIMEOUT;
 use crate::health::Ledger;
 use crate::http::Method;
 use crate::http::api::escape_name;

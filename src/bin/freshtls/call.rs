@@ -1,6 +1,5 @@
 //! `freshtls call`.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -14,7 +13,7 @@ use serde_json::Value;
 use tokio::time::MissedTickBehavior;
 
 use crate::args::{Identity, Operation, VaultPki, positive_duration};
-use crate::process::{Failure, print_line, stop_signal};
+use crate::process::{Failure, print_line, read_input, stop_signal};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -208,19 +207,6 @@ fn read_data(argument: &str) -> Result<Vec<u8>, Failure> {
         .map_or_else(|| Ok(argument.into()), |path| read_input(Path::new(path)))
 }
 
-/// A file, or stdin for `-`.
-pub(crate) fn read_input(path: &Path) -> Result<Vec<u8>, Failure> {
-    let mut data = Vec::new();
-    let file = std::fs::File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
-    match file.and_then(|file| file.take(MAX_DATA_BYTES + 1).read_to_end(&mut data)) {
-        Ok(length) if length as u64 > MAX_DATA_BYTES => {
-            Err(Failure::usage(format!("{path:?} is larger than 32 MiB")))
-        }
-        Ok(_) => Ok(data),
-        Err(error) => Err(Failure::usage(format!("cannot read {path:?}: {error}"))),
-    }
-}
-
 /// JSON loses its layout, but keeps its order and its digits. Other text has line breaks and
 /// control characters escaped.
 fn one_line(body: &[u8]) -> String {
@@ -239,8 +225,6 @@ fn one_line(body: &[u8]) -> String {
     });
     line
 }
-
-const MAX_DATA_BYTES: u64 = 32 << 20;
 
 #[cfg(test)]
 mod tests {

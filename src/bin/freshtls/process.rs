@@ -1,7 +1,8 @@
-//! Logs, output, signals and exit codes.
+//! Logs, input, output, signals and exit codes.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use freshtls::ErrorKind;
@@ -28,6 +29,19 @@ pub(crate) fn start_logging(cli: &Cli) {
     match cli.log_format {
         LogFormat::Text => registry.with(layer).init(),
         LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
+    }
+}
+
+/// A file, or stdin for `-`.
+pub(crate) fn read_input(path: &Path) -> Result<Vec<u8>, Failure> {
+    let mut data = Vec::new();
+    let file = std::fs::File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
+    match file.and_then(|file| file.take(MAX_INPUT_BYTES + 1).read_to_end(&mut data)) {
+        Ok(length) if length as u64 > MAX_INPUT_BYTES => {
+            Err(Failure::usage(format!("{path:?} is larger than 32 MiB")))
+        }
+        Ok(_) => Ok(data),
+        Err(error) => Err(Failure::usage(format!("cannot read {path:?}: {error}"))),
     }
 }
 
@@ -102,3 +116,5 @@ impl From<io::Error> for Failure {
         }
     }
 }
+
+const MAX_INPUT_BYTES: u64 = 32 << 20;

@@ -10,7 +10,7 @@ use freshtls::metrics::Collector;
 use futures_util::future::OptionFuture;
 
 use crate::args::{Identity, Operation};
-use crate::process::{Failure, stop_signal};
+use crate::process::{Failure, read_input, stop_signal};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -34,7 +34,7 @@ pub(crate) struct Arguments {
 
 pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let mut stop = Box::pin(stop_signal()?);
-    let service = ServiceDefinition::from_json(&crate::call::read_input(&arguments.service)?);
+    let service = ServiceDefinition::from_json(&read_input(&arguments.service)?);
     let service = service
         .map_err(|error| Failure::from(error).within(Some(&format!("{:?}", arguments.service))))?;
     let mut flags = arguments.identity.flags();

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use toml::Spanned;
 
 use crate::args::{VaultPki, positive_duration};
-use crate::process::Failure;
+use crate::process::{Failure, read_input};
 
 #[derive(Args, Clone, Default, Deserialize, Serialize)]
 #[command(next_help_heading = "Route")]
@@ -152,7 +152,7 @@ struct File<R> {
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<RouteSettings>, Failure> {
-    let bytes = crate::call::read_input(path)?;
+    let bytes = read_input(path)?;
     let text = String::from_utf8_lossy(&bytes);
     let place = |offset: usize| {
         format!(
