@@ -1,17 +1,16 @@
 //! The bodies of the targets in `fuzz/`, which need private code. Each panics on a broken rule.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use crate::Timestamp;
 use crate::config::{Product, Settings};
-use crate::identity::{Generation, Material, Source};
+use crate::identity::{Generation, Material, Source, default_provider};
 use crate::net::{Address, Place};
 use crate::nomad::scanner::Scanner;
 
 /// A file either loads or is named in the finding.
 pub fn identity(bytes: &[u8]) {
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let provider = default_provider();
     let file = Source::new("input", bytes);
     for cert in [None, Some(file.clone())] {
         let material = Material { cert, roots: vec![file.clone()], ..Material::default() };

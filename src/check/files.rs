@@ -2,10 +2,9 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
 
 use super::{Check, Margin, Report, Role};
-use crate::identity::{Material, certificates_in};
+use crate::identity::{Material, certificates_in, default_provider};
 use crate::reload::read_file;
 use crate::text::shell_word;
 use crate::tls::{nomad_name_fault, own_chain_fault, usage_fault};
@@ -47,7 +46,7 @@ pub(super) fn examine(check: &Check) -> (Report, Option<Generation>) {
 }
 
 fn load(material: Material, report: &mut Report) -> Option<Generation> {
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let provider = default_provider();
     let build =
         |material: &Material| Generation::undated(material, provider.clone(), Timestamp::now());
     let first = match build(&material) {

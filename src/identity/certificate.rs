@@ -5,9 +5,10 @@ use std::sync::Arc;
 use aws_lc_rs::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 use x509_parser::error::X509Error;
+use x509_parser::nom::Parser;
 use x509_parser::oid_registry as oids;
 use x509_parser::prelude::{
-    FromDer, GeneralName, SubjectPublicKeyInfo, X509Certificate, X509Version,
+    FromDer, GeneralName, SubjectPublicKeyInfo, X509Certificate, X509CertificateParser, X509Version,
 };
 use x509_parser::public_key::PublicKey;
 
@@ -93,6 +94,12 @@ impl Certificate {
                 .is_none_or(|usage| usage.value.client_auth || usage.value.any),
         };
         Some((Self(Arc::new(parsed)), rest))
+    }
+
+    /// The expiry alone, which is much cheaper than [`parse`](Self::parse).
+    pub(crate) fn expiry_of(der: &[u8]) -> Option<Timestamp> {
+        let mut parser = X509CertificateParser::new().with_deep_parse_extensions(false);
+        Some(Timestamp::from_unix(parser.parse(der).ok()?.1.validity().not_after.timestamp()))
     }
 
     pub(super) fn from_item<'a>(

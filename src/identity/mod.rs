@@ -9,6 +9,7 @@ mod key;
 mod keyloader;
 mod material;
 mod pem;
+mod provider;
 mod status;
 mod trust;
 
@@ -20,6 +21,7 @@ pub use generation::{Generation, Validity};
 pub use keyloader::{Changes, Keyloader, Reload};
 pub(crate) use keyloader::{ReloadRequest, Reloader, Store};
 pub(crate) use material::{Material, Source};
+pub(crate) use provider::default_provider;
 pub(crate) use status::OpenConnection;
 pub use status::{HandshakeResult, Status};
 pub(crate) use trust::Purpose;

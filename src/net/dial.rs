@@ -50,8 +50,11 @@ async fn race(addresses: impl Iterator<Item = SocketAddr>) -> io::Result<TcpStre
     let mut last_error = io::Error::new(io::ErrorKind::NotFound, "the name has no address");
     loop {
         running.extend(addresses.next().map(TcpStream::connect));
-        let patience = if addresses.peek().is_some() { HEAD_START } else { Duration::MAX };
-        match timeout(patience, running.next()).await {
+        let ended = match addresses.peek() {
+            Some(_) => timeout(HEAD_START, running.next()).await,
+            None => Ok(running.next().await),
+        };
+        match ended {
             Ok(Some(Ok(stream))) => return Ok(stream),
             Ok(Some(Err(error))) => last_error = error,
             Ok(None) => return Err(last_error),

@@ -49,10 +49,9 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) fn of(stream: &ClientStream<tokio::net::TcpStream>, options: &Options) -> Self {
-        let ours = stream.generation().not_after();
         Self {
             generation: stream.generation().number(),
-            expiry: stream.peer().map_or(ours, |peer| peer.not_after().min(ours)),
+            expiry: stream.expiry(),
             refusal: stream.refusal().clone(),
             cord: Cord::attach(stream.get_ref(), options),
         }

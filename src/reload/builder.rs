@@ -2,17 +2,17 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::crypto::CryptoProvider;
 
 use super::{Files, Follower, Following, Target};
 use crate::health::Ledger;
-use crate::identity::{Material, Reloader, Store};
+use crate::identity::{Material, Reloader, Store, default_provider};
 use crate::{Finding, Generation, Keyloader, LoadError, Reload, Timestamp};
 
 impl Keyloader {
     /// An identity with nothing in it, for a client whose addresses need no TLS.
     pub(crate) fn empty(name: &str) -> Self {
-        Self::fixed(name, Generation::empty(Arc::new(aws_lc_rs::default_provider())))
+        Self::fixed(name, Generation::empty(default_provider()))
     }
 
     /// An identity that never changes.
@@ -26,7 +26,7 @@ impl Keyloader {
             files,
             name: "default".into(),
             following: Following::default(),
-            provider: Arc::new(aws_lc_rs::default_provider()),
+            provider: default_provider(),
         }
     }
 }
@@ -86,8 +86,8 @@ impl KeyloaderBuilder {
         self
     }
 
-    /// The cryptography for this identity's key and handshakes. Default: aws-lc-rs. The
-    /// process-wide default is neither read nor set.
+    /// The cryptography for this identity's key and handshakes. Default: aws-lc-rs, preferring
+    /// X25519MLKEM768, X25519, P-256 and P-384. The process-wide default is neither read nor set.
     pub fn crypto_provider(mut self, provider: Arc<CryptoProvider>) -> Self {
         self.provider = provider;
         self

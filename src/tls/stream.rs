@@ -8,7 +8,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::diagnosis;
 use crate::identity::OpenConnection;
-use crate::{Certificate, Error, Generation, HandshakeResult};
+use crate::{Certificate, Error, Generation, HandshakeResult, Timestamp};
 
 /// A client's TLS connection. It keeps the generation that it was made with until it ends.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl<S> ClientStream<S> {
 
     /// The server's verified certificate.
     pub fn peer(&self) -> Option<Certificate> {
-        Some(Certificate::parse(self.tls.get_ref().1.peer_certificates()?.first()?)?.0)
+        Some(Certificate::parse(self.peer_der()?)?.0)
     }
 
     /// The ALPN protocol that was agreed.
@@ -55,6 +55,16 @@ impl<S> ClientStream<S> {
     /// The stream underneath.
     pub fn get_ref(&self) -> &S {
         self.tls.get_ref().0
+    }
+
+    /// When our identity or the server's certificate expires, whichever is first.
+    pub(crate) fn expiry(&self) -> Timestamp {
+        let ours = self.generation.not_after();
+        self.peer_der().and_then(Certificate::expiry_of).map_or(ours, |theirs| theirs.min(ours))
+    }
+
+    fn peer_der(&self) -> Option<&[u8]> {
+        Some(self.tls.get_ref().1.peer_certificates()?.first()?)
     }
 
     pub(crate) fn refusal(&self) -> &Refusal {

@@ -1,4 +1,4 @@
-//! SPIFFE IDs, roots that expire, and TLS 1.2.
+//! SPIFFE IDs, roots that expire, TLS 1.2, and key exchanges.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use freshtls::{ErrorKind, Timestamp};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
-use rustls::{ProtocolVersion, RootCertStore, ServerConfig};
+use rustls::{HandshakeKind, NamedGroup, ProtocolVersion, RootCertStore, ServerConfig};
 
 use crate::ends::{End, Handshake, from_now};
 use crate::support::*;
@@ -82,4 +82,27 @@ async fn a_tls_1_2_server_accepts_our_certificate_or_its_refusal_is_explained() 
     let error = soon(attempt(&Authority::new("stranger"))).await.1.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::CertificateRefused, "{error}");
     assert!(error.to_string().contains(client.first.serial()), "{error}");
+}
+
+#[tokio::test]
+async fn old_and_post_quantum_servers_need_no_second_hello() {
+    let ca = Authority::new("root");
+    let (served, client) = (ca.issue(Leaf::server()), End::new(&ca, Leaf::client()).await);
+    for group in [NamedGroup::X25519, NamedGroup::X25519MLKEM768] {
+        let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+        provider.kx_groups.retain(|known| known.name() == group);
+        let key = PrivateKeyDer::from_pem_slice(served.key_pem().as_bytes()).unwrap();
+        let config = ServerConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![served.certificate().der().clone()], key)
+            .unwrap();
+        let ((near, far), connector) = (tokio::io::duplex(1 << 16), Connector::new(&client.keys));
+        let accept = tokio_rustls::TlsAcceptor::from(Arc::new(config)).accept(far);
+        let both = async { tokio::join!(accept, connector.connect("localhost", near)) };
+        let (theirs, _ours) = soon(both).await;
+        let kind = theirs.unwrap().get_ref().1.handshake_kind();
+        assert_eq!(kind, Some(HandshakeKind::Full), "{group:?}");
+    }
 }
