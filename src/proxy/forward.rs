@@ -171,28 +171,36 @@ fn ask_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
 
 /// Also removes `Host`, which the client sets for its upstream, and `Expect`, which is answered here.
 fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    const FIXED: [&str; 10] = [
-        "connection",
-        "host",
-        "keep-alive",
-        "transfer-encoding",
-        "te",
-        "upgrade",
-        "expect",
-        "proxy-connection",
-        "proxy-authenticate",
-        "proxy-authorization",
-    ];
     // A body that is sent in chunks must not also claim a length.
     if headers.contains_key(header::TRANSFER_ENCODING) || headers.contains_key(header::TRAILER) {
         headers.remove(header::CONTENT_LENGTH);
     }
-    let goes = |name: &&HeaderName| {
-        FIXED.contains(&name.as_str())
-            || tokens(headers, header::CONNECTION)
-                .any(|token| token.eq_ignore_ascii_case(name.as_str()))
-    };
-    for name in headers.keys().filter(goes).cloned().collect::<Vec<_>>() {
+    let listed: Vec<HeaderName> = tokens(headers, header::CONNECTION)
+        .filter(|token| {
+            !["close", "keep-alive"].iter().any(|usual| token.eq_ignore_ascii_case(usual))
+        })
+        .filter_map(|token| token.parse().ok())
+        .collect();
+    for name in listed {
         headers.remove(name);
     }
+    while let Some(name) = headers.keys().find(|name| is_hop_by_hop(name)).cloned() {
+        headers.remove(name);
+    }
+}
+
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "host"
+            | "keep-alive"
+            | "transfer-encoding"
+            | "te"
+            | "upgrade"
+            | "expect"
+            | "proxy-connection"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+    )
 }

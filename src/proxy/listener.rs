@@ -90,6 +90,14 @@ pub(super) async fn readable(stream: &Stream) -> io::Result<()> {
     }
 }
 
+/// Holds back a packet that is not full, for at most 200 ms. Only Linux can.
+pub(super) fn hold_until_shutdown(_stream: &Stream) {
+    #[cfg(target_os = "linux")]
+    if let Either::Left(tcp) = _stream {
+        let _ = socket2::SockRef::from(tcp).set_tcp_cork(true);
+    }
+}
+
 fn bind_unix(path: &Path, route: &Route) -> Result<Listener, String> {
     let mode = route.socket_mode.unwrap_or(0o600);
     if mode > 0o777 || path.as_os_str().is_empty() {

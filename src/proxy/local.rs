@@ -1,7 +1,7 @@
 //! One local HTTP/1.1 connection.
 //!
-//! Between requests the connection is taken back from hyper. An idle client then costs a few
-//! hundred bytes in place of two buffers, and may stay idle for ever while a slow head is timed.
+//! When the client pauses, the connection is taken back from hyper. An idle client then costs
+//! little in place of two buffers, and may stay idle for ever while a slow head is timed.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -10,10 +10,11 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use hyper::header::{TRAILER, UPGRADE};
+use hyper::header::{CONNECTION, TRAILER, UPGRADE};
 use hyper::server::conn::http1;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
@@ -21,7 +22,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::sleep;
 
 use super::forward::{Forwarder, ReplyBody};
-use super::listener::{Stream, readable};
+use super::listener::{Stream, hold_until_shutdown, readable};
 use super::server::Place;
 
 pub(super) async fn serve(stream: Stream, forwarder: Arc<Forwarder>, place: Place) -> Option<()> {
@@ -32,6 +33,7 @@ pub(super) async fn serve(stream: Stream, forwarder: Arc<Forwarder>, place: Plac
         head_begun: true.into(),
         unflushed: false.into(),
         pinned: false.into(),
+        last_request: false.into(),
     });
     let mut draining = pin!(progress.place.draining().cancelled());
     let mut io = Local { stream, unread: Bytes::new(), progress: progress.clone() };
@@ -57,6 +59,8 @@ async fn until_idle(
         progress.answering.store(true, Relaxed);
         let upgrades = request.headers().contains_key(UPGRADE);
         progress.pinned.store(upgrades || !request.body().is_end_stream(), Relaxed);
+        let closes = request.headers().get(CONNECTION).is_some_and(|value| value == "close");
+        progress.last_request.store(closes && !upgrades, Relaxed);
         let answering = Answering(progress.clone());
         async move {
             let response = forwarder.forward(request, &answering.0.place).await;
@@ -74,7 +78,7 @@ async fn until_idle(
         .max_header_size(MAX_HEAD_BYTES)
         .max_buf_size(MAX_BUFFER_BYTES);
     let mut connection = builder.serve_connection(TokioIo::new(io), service).with_upgrades();
-    let (mut head_timer, mut closing) = (None, false);
+    let (mut head_timer, mut linger_timer, mut closing) = (None, None, false);
     loop {
         let idle = poll_fn(|cx| {
             if Pin::new(&mut connection).poll(cx).is_ready() {
@@ -87,7 +91,9 @@ async fn until_idle(
                     head_timer.get_or_insert_with(|| Box::pin(sleep(forwarder.header_timeout)));
                 return timer.as_mut().poll(cx).map(|()| false);
             } else if !progress.pinned.load(Relaxed) && !closing {
-                return Poll::Ready(true);
+                // Not reset by requests: a busy client is handed over once in a while, not each time.
+                let timer = linger_timer.get_or_insert_with(|| Box::pin(sleep(LINGER)));
+                return timer.as_mut().poll(cx).map(|()| true);
             }
             if !closing && draining.as_mut().poll(cx).is_ready() {
                 closing = true;
@@ -117,6 +123,8 @@ struct Progress {
     unflushed: AtomicBool,
     /// The last request had a body or was an upgrade, so only hyper knows where it ends.
     pinned: AtomicBool,
+    /// The client has asked to close after this response.
+    last_request: AtomicBool,
 }
 
 struct Answering(Arc<Progress>);
@@ -162,6 +170,17 @@ struct Local {
     progress: Arc<Progress>,
 }
 
+impl Local {
+    fn before_write(&self) {
+        let progress = &self.progress;
+        progress.unflushed.store(true, Relaxed);
+        // The end of the response and the close then share a packet.
+        if progress.last_request.load(Relaxed) && !progress.answering.load(Relaxed) {
+            hold_until_shutdown(&self.stream);
+        }
+    }
+}
+
 impl AsyncRead for Local {
     fn poll_read(
         mut self: Pin<&mut Self>,
@@ -185,7 +204,7 @@ impl AsyncWrite for Local {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.progress.unflushed.store(true, Relaxed);
+        self.before_write();
         Pin::new(&mut self.stream).poll_write(cx, buf)
     }
 
@@ -194,7 +213,7 @@ impl AsyncWrite for Local {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.progress.unflushed.store(true, Relaxed);
+        self.before_write();
         Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
     }
 
@@ -213,5 +232,6 @@ impl AsyncWrite for Local {
     }
 }
 
+const LINGER: Duration = Duration::from_millis(5);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_BUFFER_BYTES: usize = 256 << 10;

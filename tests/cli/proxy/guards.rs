@@ -118,6 +118,10 @@ async fn a_slow_head_is_cut_off_but_a_kept_alive_connection_may_idle() {
     let (mut slow, mut mute) = (proxy.connect().await, proxy.connect().await);
     slow.get("/").await.is(200, "");
     slow.send("GET / HTTP/1.1\r\nHo").await;
+    let mut pipelined = proxy.connect().await;
+    pipelined.send(get("/") + "GET / HTTP/1.1\r\nHo").await;
+    pipelined.message().await.is(200, "");
+    assert!(!pipelined.rest().await.contains("200"));
     assert!(!slow.rest().await.contains("200"));
     assert!(!mute.rest().await.contains("200"));
     idle.get("/").await.is(200, "");
