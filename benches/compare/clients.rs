@@ -13,8 +13,15 @@ use hyper::{Request, Uri};
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore};
 use tokio_rustls::TlsConnector;
 
+use crate::go::GoClient;
 use crate::measure::{CONCURRENCY, Chart, cpu_per_call, own_cpu};
 use crate::rig::Rig;
 
@@ -84,9 +91,25 @@ async fn dial(tls: &TlsConnector, port: u16) -> SendRequest<Empty<Bytes>> {
     sender
 }
 
-pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
-    let mut config = rig.issued.client_config(&rig.ca.root_pem());
+fn fixed_config(rig: &Rig, provider: CryptoProvider) -> ClientConfig {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(rig.client.ca()).unwrap()).unwrap();
+    let key = PrivateKeyDer::from_pem_file(rig.client.key()).unwrap();
+    let mut config = ClientConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_client_auth_cert(vec![rig.issued.certificate().der().clone()], key)
+        .unwrap();
     config.resumption = rustls::client::Resumption::disabled();
+    config
+}
+
+pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
+    // Every contender offers the key exchanges that freshtls does, so that ratios show overhead.
+    let groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
+    let config = fixed_config(rig, CryptoProvider { kx_groups: groups, ..default_provider() });
+    let stock = TlsConnector::from(Arc::new(fixed_config(rig, default_provider())));
     let keys = Keyloader::builder(rig.client.files()).start().await.unwrap();
     for (title, reconnect, calls) in [
         ("Kept-alive GET: client CPU", false, 4000),
@@ -110,14 +133,17 @@ pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
             many(&|| Caller::Fresh(fresh.clone())),
             many(&|| Caller::HyperUtil(Box::new(pooled.clone()), rig.url().parse().unwrap())),
             many(&|| Caller::Reqwest(reqwest.clone(), rig.url().parse().unwrap())),
+            many(&|| Caller::Raw(stock.clone(), rig.port, None)),
         ];
-        let measure = async |index: usize| {
-            cpu_per_call(calls, &mut callers[index], |caller, calls| caller.get(calls, reconnect))
-                .await
+        let mut go = GoClient::start(rig, reconnect);
+        let measure = async |index: usize| match callers.get_mut(index) {
+            Some(callers) => {
+                cpu_per_call(calls, callers, |caller, calls| caller.get(calls, reconnect)).await
+            }
+            None => go.cpu_per_call(calls),
         };
-        chart
-            .compare(title, &["raw hyper", "freshtls", "hyper-util", "reqwest"], 40, measure)
-            .await;
+        let names = ["raw hyper", "freshtls", "hyper-util", "reqwest", "raw, stock groups", "Go"];
+        chart.compare(title, &names, 60, measure).await;
     }
     rotating(rig, chart).await;
 }

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod clients;
+mod go;
 mod measure;
 mod nomad;
 mod proxy;

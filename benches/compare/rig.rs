@@ -8,12 +8,13 @@ use freshtls::testing::{Authority, CertDir, Issued, Leaf, Writer};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub(crate) struct Rig {
+    /// First, so that it stops before its directory goes.
+    _upstream: Option<Server>,
     pub(crate) ca: Authority,
     pub(crate) issued: Issued,
     pub(crate) client: CertDir,
     pub(crate) server: CertDir,
     pub(crate) port: u16,
-    _upstream: Option<Server>,
 }
 
 impl Rig {
