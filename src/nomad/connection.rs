@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use tokio::io::{AsyncWriteExt, BufWriter};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
-use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
+use super::batch::{Batched, Batcher};
 use super::channel::{Channel, lost};
 use super::request::{Fields, MAX_HEADER_BYTES, header, round_trip};
 use crate::net::{Address, Lease, Opened, Options, Protocol, Session, connect_tcp};
@@ -59,16 +59,15 @@ impl Protocol for Rpc {
         let mut config = yamux::Config::default();
         // Going over this limit would fail every call, so it is far above what the pool lends.
         config.set_max_num_streams(2048);
-        // yamux writes each header and body apart, which would be a TLS record each.
-        let connection =
-            yamux::Connection::new(BufWriter::new(tls).compat(), config, yamux::Mode::Client);
+        let (stream, batcher) = Batched::new(tls);
+        let connection = yamux::Connection::new(stream, config, yamux::Mode::Client);
         let (opener, requests) = mpsc::channel(MAX_CALLS);
         let heard = Arc::new(AtomicBool::new(false));
         let probe = until_dead(opener.downgrade(), heard.clone(), options.keepalive);
         let driver = async move {
             tokio::select! {
                 biased;
-                () = drive(connection, requests) => {}
+                () = drive(connection, batcher, requests) => {}
                 () = probe => {}
             }
         };
@@ -162,7 +161,8 @@ async fn until_dead(
 
 /// Moves all data and opens streams, until the connection fails or its last user is gone.
 async fn drive(
-    mut connection: yamux::Connection<Compat<BufWriter<ClientStream<TcpStream>>>>,
+    mut connection: yamux::Connection<Batched<ClientStream<TcpStream>>>,
+    batcher: Batcher,
     mut requests: mpsc::Receiver<oneshot::Sender<yamux::Stream>>,
 ) {
     let mut waiting = None;
@@ -174,7 +174,7 @@ async fn drive(
                 return Poll::Ready(());
             }
             // A server opens no streams to us in this mode, so anything inbound is the end.
-            if connection.poll_next_inbound(cx).is_ready() {
+            if batcher.poll(|| connection.poll_next_inbound(cx)).is_ready() {
                 return Poll::Ready(());
             }
             if waiting.is_none() {

@@ -2,6 +2,7 @@
 //!
 //! HashiCorp treats this protocol as internal, so replies are decoded leniently.
 
+mod batch;
 mod calls;
 pub(crate) mod channel;
 pub(crate) mod client;
