@@ -143,7 +143,7 @@ pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
             None => go.cpu_per_call(calls),
         };
         let names = ["raw hyper", "freshtls", "hyper-util", "reqwest", "raw, stock groups", "Go"];
-        chart.compare(title, &names, 60, measure).await;
+        chart.compare(title, &names, 100, measure).await;
     }
     rotating(rig, chart).await;
 }

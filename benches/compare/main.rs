@@ -23,6 +23,9 @@ async fn main() {
     rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
 
     let rig = rig::Rig::start().await;
+    if let Ok(case) = std::env::var(scale::CASE) {
+        return scale::run_case(&rig, &case).await;
+    }
     let mut chart = measure::Chart::default();
     if wanted("clients") {
         clients::run(&rig, &mut chart).await;
@@ -37,7 +40,7 @@ async fn main() {
         reload::run(&rig).await;
     }
     if wanted("scale") {
-        scale::run(&rig).await;
+        scale::run();
     }
     let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/performance.svg");
     std::fs::write(path, chart.svg()).unwrap();

@@ -63,11 +63,11 @@ pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
 
     let names = ["Nomad's HTTP API", "freshtls RPC"];
     let cpu = async |index: usize| cpu_per_call(1600, &mut readers[index], Reader::read).await;
-    chart.compare("Nomad's leader: client CPU", &names, 20, cpu).await;
+    chart.compare("Nomad's leader: client CPU", &names, 60, cpu).await;
     let latency = async |index: usize| {
         let started = Instant::now();
         cpu_per_call(100 * CONCURRENCY, &mut readers[index], Reader::read).await;
         started.elapsed().as_secs_f64() * 1e6 / 100.0
     };
-    chart.compare("Nomad's leader: mean latency", &names, 20, latency).await;
+    chart.compare("Nomad's leader: mean latency", &names, 60, latency).await;
 }

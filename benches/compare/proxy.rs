@@ -52,7 +52,7 @@ pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
         ("Proxy CPU: one-shot clients", "Connection: close"),
     ] {
         chart
-            .compare(title, &NAMES, 9, async |index| cpu_per_request(&proxies[index], header))
+            .compare(title, &NAMES, 21, async |index| cpu_per_request(&proxies[index], header))
             .await;
     }
 

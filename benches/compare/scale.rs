@@ -1,5 +1,6 @@
 //! Four kinds of work at a usual size and at ten times that. Cost should grow no faster.
 
+use std::process::Command;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,40 +11,54 @@ use futures_util::future::join_all;
 use crate::measure::{cpu_of, own_cpu, status_mib};
 use crate::rig::Rig;
 
-pub(crate) async fn run(rig: &Rig) {
+/// Each case gets a process of its own. Memory that earlier work has freed would make it look cheap.
+pub(crate) fn run() {
     println!("\nScale: CPU, and growth of peak resident memory");
-    for count in [100, 1000] {
-        identities(rig, count).await;
+    for (work, usual) in [("identities", 100), ("connections", 1000), ("roots", 150), ("reply", 5)]
+    {
+        for size in [usual, usual * 10] {
+            let mut child = Command::new(std::env::current_exe().unwrap());
+            assert!(child.env(CASE, format!("{work} {size}")).status().unwrap().success());
+        }
     }
-    for count in [1000, 10_000] {
-        let proxy = rig.freshtls_proxy().await;
-        crate::proxy::idle_clients(&proxy, 1).await;
-        let (cpu, memory) = (cpu_of(proxy.pid()), status_mib(proxy.pid(), "VmHWM:"));
-        let _clients = crate::proxy::idle_clients(&proxy, count).await;
-        report(
-            format!("{count} proxy connections"),
-            cpu_of(proxy.pid()) - cpu,
-            status_mib(proxy.pid(), "VmHWM:") - memory,
-        );
+}
+
+/// Names the case that a child process measures.
+pub(crate) const CASE: &str = "FRESHTLS_SCALE_CASE";
+
+pub(crate) async fn run_case(rig: &Rig, case: &str) {
+    let (work, size) = case.split_once(' ').unwrap();
+    let size = size.parse().unwrap();
+    match work {
+        "identities" => identities(rig, size).await,
+        "connections" => connections(rig, size).await,
+        "roots" => roots(rig, size).await,
+        _ => reply(rig, size as u32).await,
     }
-    for count in [150, 1500] {
-        let bundle: String =
-            (1..count).map(|number| Authority::new(&format!("Root {number}")).root_pem()).collect();
-        let dir = CertDir::new(Writer::Rename, &rig.issued, &(bundle + &rig.ca.root_pem()));
-        measured(format!("{count} roots: load and call"), async {
-            let keys = Keyloader::builder(dir.files()).start().await.unwrap();
-            freshtls::http::Client::builder(&keys, rig.url())
-                .build()
-                .unwrap()
-                .get("/")
-                .await
-                .unwrap();
-        })
-        .await;
-    }
-    for megabytes in [5, 50] {
-        reply(rig, megabytes).await;
-    }
+}
+
+async fn connections(rig: &Rig, count: usize) {
+    let proxy = rig.freshtls_proxy().await;
+    crate::proxy::idle_clients(&proxy, 1).await;
+    let (cpu, memory) = (cpu_of(proxy.pid()), status_mib(proxy.pid(), "VmHWM:"));
+    let _clients = crate::proxy::idle_clients(&proxy, count).await;
+    report(
+        format!("{count} proxy connections"),
+        cpu_of(proxy.pid()) - cpu,
+        status_mib(proxy.pid(), "VmHWM:") - memory,
+    );
+}
+
+async fn roots(rig: &Rig, count: usize) {
+    let bundle: String =
+        (1..count).map(|number| Authority::new(&format!("Root {number}")).root_pem()).collect();
+    let dir = CertDir::new(Writer::Rename, &rig.issued, &(bundle + &rig.ca.root_pem()));
+    measured(format!("{count} roots: load and call"), async {
+        let keys = Keyloader::builder(dir.files()).start().await.unwrap();
+        let client = freshtls::http::Client::builder(&keys, rig.url()).build().unwrap();
+        client.get("/").await.unwrap();
+    })
+    .await;
 }
 
 async fn identities(rig: &Rig, count: usize) {
@@ -95,7 +110,7 @@ async fn reply(rig: &Rig, megabytes: u32) {
 }
 
 async fn measured<T>(what: String, work: impl Future<Output = T>) -> T {
-    // Resets the peak. Memory that earlier work has freed is used again, so small figures read low.
+    // Resets the peak.
     std::fs::write("/proc/self/clear_refs", "5").unwrap();
     let peak = || status_mib(std::process::id(), "VmHWM:");
     let (cpu, memory) = (own_cpu(), peak());
