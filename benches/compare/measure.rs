@@ -107,7 +107,7 @@ impl Chart {
                     .unwrap();
             }
             y += 18;
-            let (width, top) = ((ratio.min(2.0) * 200.0) as u32, y - 11);
+            let (width, top) = ((ratio.min(2.5) * 160.0) as u32, y - 11);
             let fill = if name.starts_with("freshtls") { "#1a7f64" } else { "#9aa4b0" };
             writeln!(body, r#"<text x="20" y="{y}">{name}</text><rect x="170" y="{top}" width="{width}" height="13" fill="{fill}"/>"#).unwrap();
             writeln!(body, r#"<text x="{}" y="{y}">{ratio:.2}</text>"#, width + 176).unwrap();
