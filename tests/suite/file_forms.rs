@@ -93,7 +93,7 @@ async fn layout_makes_no_difference_to_cert_key_or_ca() {
     let (server, issued, dir) = (server(&ca).await, ca.issue(Leaf::client()), Scratch::new());
     let roots = ca.root_pem() + &Authority::new("other").root_pem();
     for (name, layout) in LAYOUTS {
-        let files = dir.files([&issued.chain_pem(), issued.key_pem(), &roots].map(layout));
+        let files = dir.files([issued.chain_pem().as_str(), issued.key_pem(), &roots].map(layout));
         assert_presents(name, files.clone(), &server, issued.serial()).await;
         assert_eq!(load(files).await.unwrap().current().roots().count(), 2, "{name}");
     }
@@ -135,7 +135,7 @@ async fn chain_root_and_key_share_a_file_in_any_order() {
 async fn the_anchor_may_be_an_intermediate_or_in_a_directory() {
     let ca = Authority::new("root").intermediate("issuer");
     let (server, issued, dir) = (server(&ca).await, ca.issue(Leaf::client()), Scratch::new());
-    let files = dir.files([&issued.chain_pem(), issued.key_pem(), ca.pem()]);
+    let files = dir.files([issued.chain_pem().as_str(), issued.key_pem(), ca.pem()]);
     assert_presents("an intermediate", files, &server, issued.serial()).await;
 
     dir.write("cas/other.pem", text("ca.crt"));
@@ -151,7 +151,7 @@ async fn a_trusted_certificate_that_allows_servers_is_a_root() {
     let (server, issued, dir) = (server(&ca).await, ca.issue(Leaf::client()), Scratch::new());
     for settings in ["alias", "for-servers", "for-any"] {
         let [cert, root] = [issued.leaf_pem(), ca.pem()].map(|pem| trusted(pem, settings));
-        let files = dir.files([&cert, issued.key_pem(), &root]);
+        let files = dir.files([cert.as_str(), issued.key_pem(), &root]);
         assert_presents(settings, files, &server, issued.serial()).await;
     }
 }
