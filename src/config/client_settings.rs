@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use secrecy::SecretString;
 
+use crate::net::Unparsed;
 use crate::reload::Roots;
 use crate::{Fault, Files, Finding};
 
@@ -37,7 +38,7 @@ impl fmt::Display for Product {
 
 /// What one source says of one client. Begin with `default()`, and set the fields that you have;
 /// the next source fills the rest.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct ClientSettings {
     /// The servers.
@@ -69,6 +70,28 @@ pub struct ClientSettings {
     #[cfg(feature = "vault-pki")]
     pub vault_pki: Option<super::PkiSettings>,
     pub(super) ca_pem: Option<String>,
+}
+
+impl fmt::Debug for ClientSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("ClientSettings");
+        fields
+            .field("addresses", &Unparsed(self.addresses.clone()))
+            .field("cert", &self.cert)
+            .field("key", &self.key)
+            .field("key_password_file", &self.key_password_file)
+            .field("ca", &self.ca)
+            .field("crls", &self.crls)
+            .field("server_name", &self.server_name)
+            .field("token_file", &self.token_file)
+            .field("token", &self.token)
+            .field("namespace", &self.namespace)
+            .field("region", &self.region)
+            .field("allow_redirects", &Unparsed(self.allow_redirects.clone()));
+        #[cfg(feature = "vault-pki")]
+        fields.field("vault_pki", &self.vault_pki);
+        fields.finish_non_exhaustive()
+    }
 }
 
 impl ClientSettings {

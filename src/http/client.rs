@@ -14,7 +14,7 @@ use super::body::BoxError;
 use super::connection::{Http, exchange};
 use super::semantics::{blocking_wait, is_read, other_server};
 use super::{Payload, ResponseBody};
-use crate::net::{Address, Call, Lease, Pool, Servers};
+use crate::net::{Address, Call, Lease, Pool, Servers, Unparsed};
 use crate::tls::Connector;
 use crate::{Error, ErrorKind, Keyloader, Options, lock};
 
@@ -43,8 +43,8 @@ impl Client {
     pub fn builder(keys: &Keyloader, address: impl Into<String>) -> ClientBuilder {
         ClientBuilder {
             keys: keys.clone(),
-            addresses: vec![address.into()],
-            redirect_origins: Vec::new(),
+            addresses: Unparsed(vec![address.into()]),
+            redirect_origins: Unparsed::default(),
             server_name: None,
             alpn: &["h2", "http/1.1"],
             options: Options::new(),
@@ -206,8 +206,8 @@ impl fmt::Debug for Client {
 #[must_use]
 pub struct ClientBuilder {
     keys: Keyloader,
-    addresses: Vec<String>,
-    redirect_origins: Vec<String>,
+    addresses: Unparsed,
+    redirect_origins: Unparsed,
     server_name: Option<String>,
     alpn: &'static [&'static str],
     options: Options,

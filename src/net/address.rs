@@ -1,5 +1,6 @@
 use std::fmt;
 use std::net::Ipv6Addr;
+use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 
 use rustls::pki_types::ServerName;
@@ -106,14 +107,40 @@ fn tcp(authority: &str, default_port: u16) -> Result<Place, &'static str> {
 }
 
 fn invalid(text: &str, why: &str) -> Error {
-    if text.contains('@') {
-        return Error::invalid("an address may not hold a user name or password");
+    match quotable(text) {
+        Some(text) => Error::invalid(format!("the address \"{text}\" is not valid: {why}")),
+        None => Error::invalid("an address may not hold a user name or password"),
     }
-    // A query may hold a token.
-    Error::invalid(format!(
-        "the address \"{}\" is not valid: {why}",
-        text.split('?').next().unwrap_or_default()
-    ))
+}
+
+/// An address without its query, which may hold a token. None of it, if it may hold a password.
+fn quotable(text: &str) -> Option<&str> {
+    text.split('?').next().filter(|_| !text.contains('@'))
+}
+
+/// Addresses as a user gave them, so `Debug` must expect secrets in them.
+#[derive(Clone, Default)]
+pub(crate) struct Unparsed(pub(crate) Vec<String>);
+
+impl fmt::Debug for Unparsed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = self.0.iter().map(|text| quotable(text).unwrap_or("[REDACTED]"));
+        f.debug_list().entries(shown).finish()
+    }
+}
+
+impl Deref for Unparsed {
+    type Target = Vec<String>;
+
+    fn deref(&self) -> &Vec<String> {
+        &self.0
+    }
+}
+
+impl DerefMut for Unparsed {
+    fn deref_mut(&mut self) -> &mut Vec<String> {
+        &mut self.0
+    }
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ mod pool;
 mod retry;
 mod servers;
 
-pub(crate) use address::{Address, Place};
+pub(crate) use address::{Address, Place, Unparsed};
 pub(crate) use backoff::Backoff;
 pub(crate) use dial::{Cord, connect_tcp};
 pub use options::Options;

@@ -6,7 +6,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::connection::{Rpc, exchange};
 use super::request::{Fields, Scope, header, is_read, server_error};
-use crate::net::{Address, Call, Finder, Servers};
+use crate::net::{Address, Call, Finder, Servers, Unparsed};
 use crate::tls::Connector;
 use crate::token::{Secret, advice};
 use crate::{Error, ErrorKind, Keyloader, Options, Token};
@@ -39,7 +39,7 @@ impl Nomad {
     pub fn builder(keys: &Keyloader) -> NomadBuilder {
         NomadBuilder {
             keys: keys.clone(),
-            addresses: Vec::new(),
+            addresses: Unparsed::default(),
             region: "global".into(),
             server_name: None,
             token: None,
@@ -205,7 +205,7 @@ impl Nomad {
 #[must_use]
 pub struct NomadBuilder {
     keys: Keyloader,
-    addresses: Vec<String>,
+    addresses: Unparsed,
     region: String,
     server_name: Option<String>,
     token: Option<Token>,

@@ -45,7 +45,7 @@ impl Monitor {
         let status = |state: &Arc<RouteState>| RouteStatus {
             name: state.route.name.clone(),
             listen: state.listen.clone(),
-            upstreams: state.route.upstreams.clone(),
+            upstreams: state.route.upstreams.to_vec(),
             identity: state.route.keys.status(),
             connections: state.open.load(Relaxed) as usize,
             requests: state.requests.each_ref().map(|count| count.load(Relaxed)),

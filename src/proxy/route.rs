@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use crate::net::Unparsed;
 use crate::{Keyloader, Options};
 
 /// One local address, and the servers that it leads to.
@@ -9,7 +10,7 @@ pub struct Route {
     pub(super) name: String,
     pub(super) keys: Keyloader,
     pub(super) listen: String,
-    pub(super) upstreams: Vec<String>,
+    pub(super) upstreams: Unparsed,
     pub(super) server_name: Option<String>,
     pub(super) alpn: Vec<String>,
     pub(super) max_age: Option<Duration>,
@@ -19,7 +20,7 @@ pub struct Route {
     pub(super) allow_remote: bool,
     pub(super) hosts: Vec<String>,
     pub(super) origins: Vec<String>,
-    pub(super) redirects: Vec<String>,
+    pub(super) redirects: Unparsed,
     pub(super) max_connections: u32,
     pub(super) header_timeout: Duration,
     pub(super) options: Options,
@@ -40,7 +41,7 @@ impl Route {
             name: crate::text::printable(name),
             keys: keys.clone(),
             listen: listen.into(),
-            upstreams: vec![upstream.into()],
+            upstreams: Unparsed(vec![upstream.into()]),
             server_name: None,
             alpn: Vec::new(),
             max_age: None,
@@ -50,7 +51,7 @@ impl Route {
             allow_remote: false,
             hosts: Vec::new(),
             origins: Vec::new(),
-            redirects: Vec::new(),
+            redirects: Unparsed::default(),
             max_connections: 10_000,
             header_timeout: Duration::from_secs(10),
             options: Options::new().retry_window(RETRY_WINDOW),

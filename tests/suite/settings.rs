@@ -6,12 +6,14 @@ use freshtls::Fault;
 use freshtls::config::Product::{Consul, Nomad, Vault};
 use freshtls::config::{ClientSettings, Settings};
 use freshtls::http::Method;
+use freshtls::proxy::Route;
 use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn, Writer};
 use secrecy::ExposeSecret;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
+use crate::ends::End;
 use crate::fixtures::Scratch;
 use crate::process::{assert_passed, hang_up, in_child_named};
 use crate::support::{ms, secs, soon};
@@ -155,6 +157,28 @@ fn debug_shows_no_token() {
         let resolved = all.resolve(product).unwrap();
         assert_eq!(token(&resolved), Some("hunter2"));
         assert!(!format!("{all:?} {resolved:?}").contains("hunter2"));
+    }
+}
+
+#[tokio::test]
+async fn debug_shows_no_secret_from_an_address() {
+    let keys = End::new(&Authority::new("root"), Leaf::client()).await.keys;
+    for address in ["https://u:hunter2@a", "https://a/?token=hunter2"] {
+        let mut explicit = ClientSettings::default();
+        explicit.addresses = vec!["https://plain".into(), address.into()];
+        explicit.allow_redirects = vec![address.into()];
+        for shown in [
+            format!("{explicit:?}"),
+            format!("{:?}", freshtls::Nomad::builder(&keys).address("plain").address(address)),
+            format!("{:?}", freshtls::Consul::builder(&keys, "plain").address(address)),
+            format!("{:?}", freshtls::Vault::builder(&keys, "plain").allow_redirect(address)),
+            format!(
+                "{:?}",
+                Route::new("r", &keys, "unix:s", "plain").upstream(address).allow_redirect(address)
+            ),
+        ] {
+            assert!(shown.contains("plain\"") && !shown.contains("hunter2"), "{shown}");
+        }
     }
 }
 
