@@ -1,11 +1,12 @@
 //! The server's side: who gets in, and for how long.
 
-use std::io::ErrorKind::ConnectionAborted;
+use std::io::ErrorKind::{ConnectionAborted, WouldBlock};
 
 use freshtls::ErrorKind;
 use freshtls::testing::{Authority, Leaf};
 use freshtls::tls::{Acceptor, Connector, Listener, Peers};
 use futures_util::FutureExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -81,22 +82,28 @@ async fn a_silent_peer_is_timed_out() {
 }
 
 #[tokio::test]
-async fn silent_peers_block_nobody() {
+async fn silent_peers_block_nobody_and_the_oldest_gives_way_at_the_limit() {
+    // Both ends of 1,025 connections are ours, which passes the usual soft limit.
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(8192);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit }).unwrap();
     let (server, client) = End::pair(&Authority::new("root")).await;
     let tcp = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let mut listener = Listener::new(tcp, server.acceptor().handshake_timeout(NEVER));
     let address = listener.local_addr().unwrap();
-    let accepted = tokio::spawn(async move { listener.accept().await.0 });
+    let accepted = tokio::spawn(async move { (listener.accept().await.0, listener) });
     let mut silent = Vec::new();
-    for _ in 0..50 {
+    for _ in 0..1024 {
         silent.push(TcpStream::connect(address).await.unwrap());
     }
     let tcp = TcpStream::connect(address).await.unwrap();
     let from = tcp.local_addr().unwrap();
     let _tls = soon(Connector::new(&client.keys).connect("localhost", tcp)).await.unwrap();
-    let stream = soon(accepted).await.unwrap();
+    let (stream, _listener) = soon(accepted).await.unwrap();
     assert_eq!(stream.peer().certificate.serial(), client.first.serial());
     assert_eq!(stream.peer().address, Some(from));
+    assert_eq!(soon(silent[0].read(&mut [0])).await.unwrap(), 0);
+    assert_eq!(silent[1].try_read(&mut [0]).unwrap_err().kind(), WouldBlock);
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! Revoking service-identity tokens, and sweeping up orphans.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use freshtls::consul::{ServiceIdentities, Sweep};
 
@@ -38,6 +38,27 @@ async fn a_revocation_is_retried_through_an_outage_and_while_our_own_token_is_de
     sender.set(ConsulAgent::ROOT_TOKEN, None).unwrap();
     soon("the revocation", revocation.confirmed()).await;
     assert_eq!((look_up(&consul, &b).await, identities.pending_revocations()), (None, 0));
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn revocations_keep_to_their_rate() {
+    let pki = Pki::new();
+    let consul = ConsulAgent::start(&pki).await;
+    let identities = consul.admin.service_identities("prod").revocations_per_second(5).build();
+    let tasks: Vec<_> = (0..11).map(|task| task.to_string()).collect();
+    for task in &tasks {
+        derive(&identities, task).await;
+    }
+
+    let start = Instant::now();
+    let all: Vec<_> = tasks.iter().map(|task| identities.revoke("web", task).unwrap()).collect();
+    for revocation in all {
+        soon("the revocation", revocation.confirmed()).await;
+    }
+    // A lower bound, which a slow machine cannot break.
+    assert!(start.elapsed() >= Duration::from_secs(2), "{:?}", start.elapsed());
+    assert_eq!(identity_tokens(&consul).await, [""; 0]);
 }
 
 #[tokio::test]
