@@ -6,7 +6,6 @@ use freshtls::ErrorKind;
 use freshtls::testing::{Authority, Leaf};
 use freshtls::tls::{Acceptor, Connector, Listener, Peers};
 use futures_util::FutureExt;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -83,10 +82,7 @@ async fn a_silent_peer_is_timed_out() {
 
 #[tokio::test]
 async fn silent_peers_block_nobody_and_the_oldest_gives_way_at_the_limit() {
-    // Both ends of 1,025 connections are ours, which passes the usual soft limit.
-    let limit = getrlimit(Resource::Nofile);
-    let wanted = limit.maximum.unwrap_or(u64::MAX).min(8192);
-    setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit }).unwrap();
+    crate::descriptors::raise_limit();
     let (server, client) = End::pair(&Authority::new("root")).await;
     let tcp = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let mut listener = Listener::new(tcp, server.acceptor().handshake_timeout(NEVER));

@@ -6,6 +6,8 @@ mod acceptor;
 mod adapters;
 mod bad_files;
 mod connections;
+#[path = "../common/descriptors.rs"]
+mod descriptors;
 mod ends;
 mod errors;
 mod failover;

@@ -7,6 +7,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod cluster;
+#[path = "../common/descriptors.rs"]
+mod descriptors;
 mod faults;
 mod load;
 mod oracle;

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -101,10 +100,7 @@ pub(crate) fn run(plan: Plan) -> Report {
     // Descriptors, memory and SIGHUP belong to the whole process.
     static ALONE: Mutex<()> = Mutex::new(());
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-    // Both ends of every connection are ours, which can pass the usual soft limit.
-    let limit = getrlimit(Resource::Nofile);
-    let wanted = limit.maximum.unwrap_or(u64::MAX).min(8192);
-    setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit }).unwrap();
+    crate::descriptors::raise_limit();
 
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     let runtime = builder.worker_threads(2).max_blocking_threads(4).enable_all().build().unwrap();
