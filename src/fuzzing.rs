@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::Timestamp;
 use crate::config::{Product, Settings};
 use crate::identity::{Generation, Material, Source, default_provider};
-use crate::net::{Address, Place};
+use crate::net::{Address, Endpoint};
 use crate::nomad::scanner::Scanner;
 
 /// A file either loads or is named in the finding.
@@ -55,8 +55,8 @@ pub fn address(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     for address in [Address::url(&text), Address::host_port(&text, 4647)].into_iter().flatten() {
         let again = Address::url(&address.to_string());
-        if matches!(address.place, Place::Tcp { .. }) {
-            assert_eq!(again.expect("it was valid").place, address.place);
+        if matches!(address.endpoint, Endpoint::Tcp { .. }) {
+            assert_eq!(again.expect("it was valid").endpoint, address.endpoint);
         }
     }
 }

@@ -56,8 +56,9 @@ impl Api {
                 head.headers.insert(&self.dialect.token_header, sensitive(secret.expose_secret())?);
             }
             let servers = self.client.servers();
-            let attempt = async |lease| {
-                let (head, body) = self.client.attempt(lease, &head, payload).await?.into_parts();
+            let attempt = async |checkout, resend| {
+                let (head, body) =
+                    self.client.attempt(checkout, &head, payload, resend).await?.into_parts();
                 let body = body.bytes(servers.options().max_reply_bytes).await?;
                 let reply = ApiReply { status: head.status, headers: head.headers, body };
                 if reply.status.is_success() || accept.contains(&reply.status.as_u16()) {

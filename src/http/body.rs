@@ -1,7 +1,7 @@
 //! Request and response bodies.
 
 use std::pin::Pin;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use std::{fmt, io};
@@ -11,8 +11,8 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-use super::connection::{Http, lost};
-use crate::net::Lease;
+use super::connection::{Http, explain, lost};
+use crate::net::Checkout;
 use crate::{Error, ErrorKind, lock};
 
 pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -55,8 +55,12 @@ impl Body for Outgoing {
 /// The body of a request across its attempts.
 pub(crate) enum Payload {
     Whole(Bytes),
-    /// Empty once it has been handed to a connection.
-    Stream(Mutex<Option<Outgoing>>),
+    Stream {
+        /// Empty once it has been handed to a connection.
+        body: Mutex<Option<Outgoing>>,
+        /// Why the caller's body ended early. hyper reports that as a failure of the exchange.
+        failure: Arc<OnceLock<Error>>,
+    },
 }
 
 impl Payload {
@@ -82,10 +86,7 @@ impl Payload {
     }
 
     async fn read_ahead(body: UnsyncBoxBody<Bytes, io::Error>) -> Result<Self, Error> {
-        let whole = body
-            .collect()
-            .await
-            .map_err(|error| Error::invalid(format!("cannot read the request's body: {error}")))?;
+        let whole = body.collect().await.map_err(|error| unreadable(&error))?;
         Ok(match whole.trailers() {
             None => Self::Whole(whole.to_bytes()),
             Some(_) => Self::stream(whole.map_err(|never| match never {}).boxed_unsync()),
@@ -93,37 +94,58 @@ impl Payload {
     }
 
     fn stream(body: UnsyncBoxBody<Bytes, io::Error>) -> Self {
-        Self::Stream(Mutex::new(Some(Outgoing::Stream(body))))
+        let failure = Arc::new(OnceLock::new());
+        let record = failure.clone();
+        let body = body.map_err(move |error| {
+            record.get_or_init(|| {
+                let mut abandoned = unreadable(&error);
+                abandoned.0.unprocessed = false;
+                abandoned
+            });
+            error
+        });
+        Self::Stream { body: Mutex::new(Some(Outgoing::Stream(body.boxed_unsync()))), failure }
     }
 
     pub(super) fn take(&self) -> Option<Outgoing> {
         match self {
             Self::Whole(bytes) => Some(Outgoing::Whole(Full::new(bytes.clone()))),
-            Self::Stream(slot) => lock(slot).take(),
+            Self::Stream { body, .. } => lock(body).take(),
         }
     }
 
     pub(super) fn put_back(&self, unsent: Outgoing) {
-        if let Self::Stream(slot) = self {
-            *lock(slot) = Some(unsent);
+        if let Self::Stream { body, .. } = self {
+            *lock(body) = Some(unsent);
         }
     }
 
     pub(super) fn is_spent(&self) -> bool {
-        matches!(self, Self::Stream(slot) if lock(slot).is_none())
+        matches!(self, Self::Stream { body, .. } if lock(body).is_none())
     }
+
+    pub(super) fn failure(&self) -> Option<Error> {
+        match self {
+            Self::Whole(_) => None,
+            Self::Stream { failure, .. } => failure.get().cloned(),
+        }
+    }
+}
+
+fn unreadable(error: &io::Error) -> Error {
+    Error::invalid(format!("cannot read the request's body: {error}"))
 }
 
 /// The streaming body of a response. Its connection stays open until it ends or is dropped,
 /// whatever rotates meanwhile.
 pub struct ResponseBody {
     incoming: Incoming,
-    lease: Option<Lease<Http>>,
+    checkout: Option<Checkout<Http>>,
 }
 
 impl ResponseBody {
-    pub(super) fn new(incoming: Incoming, lease: Option<Lease<Http>>) -> Self {
-        let mut body = Self { incoming, lease };
+    pub(super) fn new(incoming: Incoming, checkout: Option<Checkout<Http>>) -> Self {
+        let mut body = Self { incoming, checkout };
         body.finish_if(body.incoming.is_end_stream());
         body
     }
@@ -157,8 +179,8 @@ impl ResponseBody {
     }
 
     fn finish_if(&mut self, ended: bool) {
-        if let Some(lease) = self.lease.take_if(|_| ended) {
-            lease.finish();
+        if let Some(checkout) = self.checkout.take_if(|_| ended) {
+            checkout.finish();
         }
     }
 }
@@ -178,7 +200,11 @@ impl Body for ResponseBody {
             None => true,
         };
         self.finish_if(ended);
-        Poll::Ready(frame.map(|frame| frame.map_err(lost)))
+        let explained = |failure| match &self.checkout {
+            Some(checkout) => explain(checkout, failure, false),
+            None => lost(failure),
+        };
+        Poll::Ready(frame.map(|frame| frame.map_err(explained)))
     }
 
     fn is_end_stream(&self) -> bool {

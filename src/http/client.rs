@@ -1,5 +1,6 @@
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -12,11 +13,11 @@ use hyper::{Request, Response, StatusCode, Uri};
 
 use super::body::BoxError;
 use super::connection::{Http, exchange};
-use super::semantics::{blocking_wait, is_read, other_server};
+use super::semantics::{blocking_wait, is_oversized, is_read, other_server};
 use super::{Payload, ResponseBody};
-use crate::net::{Address, Call, Lease, Pool, Servers, Unparsed};
+use crate::net::{Address, Call, Checkout, Pool, Resend, Servers, Unparsed};
 use crate::tls::Connector;
-use crate::{Error, ErrorKind, Keyloader, Options, lock};
+use crate::{Error, ErrorKind, Keyloader, Options};
 
 /// An HTTP client for one service, which may have several servers. It is a tower `Service`.
 ///
@@ -33,7 +34,7 @@ use crate::{Error, ErrorKind, Keyloader, Options, lock};
 pub struct Client(Arc<Shared>);
 
 struct Shared {
-    servers: Servers<Http>,
+    servers: Arc<Servers<Http>>,
     redirect_targets: Vec<Arc<Pool<Http>>>,
 }
 
@@ -79,46 +80,52 @@ impl Client {
         let servers = &self.0.servers;
         let limit = servers.options().timeout.unwrap_or(DEFAULT_TIMEOUT);
         let payload = Payload::new(body, limit).await?;
-        let timeout = Some(limit);
         let call = Call {
             repeatable: is_read(&head.method),
             once: false,
-            wait: head.uri.query().map_or(Duration::ZERO, blocking_wait),
-            timeout,
+            unshared: is_oversized(&head),
+            wait: blocking_wait(&head.uri),
+            timeout: Some(limit),
         };
         // Counts the 503s that were passed over, so that the last server's answer is returned.
-        let passed_over = Mutex::new(0);
-        let attempt = async |lease| {
-            let response = self.attempt(lease, &head, &payload).await?;
-            if response.status() == StatusCode::SERVICE_UNAVAILABLE
-                && call.repeatable
-                && !payload.is_spent()
-            {
-                let mut passed_over = lock(&passed_over);
-                *passed_over += 1;
-                if *passed_over < servers.pools().len() {
-                    return Err(Error::new(ErrorKind::Unavailable, "answered 503"));
-                }
+        let passed_over = AtomicUsize::new(0);
+        let attempt = async |checkout, resend: Resend| {
+            let response = self.attempt(checkout, &head, &payload, resend).await?;
+            let status = response.status();
+            // The query that was to be moved is still waiting, so the caller need not see this.
+            let failed_move = resend.is_move()
+                && (status.is_client_error() || status.is_server_error())
+                && status != StatusCode::NOT_FOUND;
+            let try_next = || {
+                status == StatusCode::SERVICE_UNAVAILABLE
+                    && call.repeatable
+                    && !payload.is_spent()
+                    && passed_over.fetch_add(1, Relaxed) + 1 < servers.pools().len()
+            };
+            if failed_move || try_next() {
+                let message = format!("answered {}", status.as_u16());
+                return Err(Error::new(ErrorKind::Unavailable, message));
             }
             Ok(response)
         };
         servers.run(call, &attempt).await
     }
 
-    pub(crate) fn servers(&self) -> &Servers<Http> {
+    pub(crate) fn servers(&self) -> &Arc<Servers<Http>> {
         &self.0.servers
     }
 
     /// One exchange, and a second if a standby points at the active server.
     pub(crate) async fn attempt(
         &self,
-        lease: Lease<Http>,
+        checkout: Checkout<Http>,
         head: &Parts,
         payload: &Payload,
+        resend: Resend,
     ) -> Result<Response<ResponseBody>, Error> {
-        let response = exchange(lease, head, payload).await?;
+        let response = exchange(checkout, head, payload, resend).await?;
         match other_server(&response, &head.uri) {
-            Some(origin) => Box::pin(self.follow(origin, head, payload)).await,
+            Some(origin) => Box::pin(self.follow(origin, head, payload, resend)).await,
             None => Ok(response),
         }
     }
@@ -128,6 +135,7 @@ impl Client {
         origin: Address,
         head: &Parts,
         payload: &Payload,
+        resend: Resend,
     ) -> Result<Response<ResponseBody>, Error> {
         let pools = self.0.servers.pools();
         let Some(target) = pools
@@ -143,7 +151,7 @@ impl Client {
             return Err(Error::new(ErrorKind::RedirectRefused, message));
         };
         if payload.is_spent() {
-            self.0.servers.prefer(target);
+            self.0.servers.prefer(target.address());
             let mut error = Error::new(
                 ErrorKind::RedirectRefused,
                 format!(
@@ -153,14 +161,15 @@ impl Client {
             error.0.last_attempt = true;
             return Err(error);
         }
-        let redirected = async { exchange(target.acquire().await?, head, payload).await };
+        let pool = if is_oversized(head) { target.unshared() } else { target };
+        let redirected = async { exchange(pool.acquire().await?, head, payload, resend).await };
         let response =
             redirected.await.map_err(|error| self.0.servers.attribute(error, target.address()))?;
         if other_server(&response, &head.uri).is_some() {
             return Err(Error::new(ErrorKind::Leaderless, "the servers redirect to each other"));
         }
-        target.note_success();
-        self.0.servers.prefer(target);
+        pool.note_answer();
+        self.0.servers.prefer(target.address());
         Ok(response)
     }
 
@@ -232,7 +241,8 @@ impl ClientBuilder {
         self
     }
 
-    /// Does not offer HTTP/2. Upgrades such as WebSocket need this.
+    /// Does not offer HTTP/2. Upgrades such as WebSocket need this. Each request in flight then
+    /// has a connection of its own.
     pub fn http1_only(self) -> Self {
         Self { alpn: &["http/1.1"], ..self }
     }

@@ -17,8 +17,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
+use super::semantics::with_wait_left;
 use super::{Outgoing, Payload, ResponseBody};
-use crate::net::{Address, Lease, Opened, Options, Place, Protocol, Session, connect_tcp};
+use crate::net::{
+    Address, Capacity, Checkout, Endpoint, Opened, Options, Protocol, Resend, TlsInfo, connect_tcp,
+};
 use crate::tls::{ClientStream, Connector};
 use crate::{Error, ErrorKind, lock};
 
@@ -36,7 +39,7 @@ impl Protocol for Http {
     type Sender = Sender;
 
     async fn open(&self, address: &Address, options: &Options) -> Result<Opened<Self>, Error> {
-        if let Place::Unix(path) = &address.place {
+        if let Endpoint::Unix(path) = &address.endpoint {
             let stream = UnixStream::connect(path).await.map_err(|error| {
                 Error::new(ErrorKind::Unreachable, format!("cannot connect: {error}"))
                     .caused_by(error)
@@ -52,10 +55,10 @@ impl Protocol for Http {
         }
         let name = self.server_name.as_deref().unwrap_or(address.host());
         let tls = self.connector.connect(name, tcp).await?;
-        let session = Session::of(&tls, options);
+        let info = TlsInfo::of(&tls, options);
         match tls.alpn_protocol() {
-            Some(b"h2") => open_http2(tls, authority, session, options).await,
-            _ => open_http1(tls, authority, Some(session)).await,
+            Some(b"h2") => open_http2(tls, authority, info, options).await,
+            _ => open_http1(tls, authority, Some(info)).await,
         }
     }
 }
@@ -63,7 +66,7 @@ impl Protocol for Http {
 async fn open_http1<S>(
     stream: S,
     authority: &str,
-    session: Option<Session>,
+    tls: Option<TlsInfo>,
 ) -> Result<Opened<Http>, Error>
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
@@ -72,13 +75,18 @@ where
     let (sender, connection) =
         http1::handshake(TokioIo::new(stream)).await.map_err(|error| lost(error).unprocessed())?;
     let driver = connection.with_upgrades().map(drop).boxed();
-    Ok(Opened { sender: Sender::Http1(Mutex::new(sender), host), driver, streams: None, session })
+    Ok(Opened {
+        sender: Sender::Http1(Mutex::new(sender), host),
+        driver,
+        capacity: Capacity::Serial,
+        tls,
+    })
 }
 
 async fn open_http2(
     tls: ClientStream<TcpStream>,
     authority: &str,
-    session: Session,
+    info: TlsInfo,
     options: &Options,
 ) -> Result<Opened<Http>, Error> {
     let authority = authority.parse().map_err(Error::invalid)?;
@@ -92,6 +100,8 @@ async fn open_http2(
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(STREAM_WINDOW * (MAX_STREAMS as u32 + 1));
     builder.initial_max_send_streams(0).max_header_list_size(MAX_HEADER_BYTES);
+    // Frames that cross our reset of a stream count as errors, and would close the connection.
+    builder.max_local_error_reset_streams(None);
     let greeting = async {
         let (sender, mut connection) = builder
             .handshake(TokioIo::new(tls))
@@ -114,7 +124,7 @@ async fn open_http2(
             .unprocessed())
     };
     let greeted = timeout(options.handshake_timeout, greeting).await.unwrap_or_else(silent);
-    let (sender, mut connection) = greeted.map_err(|error| session.refusal().unwrap_or(error))?;
+    let (sender, mut connection) = greeted.map_err(|error| info.refusal().unwrap_or(error))?;
     let streams =
         Arc::new(AtomicUsize::new(connection.current_max_send_streams().min(MAX_STREAMS)));
     let limit = streams.clone();
@@ -125,29 +135,31 @@ async fn open_http2(
     Ok(Opened {
         sender: Sender::Http2(sender, authority),
         driver: driver.boxed(),
-        streams: Some(streams),
-        session: Some(session),
+        capacity: Capacity::Multiplexed(streams),
+        tls: Some(info),
     })
 }
 
 /// Sends one request, and returns with the head of its response.
 pub(crate) async fn exchange(
-    lease: Lease<Http>,
+    checkout: Checkout<Http>,
     head: &Parts,
     payload: &Payload,
+    resend: Resend,
 ) -> Result<Response<ResponseBody>, Error> {
     let unusable = || {
-        lease
+        checkout
             .broke(Error::new(ErrorKind::ConnectionLost, "the connection has closed").unprocessed())
     };
-    if let Sender::Http1(sender, _) = lease.sender()
+    if let Sender::Http1(sender, _) = checkout.sender()
         && !lock(sender).is_ready()
     {
         // Ready in a moment, unless the server answered the last request without reading it all.
         let ready = timeout(READY_TIMEOUT, poll_fn(|cx| lock(sender).poll_ready(cx))).await;
         ready.ok().and_then(Result::ok).ok_or_else(unusable)?;
     }
-    let target = target(&lease.address().prefix, &head.uri)?;
+    let shortened = with_wait_left(&head.uri, resend);
+    let target = target(&checkout.address().prefix, shortened.as_ref().unwrap_or(&head.uri))?;
     let Some(body) = payload.take() else {
         let mut error = Error::new(
             ErrorKind::ConnectionLost,
@@ -159,7 +171,7 @@ pub(crate) async fn exchange(
     let mut request = Request::new(body);
     *request.method_mut() = head.method.clone();
     request.headers_mut().clone_from(&head.headers);
-    let sent = match lease.sender() {
+    let sent = match checkout.sender() {
         Sender::Http1(sender, host) => {
             *request.uri_mut() = target.into();
             request.headers_mut().entry(HOST).or_insert_with(|| host.clone());
@@ -183,26 +195,32 @@ pub(crate) async fn exchange(
                 response.status(),
                 StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
             ) {
-                response.extensions_mut().insert(lease.address().clone());
+                response.extensions_mut().insert(checkout.address().clone());
             }
             let closes = response.headers().get(CONNECTION).is_some_and(|value| value == "close");
-            let lease =
-                (response.status() != StatusCode::SWITCHING_PROTOCOLS && !closes).then_some(lease);
-            Ok(response.map(|incoming| ResponseBody::new(incoming, lease)))
+            let checkout = (response.status() != StatusCode::SWITCHING_PROTOCOLS && !closes)
+                .then_some(checkout);
+            Ok(response.map(|incoming| ResponseBody::new(incoming, checkout)))
         }
         Err(mut failure) => {
-            let unsent = failure
-                .take_message()
-                .map(|request| payload.put_back(request.into_body()))
-                .is_some();
-            let unprocessed = unsent || turned_away(failure.error());
-            let mut error = lost(failure.into_error());
-            error.0.unprocessed = unprocessed;
-            let mut error = lease.broke(error);
+            let unsent =
+                failure.take_message().map(|request| payload.put_back(request.into_body()));
+            let mut error = match payload.failure() {
+                Some(own_fault) => own_fault,
+                None => explain(&checkout, failure.into_error(), unsent.is_some()),
+            };
             error.0.last_attempt = payload.is_spent();
             Err(error)
         }
     }
+}
+
+/// Explains a failed exchange, and retires its connection unless only one stream has suffered.
+pub(super) fn explain(checkout: &Checkout<Http>, failure: hyper::Error, unsent: bool) -> Error {
+    let (unprocessed, own_stream) = (unsent || turned_away(&failure), is_stream_error(&failure));
+    let mut error = lost(failure);
+    error.0.unprocessed = unprocessed;
+    if own_stream { error } else { checkout.broke(error) }
 }
 
 fn target(prefix: &str, uri: &Uri) -> Result<PathAndQuery, Error> {
@@ -223,6 +241,12 @@ fn turned_away(error: &hyper::Error) -> bool {
             _ => false,
         }
     })
+}
+
+/// A server that refuses streams has no use for more on that connection, so that does not count.
+fn is_stream_error(error: &hyper::Error) -> bool {
+    let mut h2_errors = causes(error).filter_map(|cause| cause.downcast_ref::<h2::Error>());
+    h2_errors.any(|h2| h2.is_reset() && h2.reason() != Some(h2::Reason::REFUSED_STREAM))
 }
 
 fn causes(error: &hyper::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {

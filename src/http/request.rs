@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::Payload;
 use super::api::{Api, RESERVED, sensitive};
-use super::semantics::{blocking_wait, is_read};
+use super::semantics::{blocking_wait, is_oversized, is_read};
 use crate::Error;
 use crate::net::Call;
 
@@ -124,12 +124,6 @@ impl ApiRequest {
     /// When no server answers, or the status is not 2xx.
     pub async fn send(self) -> Result<ApiReply, Error> {
         let target = self.target?;
-        let call = Call {
-            repeatable: self.repeatable,
-            once: self.once,
-            wait: blocking_wait(target.split_once('?').unwrap_or_default().1),
-            timeout: self.timeout,
-        };
         let request = Request::builder().method(self.method).uri(target).body(());
         let (mut head, ()) = request
             .map_err(|error| Error::invalid(format!("the path is not valid: {error}")))?
@@ -138,6 +132,13 @@ impl ApiRequest {
         if self.body.is_empty() && !is_read(&head.method) {
             head.headers.insert(CONTENT_LENGTH, 0.into());
         }
+        let call = Call {
+            repeatable: self.repeatable,
+            once: self.once,
+            unshared: is_oversized(&head),
+            wait: blocking_wait(&head.uri),
+            timeout: self.timeout,
+        };
         let payload = Payload::Whole(self.body);
         self.api
             .client

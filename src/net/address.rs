@@ -5,24 +5,21 @@ use std::path::PathBuf;
 
 use rustls::pki_types::ServerName;
 
+use super::host::Host;
 use crate::Error;
 
 /// Where a server is, and whether it speaks TLS there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
-    pub(crate) place: Place,
+    pub(crate) endpoint: Endpoint,
     pub(crate) tls: bool,
     /// Goes before every HTTP path. Empty, or `/like/this`.
     pub(crate) prefix: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
-    /// An IPv6 host has no brackets here.
-    Tcp {
-        host: String,
-        port: u16,
-    },
+pub(crate) enum Endpoint {
+    Tcp { host: Host, port: u16 },
     Unix(PathBuf),
 }
 
@@ -36,7 +33,7 @@ impl Address {
             "http" => (false, 80),
             "unix" if !rest.is_empty() => {
                 return Ok(Self {
-                    place: Place::Unix(rest.into()),
+                    endpoint: Endpoint::Unix(rest.into()),
                     tls: false,
                     prefix: String::new(),
                 });
@@ -53,39 +50,41 @@ impl Address {
                 "it may have a path of URL characters, but no query or fragment",
             ));
         }
-        let place = tcp(authority, default_port).map_err(|why| invalid(text, why))?;
-        Ok(Self { place, tls, prefix: path.trim_end_matches('/').to_owned() })
+        let endpoint = tcp(authority, default_port).map_err(|why| invalid(text, why))?;
+        Ok(Self { endpoint, tls, prefix: path.trim_end_matches('/').to_owned() })
     }
 
     /// `host`, `host:port` or an IPv6 address, to be spoken to in TLS.
     pub(crate) fn host_port(text: &str, default_port: u16) -> Result<Self, Error> {
-        let place = tcp(text.trim(), default_port).map_err(|why| invalid(text, why))?;
-        Ok(Self { place, tls: true, prefix: String::new() })
+        let endpoint = tcp(text.trim(), default_port).map_err(|why| invalid(text, why))?;
+        Ok(Self { endpoint, tls: true, prefix: String::new() })
     }
 
     pub(crate) fn host(&self) -> &str {
-        match &self.place {
-            Place::Tcp { host, .. } => host,
-            Place::Unix(_) => "localhost",
+        match &self.endpoint {
+            Endpoint::Tcp { host, .. } => host.name(),
+            Endpoint::Unix(_) => "localhost",
         }
     }
 
     pub(crate) fn same_origin(&self, other: &Self) -> bool {
-        self.place == other.place && self.tls == other.tls
+        self.endpoint == other.endpoint && self.tls == other.tls
     }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.place {
-            Place::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
-            Place::Tcp { host, port } => write!(f, "{host}:{port}"),
-            Place::Unix(path) => write!(f, "unix://{}", crate::text::printable(path.display())),
+        match &self.endpoint {
+            Endpoint::Tcp { host, port } if host.name().contains(':') => {
+                write!(f, "[{}]:{port}", host.name())
+            }
+            Endpoint::Tcp { host, port } => write!(f, "{}:{port}", host.name()),
+            Endpoint::Unix(path) => write!(f, "unix://{}", crate::text::printable(path.display())),
         }
     }
 }
 
-fn tcp(authority: &str, default_port: u16) -> Result<Place, &'static str> {
+fn tcp(authority: &str, default_port: u16) -> Result<Endpoint, &'static str> {
     let (host, port) = match authority.rsplit_once(':') {
         Some((host, port))
             if authority.parse::<Ipv6Addr>().is_err() && !authority.ends_with(']') =>
@@ -103,7 +102,7 @@ fn tcp(authority: &str, default_port: u16) -> Result<Place, &'static str> {
     if port == 0 {
         return Err("it needs a port from 1 to 65535");
     }
-    Ok(Place::Tcp { host: host.to_ascii_lowercase(), port })
+    Ok(Endpoint::Tcp { host: Host::new(host), port })
 }
 
 fn invalid(text: &str, why: &str) -> Error {

@@ -8,25 +8,32 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use socket2::{SockRef, Socket, TcpKeepalive};
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Address, Options, Place};
+use super::{Address, Endpoint, Options};
 use crate::{Error, ErrorKind};
 
 /// Resolves the host anew, and connects to the first of its addresses that answers.
 pub(crate) async fn connect_tcp(address: &Address, options: &Options) -> Result<TcpStream, Error> {
-    let Place::Tcp { host, port } = &address.place else {
+    let Endpoint::Tcp { host, port } = &address.endpoint else {
         return Err(Error::invalid("this needs a TCP address"));
     };
     let failed = |step: &str, error: io::Error| {
         Error::new(ErrorKind::Unreachable, format!("cannot {step}: {error}")).caused_by(error)
     };
     let connect = async {
-        let addresses = lookup_host((host.as_str(), *port))
-            .await
-            .map_err(|error| failed("resolve the name", error))?;
-        race(addresses).await.map_err(|error| failed("connect", error))
+        // An old address may be somebody else's by now, which only TLS would notice.
+        let resolved = if address.tls {
+            host.resolve_or_recall(RESOLVER_PATIENCE.min(options.connect_timeout / 2)).await
+        } else {
+            host.resolve().await
+        };
+        let mut addresses = resolved.map_err(|error| failed("resolve the name", error))?.to_vec();
+        for address in &mut addresses {
+            address.set_port(*port);
+        }
+        race(addresses.into_iter()).await.map_err(|error| failed("connect", error))
     };
     let stream = timeout(options.connect_timeout, connect).await.map_err(|_| {
         let limit = humantime::format_duration(options.connect_timeout);
@@ -65,17 +72,18 @@ async fn race(addresses: impl Iterator<Item = SocketAddr>) -> io::Result<TcpStre
 
 /// Cuts a connection from outside, whichever tasks hold it.
 #[derive(Debug)]
-pub(crate) struct Cord(Socket);
+pub(crate) struct ShutdownHandle(Socket);
 
-impl Cord {
+impl ShutdownHandle {
     /// `None` without a drain deadline, as it costs a descriptor.
     pub(crate) fn attach(stream: &impl AsFd, options: &Options) -> Option<Self> {
         options.drain_deadline.and_then(|_| SockRef::from(stream).try_clone().ok()).map(Self)
     }
 
-    pub(crate) fn cut(self) {
+    pub(crate) fn shut_down(self) {
         let _ = self.0.shutdown(Shutdown::Both);
     }
 }
 
+const RESOLVER_PATIENCE: Duration = Duration::from_millis(250);
 const HEAD_START: Duration = Duration::from_millis(250);

@@ -1,104 +1,65 @@
 //! The connections to one server.
 //!
-//! A connection takes calls until its generation is superseded, it is old, or a certificate on
-//! it is about to expire. It closes when its last call ends. When every connection is full
-//! another is opened, so long polls never make a short call wait.
+//! Callers only ever wait in a queue. The pool dials in tasks of its own, so a caller that is
+//! cancelled, or no longer polled, holds up nobody. When every connection is full another is
+//! opened, so long polls never make a short call wait.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
 
-use super::{Address, Backoff, Cord, Options};
+use super::connection::{Connection, Supervisor};
+use super::{Address, Backoff, Capacity, Checkout, Opened, Options, Protocol};
 use crate::identity::Store;
-use crate::tls::{ClientStream, Refusal};
-use crate::{Error, Timestamp, lock};
-
-/// HTTP or Nomad RPC.
-pub(crate) trait Protocol: Send + Sync + Sized + 'static {
-    /// What calls are made through. Dropping it closes the connection.
-    type Sender: Send + Sync + 'static;
-
-    fn open(
-        &self,
-        address: &Address,
-        options: &Options,
-    ) -> impl Future<Output = Result<Opened<Self>, Error>> + Send;
-}
-
-pub(crate) struct Opened<P: Protocol> {
-    pub(crate) sender: P::Sender,
-    /// Moves the bytes, and ends with the connection.
-    pub(crate) driver: BoxFuture<'static, ()>,
-    /// How many calls it carries at once. `None` for one at a time, where a call that is
-    /// abandoned spoils the connection.
-    pub(crate) streams: Option<Arc<AtomicUsize>>,
-    /// `None` without TLS.
-    pub(crate) session: Option<Session>,
-}
-
-/// What the pool must know of a TLS connection.
-pub(crate) struct Session {
-    generation: u64,
-    expiry: Timestamp,
-    refusal: Refusal,
-    cord: Option<Cord>,
-}
-
-impl Session {
-    pub(crate) fn of(stream: &ClientStream<tokio::net::TcpStream>, options: &Options) -> Self {
-        Self {
-            generation: stream.generation().number(),
-            expiry: stream.expiry(),
-            refusal: stream.refusal().clone(),
-            cord: Cord::attach(stream.get_ref(), options),
-        }
-    }
-
-    pub(crate) fn refusal(&self) -> Option<Error> {
-        self.refusal.get().cloned()
-    }
-}
+use crate::task::spawn_logged;
+use crate::{Error, ErrorKind, lock};
 
 pub(crate) struct Pool<P: Protocol> {
     address: Address,
     protocol: Arc<P>,
     store: Arc<Store>,
     options: Arc<Options>,
+    sharing: Sharing,
+    unshared: OnceLock<Arc<Self>>,
     state: Mutex<State<P>>,
-    /// Lets one caller dial at a time, where the others can share the result.
-    dialling: tokio::sync::Mutex<()>,
-    /// The server's connections carry one call each, so callers dial side by side.
-    exclusive: AtomicBool,
+    /// Connections that are not retired.
+    live: AtomicUsize,
+    /// Calls that the server has answered.
+    answers: AtomicU64,
+    /// The latest connection's protocol can carry calls side by side.
+    multiplexing: AtomicBool,
+    /// Spares the lock after each answer, while the backoff has nothing to forget.
     failing: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sharing {
+    Shared,
+    /// One call at a time on each connection, whatever its protocol.
+    Unshared,
 }
 
 struct State<P: Protocol> {
     /// Connections with room for a call, the most recently used last.
     available: Vec<Arc<Connection<P>>>,
+    waiters: VecDeque<Waiter<P>>,
+    dials: usize,
+    /// The latest connection carries one call at a time, so each waiter needs a dial.
+    dial_for_each: bool,
     backoff: Backoff,
-    failure: Option<Failure>,
+    /// When to dial again after a failure, and the generation that failed.
+    pause: Option<(Instant, u64)>,
+    last_silence: Option<Instant>,
 }
 
-struct Failure {
-    error: Error,
-    at: Instant,
-    retry_at: Instant,
+struct Waiter<P: Protocol> {
+    /// The generation that was current when it came. No older one may serve it.
     generation: u64,
-}
-
-struct Connection<P: Protocol> {
-    sender: P::Sender,
-    generation: Option<u64>,
-    refusal: Option<Refusal>,
-    streams: Option<Arc<AtomicUsize>>,
-    /// This and `listed` change only under the pool's lock.
-    calls: AtomicUsize,
-    listed: AtomicBool,
-    retired: AtomicBool,
-    recently_used: AtomicBool,
+    reply: oneshot::Sender<Result<Checkout<P>, Error>>,
 }
 
 impl<P: Protocol> Pool<P> {
@@ -107,283 +68,276 @@ impl<P: Protocol> Pool<P> {
         protocol: Arc<P>,
         store: Arc<Store>,
         options: Arc<Options>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
+    ) -> Self {
+        let state = State {
+            available: Vec::new(),
+            waiters: VecDeque::new(),
+            dials: 0,
+            dial_for_each: false,
+            backoff: Backoff::quick(),
+            pause: None,
+            last_silence: None,
+        };
+        Self {
             address,
             protocol,
             store,
             options,
-            state: Mutex::new(State {
-                available: Vec::new(),
-                backoff: Backoff::quick(),
-                failure: None,
-            }),
-            dialling: tokio::sync::Mutex::new(()),
-            exclusive: AtomicBool::new(false),
+            sharing: Sharing::Shared,
+            unshared: OnceLock::new(),
+            state: Mutex::new(state),
+            live: AtomicUsize::new(0),
+            answers: AtomicU64::new(0),
+            multiplexing: AtomicBool::new(false),
             failing: AtomicBool::new(false),
-        })
+        }
     }
 
     pub(crate) fn address(&self) -> &Address {
         &self.address
     }
 
+    /// The same server's connections for calls that might take a shared one down with them.
+    pub(crate) fn unshared(&self) -> &Arc<Self> {
+        self.unshared.get_or_init(|| {
+            let (address, protocol) = (self.address.clone(), self.protocol.clone());
+            let pool = Self::new(address, protocol, self.store.clone(), self.options.clone());
+            Arc::new(Self { sharing: Sharing::Unshared, ..pool })
+        })
+    }
+
     /// A place on an open connection of the current generation, if there is one.
-    pub(super) fn checkout(self: &Arc<Self>) -> Option<Lease<P>> {
+    pub(super) fn try_acquire(self: &Arc<Self>) -> Option<Checkout<P>> {
+        self.take_available(&mut lock(&self.state)).map(Checkout::begin)
+    }
+
+    /// A place on an open connection, or else on a new one. Cancel safe.
+    pub(crate) async fn acquire(self: &Arc<Self>) -> Result<Checkout<P>, Error> {
+        let mut checkout = self.wait_in_queue().await?;
+        // The caller may not have been polled for a long time. Only one more turn, so that rapid
+        // rotations cannot starve it.
+        if checkout.is_older_than(self.store.current_number()) {
+            drop(checkout);
+            checkout = self.wait_in_queue().await?;
+        }
+        Ok(checkout.begin())
+    }
+
+    async fn wait_in_queue(self: &Arc<Self>) -> Result<Checkout<P>, Error> {
+        let (reply, outcome) = oneshot::channel();
+        {
+            let mut state = lock(&self.state);
+            if let Some(checkout) = self.take_available(&mut state) {
+                return Ok(checkout);
+            }
+            state.waiters.push_back(Waiter { generation: self.store.current_number(), reply });
+        }
+        self.start_dials();
+        outcome.await.unwrap_or_else(|_| {
+            Err(Error::new(ErrorKind::Unreachable, "the runtime that was connecting has stopped"))
+        })
+    }
+
+    fn take_available(self: &Arc<Self>, state: &mut State<P>) -> Option<Checkout<P>> {
         let current = self.store.current_number();
-        let mut state = lock(&self.state);
         loop {
             let connection = state.available.pop()?;
             connection.listed.store(false, Relaxed);
-            let usable = connection.generation.is_none_or(|generation| generation >= current);
-            if usable && !connection.retired.load(Relaxed) && connection.has_room() {
-                return Some(self.lend(&mut state, connection, true));
+            if connection.takes_calls() && !connection.is_older_than(current) {
+                let checkout = Checkout::new(self, connection.clone(), true);
+                state.list(&connection);
+                return Some(checkout);
             }
         }
     }
 
-    /// A place on an open connection, or else on a new one. Cancel safe.
-    pub(crate) async fn acquire(self: &Arc<Self>) -> Result<Lease<P>, Error> {
-        if let Some(lease) = self.checkout() {
-            return Ok(lease);
+    /// Gives the room on a connection to those who wait, and lists it if any is left.
+    pub(super) fn offer(self: &Arc<Self>, connection: &Arc<Connection<P>>, reused: bool) {
+        loop {
+            let mut state = lock(&self.state);
+            let Some(waiter) = state.next_waiter_for(connection) else {
+                return state.list(connection);
+            };
+            let checkout = Checkout::new(self, connection.clone(), reused);
+            // A checkout that is not taken comes back here, and needs the lock.
+            drop(state);
+            let _ = waiter.reply.send(Ok(checkout));
         }
-        let asked = Instant::now();
-        let mut turn = Some(self.dialling.lock().await);
-        if let Some(lease) = self.checkout() {
-            return Ok(lease);
-        }
-        let current = self.store.current_number();
-        let failure = (lock(&self.state).failure.as_ref())
-            .filter(|failure| failure.generation == current)
-            .map(|failure| {
-                if failure.at > asked { Err(failure.error.clone()) } else { Ok(failure.retry_at) }
-            });
-        if let Some(retry_at) = failure.transpose()? {
-            let _ = timeout_at(retry_at, self.store.superseded(current)).await;
-        } else if self.exclusive.load(Relaxed) {
-            turn.take();
-        }
-        let generation = self.store.current_number();
-        // Boxed, so that calls which find a connection do not carry room for a handshake.
-        let opened = Box::pin(self.protocol.open(&self.address, &self.options)).await;
-        Ok(self.adopt(opened.inspect_err(|error| self.note_failure(error, generation))?))
     }
 
-    pub(crate) fn note_success(&self) {
+    fn start_dials(self: &Arc<Self>) {
+        let mut state = lock(&self.state);
+        state.forget_cancelled();
+        let side_by_side = state.dial_for_each && state.pause.is_none();
+        let wanted = if side_by_side { state.waiters.len() } else { state.waiters.len().min(1) };
+        let more = wanted.saturating_sub(state.dials);
+        state.dials += more;
+        drop(state);
+        for _ in 0..more {
+            spawn_logged(Dial { pool: self.clone(), ended: false }.run());
+        }
+    }
+
+    fn adopt(self: &Arc<Self>, opened: Opened<P>) {
+        let Opened { sender, driver, mut capacity, tls } = opened;
+        let multiplexing = matches!(capacity, Capacity::Multiplexed(_));
+        self.multiplexing.store(multiplexing, Relaxed);
+        if multiplexing && self.sharing == Sharing::Unshared {
+            capacity = Capacity::Serial;
+        }
+        {
+            let mut state = lock(&self.state);
+            state.dial_for_each = !matches!(capacity, Capacity::Multiplexed(_));
+            // The pause is over, but the backoff grows on until a call has been answered.
+            state.pause = None;
+        }
+        let connection = Connection::new(sender, capacity, tls.as_ref());
+        let is_surplus = self.live.fetch_add(1, Relaxed) >= MAX_KEPT_IDLE;
+        let supervisor = Supervisor {
+            pool: Arc::downgrade(self),
+            connection: Arc::downgrade(&connection),
+            activity: connection.activity.clone(),
+            store: self.store.clone(),
+            options: self.options.clone(),
+            idle_check: if is_surplus { SURPLUS_IDLE_CHECK } else { IDLE_CHECK },
+        };
+        let driver = tokio::spawn(driver);
+        // Before it can be retired, so that even the shortest life serves those who wait.
+        self.offer(&connection, false);
+        tokio::spawn(supervisor.run(driver, tls));
+    }
+
+    /// Passes a dial's error to the waiters that no other dial and no newer certificate can serve.
+    fn fail_waiters(&self, error: &Error, generation: u64) {
+        let mut state = lock(&self.state);
+        let other_dials = state.dials - 1;
+        while state.waiters.len() > other_dials
+            && state.waiters.front().is_some_and(|waiter| waiter.generation <= generation)
+            && let Some(waiter) = state.waiters.pop_front()
+        {
+            let _ = waiter.reply.send(Err(error.clone()));
+        }
+    }
+
+    pub(crate) fn note_answer(&self) {
+        self.answers.fetch_add(1, Relaxed);
         if self.failing.load(Relaxed) && self.failing.swap(false, Relaxed) {
             let mut state = lock(&self.state);
-            state.failure = None;
+            state.pause = None;
             state.backoff.reset();
         }
     }
 
-    fn note_failure(&self, error: &Error, generation: u64) {
+    /// Makes the next dial wait, unless a generation after `generation` comes first.
+    pub(super) fn note_failure(&self, generation: u64) {
         let mut state = lock(&self.state);
-        let at = Instant::now();
-        state.failure = Some(Failure {
-            error: error.clone(),
-            at,
-            retry_at: at + state.backoff.next_pause(),
-            generation,
-        });
+        state.pause = Some((Instant::now() + state.backoff.next_pause(), generation));
         self.failing.store(true, Relaxed);
     }
 
-    /// Lets calls in flight finish, but starts no more on the connections that are open now.
-    pub(super) fn retire_available(&self) {
-        for connection in lock(&self.state).available.drain(..) {
-            connection.retired.store(true, Relaxed);
+    /// A call has timed out, which was sent when the server had given `answers` answers.
+    ///
+    /// If none has come since, the connections may be dead, so no more calls start on them. That
+    /// happens at most once a second, or one caller's short timeouts would pile up connections.
+    pub(super) fn note_timeout(&self, answers: u64) {
+        let mut state = lock(&self.state);
+        if self.answers() == answers
+            && state.last_silence.is_none_or(|last| last.elapsed() >= MIN_SILENCE_GAP)
+        {
+            state.last_silence = Some(Instant::now());
+            for connection in state.available.drain(..) {
+                connection.retire();
+            }
         }
     }
 
-    fn adopt(self: &Arc<Self>, opened: Opened<P>) -> Lease<P> {
-        let Opened { sender, driver, streams, session } = opened;
-        self.exclusive.store(streams.is_none(), Relaxed);
-        let connection = Arc::new(Connection {
-            sender,
-            generation: session.as_ref().map(|session| session.generation),
-            refusal: session.as_ref().map(|session| session.refusal.clone()),
-            streams,
-            calls: AtomicUsize::new(0),
-            listed: AtomicBool::new(false),
-            retired: AtomicBool::new(false),
-            recently_used: AtomicBool::new(true),
-        });
-        let minder = Minder {
-            pool: Arc::downgrade(self),
-            connection: Arc::downgrade(&connection),
-            store: self.store.clone(),
-            options: self.options.clone(),
-        };
-        tokio::spawn(minder.run(tokio::spawn(driver), session));
-        let mut state = lock(&self.state);
-        // The pause is over, but it grows on until a call has been answered.
-        state.failure = None;
-        self.lend(&mut state, connection, false)
+    pub(super) fn note_retirement(&self) {
+        self.live.fetch_sub(1, Relaxed);
+        lock(&self.state).available.retain(|connection| !connection.is_retired());
     }
 
-    fn lend(
-        self: &Arc<Self>,
-        state: &mut State<P>,
-        connection: Arc<Connection<P>>,
-        reused: bool,
-    ) -> Lease<P> {
-        connection.calls.fetch_add(1, Relaxed);
-        connection.recently_used.store(true, Relaxed);
-        state.list(&connection);
-        Lease { pool: self.clone(), connection, reused, finished: false }
+    pub(super) fn answers(&self) -> u64 {
+        self.answers.load(Relaxed)
+    }
+
+    /// How many connections take calls, or are being dialled.
+    pub(super) fn size(&self) -> usize {
+        self.live.load(Relaxed) + lock(&self.state).waiters.len()
+    }
+
+    pub(super) fn is_multiplexing(&self) -> bool {
+        self.multiplexing.load(Relaxed)
     }
 }
 
 impl<P: Protocol> State<P> {
     fn list(&mut self, connection: &Arc<Connection<P>>) {
-        let wanted = connection.has_room()
-            && !connection.retired.load(Relaxed)
-            && self.available.len() < MAX_AVAILABLE;
+        let wanted =
+            connection.takes_calls() && !matches!(connection.capacity, Capacity::SingleUse);
         if wanted && !connection.listed.swap(true, Relaxed) {
             self.available.push(connection.clone());
         }
     }
-}
 
-impl<P: Protocol> Connection<P> {
-    fn has_room(&self) -> bool {
-        self.calls.load(Relaxed) < self.streams.as_ref().map_or(1, |streams| streams.load(Relaxed))
+    fn next_waiter_for(&mut self, connection: &Connection<P>) -> Option<Waiter<P>> {
+        self.forget_cancelled();
+        let generation = self.waiters.front()?.generation;
+        if connection.takes_calls() && !connection.is_older_than(generation) {
+            self.waiters.pop_front()
+        } else {
+            None
+        }
+    }
+
+    fn forget_cancelled(&mut self) {
+        while self.waiters.front().is_some_and(|waiter| waiter.reply.is_closed()) {
+            self.waiters.pop_front();
+        }
     }
 }
 
-/// One call's place on a connection.
-pub(crate) struct Lease<P: Protocol> {
+/// One of the dials that the pool's state counts.
+struct Dial<P: Protocol> {
     pool: Arc<Pool<P>>,
-    connection: Arc<Connection<P>>,
-    reused: bool,
-    finished: bool,
+    ended: bool,
 }
 
-impl<P: Protocol> Lease<P> {
-    pub(crate) fn sender(&self) -> &P::Sender {
-        &self.connection.sender
-    }
-
-    pub(crate) fn address(&self) -> &Address {
-        &self.pool.address
-    }
-
-    pub(super) fn is_reused(&self) -> bool {
-        self.reused
-    }
-
-    /// The call has ended in good order.
-    pub(crate) fn finish(mut self) {
-        self.finished = true;
-    }
-
-    /// Retires the connection, which failed with `error`. Returns the better explanation.
-    pub(crate) fn broke(&self, error: Error) -> Error {
-        self.connection.retired.store(true, Relaxed);
-        let refusal = self.connection.refusal.as_ref().and_then(|refusal| refusal.get());
-        let Some((refusal, generation)) = refusal.zip(self.connection.generation) else {
-            return error;
-        };
-        self.pool.note_failure(refusal, generation);
-        refusal.clone()
-    }
-}
-
-impl<P: Protocol> Drop for Lease<P> {
-    fn drop(&mut self) {
-        let connection = &self.connection;
-        if !self.finished && connection.streams.is_none() {
-            connection.retired.store(true, Relaxed);
+impl<P: Protocol> Dial<P> {
+    async fn run(mut self) {
+        let pool = &self.pool;
+        let pause = lock(&pool.state).pause;
+        if let Some((until, failed_generation)) = pause {
+            let _ = timeout_at(until, pool.store.superseded(failed_generation)).await;
         }
-        let mut state = lock(&self.pool.state);
-        connection.calls.fetch_sub(1, Relaxed);
-        if !connection.retired.load(Relaxed) {
-            state.list(connection);
-        } else if connection.listed.swap(false, Relaxed) {
-            state.available.retain(|other| !Arc::ptr_eq(other, connection));
-        }
-    }
-}
-
-/// Retires one connection when its time has come. It holds nothing open.
-struct Minder<P: Protocol> {
-    pool: Weak<Pool<P>>,
-    connection: Weak<Connection<P>>,
-    store: Arc<Store>,
-    options: Arc<Options>,
-}
-
-impl<P: Protocol> Minder<P> {
-    async fn run(self, mut driver: tokio::task::JoinHandle<()>, session: Option<Session>) {
-        let lifetime = lifetime(
-            self.options.max_connection_age,
-            session.as_ref().map(|session| session.expiry),
-        );
-        let (generation, cord) =
-            session.map_or((u64::MAX, None), |session| (session.generation, session.cord));
-        tokio::select! {
-            _ = &mut driver => return self.retire(),
-            () = self.store.superseded(generation) => {}
-            () = sleep_until(crate::after(lifetime)) => {}
-            () = self.idle() => {}
-        }
-        self.retire();
-        if let Some((cord, deadline)) = cord.zip(self.options.drain_deadline) {
-            tokio::select! {
-                _ = driver => {}
-                () = async { self.store.superseded(generation).await; sleep(deadline).await } => cord.cut(),
+        let generation = pool.store.current_number();
+        match pool.protocol.open(&pool.address, &pool.options).await {
+            Ok(opened) => pool.adopt(opened),
+            Err(error) => {
+                pool.note_failure(generation);
+                pool.fail_waiters(&error, generation);
             }
         }
+        self.ended = true;
+        lock(&pool.state).dials -= 1;
+        pool.start_dials();
     }
+}
 
-    async fn idle(&self) {
-        let busy = |connection: Arc<Connection<P>>| {
-            connection.recently_used.swap(false, Relaxed) || connection.calls.load(Relaxed) > 0
-        };
-        while self.connection.upgrade().is_some_and(busy) {
-            sleep(IDLE_CHECK).await;
+impl<P: Protocol> Drop for Dial<P> {
+    /// A client can outlive the runtime that it dialled on. Its waiters then try again.
+    fn drop(&mut self) {
+        if !self.ended {
+            let mut state = lock(&self.pool.state);
+            state.dials -= 1;
+            state.waiters.clear();
         }
     }
-
-    fn retire(&self) {
-        let (Some(pool), Some(connection)) = (self.pool.upgrade(), self.connection.upgrade())
-        else {
-            return;
-        };
-        let mut state = lock(&pool.state);
-        connection.retired.store(true, Relaxed);
-        state.available.retain(|other| !Arc::ptr_eq(other, &connection));
-    }
 }
 
-fn lifetime(max_age: Duration, expiry: Option<Timestamp>) -> Duration {
-    let age = max_age - (max_age / 5).mul_f64(fastrand::f64());
-    // Inside the margin the connection runs to the expiry itself, or each call would dial anew.
-    let margin =
-        |left: Duration| if left > EXPIRY_MARGIN * 2 { left - EXPIRY_MARGIN } else { left };
-    expiry.and_then(Timestamp::remaining).map_or(age, |left| age.min(margin(left)))
-}
-
-/// Well under the 100 (Nomad) and 200 (Consul) connections that servers allow one address.
-const MAX_AVAILABLE: usize = 64;
-/// An unused connection closes after one to two of these, before servers and firewalls drop it.
+/// Servers and firewalls drop a connection that is idle for longer than two of these.
 const IDLE_CHECK: Duration = Duration::from_secs(30);
-const EXPIRY_MARGIN: Duration = Duration::from_secs(1);
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn maximum_age_is_jittered_downwards() {
-        let ages: Vec<_> =
-            (0..100).map(|_| lifetime(Duration::from_secs(100), None).as_secs()).collect();
-        assert!(
-            ages.iter().all(|age| (80..=100).contains(age))
-                && ages.iter().any(|age| *age != ages[0]),
-            "{ages:?}"
-        );
-        assert!(lifetime(Duration::MAX, None) > Duration::MAX / 2);
-    }
-}
+/// Well under the 100 (Nomad) and 200 (Consul) connections that servers allow one address.
+const MAX_KEPT_IDLE: usize = 64;
+/// Connections beyond those are kept only while callers keep them busy.
+const SURPLUS_IDLE_CHECK: Duration = Duration::from_secs(1);
+const MIN_SILENCE_GAP: Duration = Duration::from_secs(1);

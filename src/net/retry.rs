@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Address;
+use super::checkout::Trace;
 use crate::{Error, ErrorKind, Keyloader};
 
 /// What the retry rule must know of a call.
@@ -15,6 +16,8 @@ pub(crate) struct Call {
     pub(crate) repeatable: bool,
     /// The caller has a better way to retry than sending the same again.
     pub(crate) once: bool,
+    /// It might make the server close the connection, so it shares none with other calls.
+    pub(crate) unshared: bool,
     /// How long the server was asked to hold the reply.
     pub(crate) wait: Duration,
     /// A limit for the whole call, in place of the client's.
@@ -23,8 +26,13 @@ pub(crate) struct Call {
 
 impl Call {
     /// A read that the server answers at once.
-    pub(crate) const READ: Self =
-        Self { repeatable: true, once: false, wait: Duration::ZERO, timeout: None };
+    pub(crate) const READ: Self = Self {
+        repeatable: true,
+        once: false,
+        unshared: false,
+        wait: Duration::ZERO,
+        timeout: None,
+    };
 
     /// Servers add up to a sixteenth to a wait.
     pub(super) fn hold(self) -> Duration {
@@ -32,22 +40,34 @@ impl Call {
     }
 }
 
-/// One server's part of a call's time.
+/// How one sending of a blocking query differs from the first.
 #[derive(Clone, Copy)]
-pub(super) struct Share {
-    pub(super) deadline: Instant,
-    pub(super) limit: Duration,
-    pub(super) hold: Duration,
-    pub(super) others_left: bool,
+pub(crate) struct Resend {
+    waited: Duration,
+    is_move: bool,
 }
 
-impl Share {
-    /// A silent server gets half of what is left beyond `hold`, so that the next has a chance.
-    pub(super) fn until(self, hold: Duration) -> Instant {
-        if !self.others_left {
-            return self.deadline;
+impl Resend {
+    pub(super) fn retry(waited: Duration) -> Self {
+        Self { waited, is_move: false }
+    }
+
+    pub(super) fn moved(waited: Duration) -> Self {
+        Self { waited, is_move: true }
+    }
+
+    /// What is left of the wait that the caller asked for, or `None` to send it as it is.
+    pub(crate) fn wait_left(self, asked: impl FnOnce() -> Duration) -> Option<Duration> {
+        if self.waited < Duration::from_millis(100) {
+            return None;
         }
-        self.deadline - self.deadline.duration_since(Instant::now()).saturating_sub(hold) / 2
+        // To the servers, no wait means their default.
+        Some(asked().saturating_sub(self.waited).max(Duration::from_millis(1)))
+    }
+
+    /// Whether the same query is still waiting on an older connection.
+    pub(crate) fn is_move(self) -> bool {
+        self.is_move
     }
 }
 
@@ -89,14 +109,50 @@ pub(super) fn verdict(error: &Error, call: Call) -> Verdict {
     }
 }
 
+/// Whether another server might have done better.
+pub(super) fn blames_server(error: &Error) -> bool {
+    use ErrorKind::*;
+    error.is_passing()
+        || matches!(error.kind(), CertificateRefused | ServerUntrusted | RedirectRefused)
+}
+
+/// The multiplexed connections that closed just after one call was sent on them.
+///
+/// A server may close a whole connection over one request, and a retry would then fail the other
+/// calls once more. We cannot know which request it was, so the likely ones go on alone.
+#[derive(Default)]
+pub(super) struct Losses {
+    count: u8,
+    was_among_last: bool,
+}
+
+impl Losses {
+    pub(super) fn note(&mut self, error: &Error, trace: &Trace, sent: Instant) {
+        let lost = error.kind() == ErrorKind::ConnectionLost && error.may_have_been_processed();
+        if lost && trace.multiplexing && trace.is_retired() && sent.elapsed() < JUST_AFTER {
+            self.count = self.count.saturating_add(1);
+            self.was_among_last |= trace.later_calls() < LAST_CALLS;
+        }
+    }
+
+    pub(super) fn is_suspect(&self) -> bool {
+        self.was_among_last || self.count > 1
+    }
+
+    pub(super) fn are_too_many(&self) -> bool {
+        self.count >= MAX_LOSSES
+    }
+}
+
+const JUST_AFTER: Duration = Duration::from_secs(1);
+const LAST_CALLS: u64 = 4;
+const MAX_LOSSES: u8 = 3;
+
 /// The latest failure of each server in one call.
 #[derive(Default)]
 pub(super) struct Failures {
     servers: Vec<(Address, Error, Option<Instant>)>,
     pub(super) search: Option<Error>,
-    pub(super) window_end: Option<Instant>,
-    /// A new certificate or server earns one more round even after the window.
-    pub(super) fresh_start_used: bool,
     /// An earlier attempt may have been acted on, whatever became of the later ones.
     pub(super) maybe_processed: bool,
 }

@@ -6,7 +6,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::connection::{Rpc, exchange};
 use super::request::{Fields, Scope, header, is_read, server_error};
-use crate::net::{Address, Call, Finder, Servers, Unparsed};
+use crate::net::{Address, Call, Finder, Resend, Servers, Unparsed};
 use crate::tls::Connector;
 use crate::token::{Secret, advice};
 use crate::{Error, ErrorKind, Keyloader, Options, Token};
@@ -114,7 +114,7 @@ impl Nomad {
         fields: &Fields,
         once: bool,
     ) -> Result<T, Error> {
-        let call = Call { repeatable: is_read(method), once, wait: fields.wait(), timeout: None };
+        let call = Call { repeatable: is_read(method), once, wait: fields.wait(), ..Call::READ };
         let token = self.token.as_ref().filter(|_| fields.get("AuthToken").is_none());
         let attempt = |secret: Option<Secret>| async move {
             self.send(method, fields, call, secret.as_ref()).await
@@ -161,10 +161,12 @@ impl Nomad {
         call: Call,
         secret: Option<&Secret>,
     ) -> Result<T, Error> {
-        let request = &fields.encode(&header(method), &self.scope.common(secret));
         let limit = self.servers.options().max_reply_bytes;
-        let attempt = |lease| async move {
-            exchange(lease, request, call.repeatable, limit).await?.map_err(|text| {
+        let attempt = |checkout, resend: Resend| async move {
+            let shortened = resend.wait_left(|| call.wait).map(|left| fields.with_wait(left));
+            let sent = shortened.as_ref().unwrap_or(fields);
+            let request = sent.encode(&header(method), &self.scope.common(secret));
+            exchange(checkout, &request, call.repeatable, limit).await?.map_err(|text| {
                 let callers = fields
                     .get("AuthToken")
                     .and_then(|token| token.as_str())
@@ -288,7 +290,7 @@ impl NomadBuilder {
             self.options,
         );
         let scope = Scope { region: self.region, namespace: "default".into() };
-        Ok(Nomad { servers: Arc::new(servers), token: self.token, scope: Arc::new(scope) })
+        Ok(Nomad { servers, token: self.token, scope: Arc::new(scope) })
     }
 }
 

@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use super::batch::{Batched, Batcher};
 use super::channel::{Channel, lost};
 use super::request::{Fields, MAX_HEADER_BYTES, header, round_trip};
-use crate::net::{Address, Lease, Opened, Options, Protocol, Session, connect_tcp};
+use crate::net::{Address, Capacity, Checkout, Opened, Options, Protocol, TlsInfo, connect_tcp};
 use crate::tls::{ClientStream, Connector};
 use crate::{Error, ErrorKind, lock};
 
@@ -55,13 +55,15 @@ impl Protocol for Rpc {
 
     async fn open(&self, address: &Address, options: &Options) -> Result<Opened<Self>, Error> {
         let tls = self.dial(address, options, Mode::Multiplexed).await?;
-        let session = Some(Session::of(&tls, options));
+        let info = Some(TlsInfo::of(&tls, options));
         let mut config = yamux::Config::default();
         // Going over this limit would fail every call, so it is far above what the pool lends.
         config.set_max_num_streams(2048);
         let (stream, batcher) = Batched::new(tls);
         let connection = yamux::Connection::new(stream, config, yamux::Mode::Client);
-        let (opener, requests) = mpsc::channel(MAX_CALLS);
+        // The pool's limit on calls bounds this. In a bounded queue, a caller that is no longer
+        // polled would hold a place.
+        let (opener, requests) = mpsc::unbounded_channel();
         let heard = Arc::new(AtomicBool::new(false));
         let probe = until_dead(opener.downgrade(), heard.clone(), options.keepalive);
         let driver = async move {
@@ -75,8 +77,8 @@ impl Protocol for Rpc {
         Ok(Opened {
             sender,
             driver: driver.boxed(),
-            streams: Some(Arc::new(AtomicUsize::new(MAX_CALLS))),
-            session,
+            capacity: Capacity::Multiplexed(Arc::new(AtomicUsize::new(MAX_CALLS))),
+            tls: info,
         })
     }
 }
@@ -89,17 +91,17 @@ pub(super) struct Streams {
     heard: Arc<AtomicBool>,
 }
 
-type Opener = mpsc::Sender<oneshot::Sender<yamux::Stream>>;
+type Opener = mpsc::UnboundedSender<oneshot::Sender<yamux::Stream>>;
 
 /// Makes one call. The inner error is the server's.
 pub(super) async fn exchange<T: DeserializeOwned>(
-    lease: Lease<Rpc>,
+    checkout: Checkout<Rpc>,
     request: &[u8],
     repeatable: bool,
     limit: usize,
 ) -> Result<Result<T, String>, Error> {
-    let streams = lease.sender();
-    let unsent = |error: Error| lease.broke(error.unprocessed());
+    let streams = checkout.sender();
+    let unsent = |error: Error| checkout.broke(error.unprocessed());
     let reused = if repeatable { lock(&streams.idle).pop() } else { None };
     let mut channel = match reused {
         Some(channel) => channel,
@@ -111,7 +113,7 @@ pub(super) async fn exchange<T: DeserializeOwned>(
     };
     let outcome = round_trip(&mut channel, request, limit).await;
     let outcome = outcome.map_err(|error| {
-        if error.kind() == ErrorKind::ConnectionLost { lease.broke(error) } else { error }
+        if error.kind() == ErrorKind::ConnectionLost { checkout.broke(error) } else { error }
     })?;
     streams.heard.store(true, Relaxed);
     // The server closes the stream after some errors.
@@ -127,7 +129,7 @@ pub(super) async fn exchange<T: DeserializeOwned>(
 async fn open(opener: &Opener) -> Result<Channel<yamux::Stream>, Error> {
     let (request, stream) = oneshot::channel();
     // A refused request drops its sender, which the next line reports.
-    let _ = opener.send(request).await;
+    let _ = opener.send(request);
     stream
         .await
         .map(Channel::new)
@@ -144,7 +146,7 @@ async fn open_and_ping(opener: &Opener) -> Result<Channel<yamux::Stream>, Error>
 
 /// yamux itself never notices a dead peer.
 async fn until_dead(
-    opener: mpsc::WeakSender<oneshot::Sender<yamux::Stream>>,
+    opener: mpsc::WeakUnboundedSender<oneshot::Sender<yamux::Stream>>,
     heard: Arc<AtomicBool>,
     interval: Duration,
 ) {
@@ -163,7 +165,7 @@ async fn until_dead(
 async fn drive(
     mut connection: yamux::Connection<Batched<ClientStream<TcpStream>>>,
     batcher: Batcher,
-    mut requests: mpsc::Receiver<oneshot::Sender<yamux::Stream>>,
+    mut requests: mpsc::UnboundedReceiver<oneshot::Sender<yamux::Stream>>,
 ) {
     let mut waiting = None;
     poll_fn(|cx| {

@@ -13,7 +13,7 @@ use super::Nomad;
 use super::channel::Channel;
 use super::connection::Mode;
 use super::request::{Acknowledgement, Fields, MAX_HEADER_BYTES, server_error};
-use crate::net::{Call, Lease};
+use crate::net::{Call, Checkout};
 use crate::tls::ClientStream;
 use crate::token::Secret;
 use crate::watch::Pace;
@@ -121,19 +121,19 @@ impl Subscription {
     async fn subscribe(&self) -> Result<(Feed, EventBatch), Error> {
         let nomad = &self.nomad;
         let attempt = |secret: Option<Secret>| {
-            nomad.servers.run(Call::READ, move |lease| self.open(lease, secret.clone()))
+            nomad.servers.run(Call::READ, move |checkout, _| self.open(checkout, secret.clone()))
         };
         nomad.authorized(nomad.token.as_ref(), attempt).await
     }
 
-    /// A stream takes a connection of its own, so the lease only picks the server.
+    /// A stream takes a connection of its own, so the checkout only picks the server.
     async fn open(
         &self,
-        lease: Lease<super::connection::Rpc>,
+        checkout: Checkout<super::connection::Rpc>,
         secret: Option<Secret>,
     ) -> Result<(Feed, EventBatch), Error> {
-        let (servers, address) = (&self.nomad.servers, lease.address().clone());
-        drop(lease);
+        let (servers, address) = (&self.nomad.servers, checkout.address().clone());
+        drop(checkout);
         let tls = servers.protocol().dial(&address, servers.options(), Mode::Streaming).await?;
         let generation = tls.generation().number();
         let mut channel = Channel::new(tls.compat());

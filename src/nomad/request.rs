@@ -48,6 +48,10 @@ impl Fields {
         number("MinQueryIndex").map_or(Duration::ZERO, |_| asked.min(MAX_WAIT))
     }
 
+    pub(super) fn with_wait(&self, wait: Duration) -> Self {
+        self.clone().with("MaxQueryTime", wait.min(MAX_WAIT).as_nanos() as u64)
+    }
+
     /// A header with `header`'s fields, then the body. The caller's own fields beat `common`.
     pub(super) fn encode(
         &self,

@@ -12,12 +12,14 @@ use tokio::sync::oneshot;
 use super::Route;
 use super::listener::Stream;
 use super::monitor::RouteState;
-use crate::net::{Address, Call, Lease, Opened, Options, Protocol, Servers, Session, connect_tcp};
+use crate::net::{
+    Address, Call, Capacity, Checkout, Opened, Options, Protocol, Servers, TlsInfo, connect_tcp,
+};
 use crate::tls::{ClientStream, Connector};
 use crate::{Error, lock};
 
 pub(super) struct Tunneller {
-    servers: Servers<Bytes>,
+    servers: Arc<Servers<Bytes>>,
     max_age: Duration,
     state: Arc<RouteState>,
 }
@@ -39,20 +41,20 @@ impl Tunneller {
     }
 
     pub(super) async fn serve(&self, local: Stream) {
-        let lease = match self
+        let checkout = match self
             .servers
-            .run(Call::READ, |lease: Lease<Bytes>| std::future::ready(Ok(lease)))
+            .run(Call::READ, |checkout: Checkout<Bytes>, _| std::future::ready(Ok(checkout)))
             .await
         {
-            Ok(lease) => lease,
+            Ok(checkout) => checkout,
             Err(error) => return self.state.upstream_failed(&error),
         };
-        let Some(upstream) = lock(&lease.sender().0).take() else { return };
+        let Some(upstream) = lock(&checkout.sender().0).take() else { return };
         let refusal = upstream.refusal().clone();
         let _ = tokio::time::timeout(self.max_age, splice(local, upstream)).await;
         match refusal.get() {
             Some(refusal) => self.state.upstream_failed(
-                &self.servers.attribute(lease.broke(refusal.clone()), lease.address()),
+                &self.servers.attribute(checkout.broke(refusal.clone()), checkout.address()),
             ),
             None => self.state.upstream_answered(),
         }
@@ -74,12 +76,12 @@ impl Protocol for Bytes {
         let name = self.server_name.as_deref().unwrap_or(address.host());
         let tls = self.connector.connect(name, tcp).await?;
         let (alive, ended) = oneshot::channel();
-        let session = Some(Session::of(&tls, options));
+        let info = Some(TlsInfo::of(&tls, options));
         Ok(Opened {
             sender: (Mutex::new(Some(tls)), alive),
             driver: ended.map(drop).boxed(),
-            streams: None,
-            session,
+            capacity: Capacity::SingleUse,
+            tls: info,
         })
     }
 }

@@ -4,10 +4,10 @@ use std::time::Instant;
 
 use freshtls::http::Method;
 use freshtls::{ErrorKind, Options, Token, Vault};
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::TcpListener;
 
 use crate::server::{Reply, Wire};
-use crate::support::{Caller, World, ms, on_every_wire, secs, soon};
+use crate::support::{Caller, World, closed_port, ms, on_every_wire, secs, soon};
 
 on_every_wire!(
     a_write_moves_on_from_a_closed_port_within_one_call,
@@ -20,13 +20,6 @@ on_every_wire!(
     a_lasting_election_ends_as_leaderless,
     a_closed_port_is_unreachable,
 );
-
-/// Bound but not listening, so that no other test can take the port.
-fn closed_port() -> TcpSocket {
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-    socket
-}
 
 async fn a_write_moves_on_from_a_closed_port_within_one_call(wire: Wire) {
     let (world, closed) = (World::new(wire).await, closed_port());
@@ -61,15 +54,17 @@ async fn a_write_whose_connection_dies_is_not_repeated(wire: Wire) {
     let second = world.another_server("127.0.0.1:0").await;
     let addresses = [world.server.address, second.address];
     let caller = Caller::new(wire, &world.keys, &addresses, Options::new());
-    // The first dies on a new connection, the second on one from the pool.
-    world.server.script([Reply::Die, Reply::Serial, Reply::Die]);
+    // A new connection that dies moves later calls on. One from the pool may merely be stale.
+    world.server.script([Reply::Die]);
+    second.script([Reply::Serial, Reply::Die]);
     let first = caller.write().await.unwrap_err();
     caller.read().await.unwrap();
     for error in [first, caller.write().await.unwrap_err()] {
         assert_eq!(error.kind(), ErrorKind::ConnectionLost, "{error}");
         assert!(error.may_have_been_processed());
     }
-    assert_eq!((world.server.seen().len(), second.seen().len()), (3, 0));
+    caller.read().await.unwrap();
+    assert_eq!((world.server.seen().len(), second.seen().len()), (1, 3));
 }
 
 async fn a_write_that_times_out_is_not_repeated(wire: Wire) {
@@ -81,6 +76,8 @@ async fn a_write_that_times_out_is_not_repeated(wire: Wire) {
     let error = caller.write().await.unwrap_err();
     assert_eq!((error.kind(), error.may_have_been_processed()), (ErrorKind::TimedOut, true));
     assert_eq!((world.server.seen().len(), second.seen().len()), (1, 0));
+    caller.write().await.unwrap();
+    assert_eq!(second.seen().len(), 1, "the next call avoids the silent server");
 }
 
 async fn a_read_whose_connection_dies_is_repeated(wire: Wire) {

@@ -15,6 +15,8 @@ mod file_faults;
 mod file_forms;
 mod fixtures;
 mod interfaces;
+mod isolation;
+mod long_polls;
 mod metrics;
 mod process;
 mod promises;

@@ -8,6 +8,7 @@ use std::future::{pending, poll_fn};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{AsyncReadExt as _, AsyncWriteExt as _, FutureExt, StreamExt, stream};
@@ -60,6 +61,8 @@ pub(crate) struct Seen {
     /// The path and query, or the RPC method.
     pub(crate) target: String,
     pub(crate) token: Option<String>,
+    /// How long a blocking query asked to be held.
+    pub(crate) wait: Option<Duration>,
 }
 
 pub(crate) struct Server {
@@ -226,10 +229,21 @@ type Chunks = stream::BoxStream<'static, Bytes>;
 type Frames = stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>;
 
 impl Link {
-    /// Records a call, and does what comes before the head of its reply.
-    async fn receive(&self, target: String, token: Option<String>) -> Reply {
-        let reply = self.state.script.lock().unwrap().pop_front().unwrap_or(Reply::Serial);
-        self.state.seen.lock().unwrap().push(Seen { target, token, ..self.peer.clone() });
+    /// Records a call, and does what comes before the head of its reply. Unscripted, a blocking
+    /// query is held. A call with `Poison` in its target always closes its connection.
+    async fn receive(
+        &self,
+        target: String,
+        token: Option<String>,
+        wait: Option<Duration>,
+    ) -> Reply {
+        let scripted = || self.state.script.lock().unwrap().pop_front();
+        let reply = if target.contains("Poison") {
+            Reply::Die
+        } else {
+            scripted().unwrap_or(if wait.is_some() { Reply::Hold } else { Reply::Serial })
+        };
+        self.state.seen.lock().unwrap().push(Seen { target, token, wait, ..self.peer.clone() });
         match reply {
             Reply::Hold => self.state.released.cancelled().await,
             Reply::Die => {
@@ -267,7 +281,10 @@ impl Link {
         let token = ["x-consul-token", "x-vault-token"]
             .iter()
             .find_map(|name| Some(head.headers.get(*name)?.to_str().ok()?.to_owned()));
-        let reply = self.receive(head.uri.path_and_query().unwrap().to_string(), token).await;
+        let target = head.uri.path_and_query().unwrap().to_string();
+        let wait = target.split(['?', '&']).find_map(|pair| pair.strip_prefix("wait="));
+        let wait = wait.map(|wait| humantime::parse_duration(wait).unwrap());
+        let reply = self.receive(target, token, wait).await;
         let mut response = Response::builder();
         let mut whole = format!("\"{}\"", self.peer.serial);
         if let Reply::Error(status, header, text) = &reply {
@@ -299,8 +316,9 @@ impl Link {
             let reply = match header["ServiceMethod"].as_str()? {
                 "Status.Ping" => Reply::Serial,
                 method => {
-                    self.receive(method.into(), arguments["AuthToken"].as_str().map(Into::into))
-                        .await
+                    let token = arguments["AuthToken"].as_str().map(Into::into);
+                    let wait = arguments["MaxQueryTime"].as_u64().map(Duration::from_nanos);
+                    self.receive(method.into(), token, wait).await
                 }
             };
             let error = if let Reply::Error(.., text) = &reply { text.as_str() } else { "" };

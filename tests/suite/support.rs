@@ -14,6 +14,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{NoClientAuth, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig};
+use serde_json::json;
+use tokio::net::TcpSocket;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -87,7 +89,11 @@ impl World {
     }
 
     pub(crate) async fn another_server(&self, bind: &str) -> Server {
-        Server::start(self.wire, serving(&self.ca, Leaf::server(), &[&self.ca]), bind).await
+        Server::start(self.wire, self.server_config(), bind).await
+    }
+
+    pub(crate) fn server_config(&self) -> ServerConfig {
+        serving(&self.ca, Leaf::server(), &[&self.ca])
     }
 
     pub(crate) fn url(&self) -> String {
@@ -160,6 +166,28 @@ impl Caller {
 
     pub(crate) async fn write(&self) -> Answer {
         self.call(Method::PUT, "Job.Register").await
+    }
+
+    /// A blocking query.
+    pub(crate) async fn poll(&self, wait: Duration) -> Answer {
+        match self {
+            Self::Http(consul) => {
+                let path = format!("kv/a?index=7&wait={}s", wait.as_secs());
+                consul.request(Method::GET, &path).send().await?.json()
+            }
+            Self::Rpc(nomad) => {
+                let arguments = json!({"MinQueryIndex": 7, "MaxQueryTime": wait.as_nanos() as u64});
+                nomad.call("Job.GetJob", &arguments).await
+            }
+        }
+    }
+
+    /// A read that makes the server close its connection.
+    pub(crate) async fn poison(&self) -> Answer {
+        match self {
+            Self::Http(consul) => soon(consul.request(Method::GET, "Poison").send()).await?.json(),
+            Self::Rpc(nomad) => soon(nomad.call("Job.GetPoison", &())).await,
+        }
     }
 
     /// Calls until the server sees `serial`. None of the calls may fail.
@@ -286,6 +314,13 @@ pub(crate) fn metric(keys: &Keyloader, name: &str, label: &str) -> i64 {
     let wanted = |line: &&str| line.starts_with(&start) && line.contains(&format!("{label}\"}}"));
     let [line] = text.lines().filter(wanted).collect::<Vec<_>>()[..] else { panic!("{text}") };
     line.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+/// Bound but not listening, so that no other test can take the port.
+pub(crate) fn closed_port() -> TcpSocket {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    socket
 }
 
 /// Turns a hang into a failure.

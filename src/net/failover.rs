@@ -1,0 +1,262 @@
+//! Failover: a call tries each server in turn, in rounds, until its retry window closes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::checkout::Trace;
+use super::long_poll::LongPoll;
+use super::retry::{Failures, Losses, Verdict, blames_server, timed_out, verdict};
+use super::{Backoff, Call, Checkout, Pool, Protocol, Resend, Servers};
+use crate::{Error, ErrorKind};
+
+/// One call on its way through the servers.
+pub(super) struct Run<'a, P: Protocol> {
+    servers: &'a Arc<Servers<P>>,
+    call: Call,
+    limit: Duration,
+    deadline: Instant,
+    first_sent: Option<Instant>,
+    failures: Failures,
+    losses: Losses,
+    /// Set by the first round that fails.
+    window: Option<Box<RetryWindow>>,
+}
+
+struct RetryWindow {
+    end: Instant,
+    backoff: Backoff,
+    /// A new certificate or server earns one more round even after the end.
+    fresh_start_used: bool,
+}
+
+enum Round<T> {
+    Over(Result<T, Error>),
+    /// Every server failed, and waiting may help with at least one.
+    MayPass,
+    /// Every server failed, and only another certificate or server can help.
+    Lasting,
+}
+
+impl<'a, P: Protocol> Run<'a, P> {
+    pub(super) fn new(servers: &'a Arc<Servers<P>>, call: Call) -> Self {
+        let limit = servers.limit(call);
+        Self {
+            servers,
+            call,
+            limit,
+            deadline: crate::after(limit),
+            first_sent: None,
+            failures: Failures::default(),
+            losses: Losses::default(),
+            window: None,
+        }
+    }
+
+    pub(super) async fn finish<T, F: Future<Output = Result<T, Error>>>(
+        &mut self,
+        attempt: &impl Fn(Checkout<P>, Resend) -> F,
+    ) -> Result<T, Error> {
+        // Rare steps are boxed, so that the usual call does not carry room for them.
+        if self.servers.awaits_first_search() {
+            Box::pin(self.discover()).await;
+        }
+        loop {
+            let generation = self.servers.keys().store().current_number();
+            let may_pass = match self.round(attempt).await {
+                Round::Over(outcome) => return outcome,
+                Round::MayPass => true,
+                Round::Lasting => false,
+            };
+            if !Box::pin(self.wait_for_next_round(generation, may_pass)).await {
+                return Err(self.give_up());
+            }
+        }
+    }
+
+    async fn round<T, F: Future<Output = Result<T, Error>>>(
+        &mut self,
+        attempt: &impl Fn(Checkout<P>, Resend) -> F,
+    ) -> Round<T> {
+        let (pools, first) = (self.servers.pools(), self.servers.preferred());
+        let mut round = if pools.is_empty() { Round::MayPass } else { Round::Lasting };
+        for step in 0..pools.len() {
+            let pool = &pools[(first + step) % pools.len()];
+            if self.failures.asked_to_wait(pool.address()).is_some() {
+                round = Round::MayPass;
+                continue;
+            }
+            let is_last = step + 1 == pools.len();
+            let mut error = match self.try_server(pool, is_last, attempt).await {
+                Ok(value) => return Round::Over(Ok(value)),
+                Err(error) => self.servers.attribute(error, pool.address()),
+            };
+            match verdict(&error, self.call) {
+                Verdict::Final => {
+                    error.0.unprocessed &= !self.failures.maybe_processed;
+                    return Round::Over(Err(error));
+                }
+                Verdict::Passing if !self.losses.are_too_many() => round = Round::MayPass,
+                Verdict::Passing | Verdict::ThisServer => {}
+            }
+            tracing::debug!("{error}");
+            self.failures.add(pool.address(), error);
+            if Instant::now() >= self.deadline {
+                return Round::Over(Err(self.give_up()));
+            }
+        }
+        round
+    }
+
+    /// Makes the call on one server. If that server is to blame for a failure, later calls
+    /// begin at the next, whether or not this one can be sent again.
+    async fn try_server<T, F: Future<Output = Result<T, Error>>>(
+        &mut self,
+        shared: &Arc<Pool<P>>,
+        is_last: bool,
+        attempt: &impl Fn(Checkout<P>, Resend) -> F,
+    ) -> Result<T, Error> {
+        let mut stale_connections = 0;
+        loop {
+            let pool = self.pool_to_use(shared);
+            let checkout = match pool.try_acquire() {
+                Some(checkout) => checkout,
+                None => Box::pin(self.wait_for_connection(pool, is_last)).await?,
+            };
+            let (mut trace, sent) = (checkout.trace(), Instant::now());
+            let error = match self.send(pool, checkout, &mut trace, is_last, attempt).await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            self.failures.maybe_processed |= error.may_have_been_processed();
+            self.losses.note(&error, &trace, sent);
+            // A pooled connection that has died says nothing about its server.
+            let stale = trace.reused && error.kind() == ErrorKind::ConnectionLost;
+            stale_connections += 1;
+            if !stale || stale_connections > MAX_STALE_CONNECTIONS {
+                if blames_server(&error) {
+                    self.servers.move_on_from(pool.address());
+                }
+                return Err(error);
+            }
+            if verdict(&error, self.call) == Verdict::Final {
+                return Err(error);
+            }
+        }
+    }
+
+    fn pool_to_use<'p>(&self, shared: &'p Arc<Pool<P>>) -> &'p Arc<Pool<P>> {
+        // When a server restarts, many calls look suspect, and it limits our connections.
+        let suspect = self.losses.is_suspect() && shared.unshared().size() < MAX_SUSPECTS;
+        if self.call.unshared || suspect { shared.unshared() } else { shared }
+    }
+
+    async fn wait_for_connection(
+        &self,
+        pool: &Arc<Pool<P>>,
+        is_last: bool,
+    ) -> Result<Checkout<P>, Error> {
+        let outcome = timeout_at(self.turn_end(is_last, Duration::ZERO), pool.acquire()).await;
+        let late = || timed_out("no connection", self.limit).unprocessed();
+        let error = match outcome {
+            // The caller was not polled meanwhile, which is no fault of the server's.
+            Ok(Ok(_)) if Instant::now() >= self.deadline => return Err(late()),
+            Ok(Ok(checkout)) => return Ok(checkout),
+            Ok(Err(error)) => error,
+            Err(_) => late(),
+        };
+        self.servers.move_on_from(pool.address());
+        Err(error)
+    }
+
+    async fn send<T, F: Future<Output = Result<T, Error>>>(
+        &mut self,
+        pool: &Arc<Pool<P>>,
+        checkout: Checkout<P>,
+        trace: &mut Trace,
+        is_last: bool,
+        attempt: &impl Fn(Checkout<P>, Resend) -> F,
+    ) -> Result<T, Error> {
+        let waited = self.first_sent.map_or(Duration::ZERO, |sent| sent.elapsed());
+        let first_sent = *self.first_sent.get_or_insert_with(Instant::now);
+        // A write cannot move on once it is sent, so it may as well have all the time.
+        let hold = self.call.hold().saturating_sub(waited);
+        let until = self.turn_end(is_last || !self.call.repeatable, hold);
+        let answers = pool.answers();
+        let outcome = if self.call.repeatable && !self.call.wait.is_zero() {
+            let store = self.servers.keys().store();
+            let poll = LongPoll { pool, store, first_sent, wait: self.call.wait };
+            let first = Box::pin(attempt(checkout, Resend::retry(waited)));
+            timeout_at(until, poll.follow(first, trace, attempt)).await
+        } else {
+            timeout_at(until, attempt(checkout, Resend::retry(Duration::ZERO))).await
+        };
+        let Ok(outcome) = outcome else {
+            pool.note_timeout(answers);
+            return Err(timed_out("no complete reply", self.limit));
+        };
+        outcome.inspect(|_| pool.note_answer())
+    }
+
+    /// A silent server gets half of what is left beyond `hold`, so that the next has a chance.
+    fn turn_end(&self, is_last: bool, hold: Duration) -> Instant {
+        if is_last {
+            return self.deadline;
+        }
+        self.deadline - self.deadline.duration_since(Instant::now()).saturating_sub(hold) / 2
+    }
+
+    /// Returns whether there is to be another round, after one that used `generation`.
+    async fn wait_for_next_round(&mut self, generation: u64, may_pass: bool) -> bool {
+        let (round_end, store) = (Instant::now(), self.servers.keys().store());
+        let length = self.servers.options().retry_window.unwrap_or(DEFAULT_RETRY_WINDOW);
+        let window_end = crate::after(length);
+        let fresh_start = self.discover().await || store.current_number() != generation;
+        let window = self.window.get_or_insert_with(|| {
+            let backoff = Backoff::quick();
+            Box::new(RetryWindow { end: window_end, backoff, fresh_start_used: false })
+        });
+        let is_open = round_end < window.end && !length.is_zero();
+        if fresh_start && Instant::now() < self.deadline {
+            let first_time = !std::mem::replace(&mut window.fresh_start_used, true);
+            return first_time || is_open;
+        }
+        // The servers' own Retry-After may reach beyond the window, though not beyond the timeout.
+        let pools = self.servers.pools();
+        let asked = pools.iter().map(|pool| self.failures.asked_to_wait(pool.address()));
+        let all_asked = asked.min().flatten();
+        let next_round = all_asked.unwrap_or_else(|| round_end + window.backoff.next_pause());
+        if !may_pass || !is_open || next_round >= self.deadline {
+            return false;
+        }
+        if all_asked.is_some() {
+            sleep_until(next_round).await;
+        } else {
+            let _ = timeout_at(next_round, store.superseded(generation)).await;
+        }
+        true
+    }
+
+    /// Returns whether it found a server that was not known.
+    async fn discover(&mut self) -> bool {
+        let known = self.servers.pools();
+        // Half of the time stays for the servers that are known already.
+        let until = self.turn_end(known.is_empty(), Duration::ZERO);
+        self.failures.search = self.servers.discover(until).await;
+        self.servers.pools().iter().any(|pool| !known.iter().any(|old| Arc::ptr_eq(old, pool)))
+    }
+
+    fn give_up(&mut self) -> Error {
+        let mut error = std::mem::take(&mut self.failures).into_error(self.servers.keys());
+        if self.losses.are_too_many() {
+            error.0.message += ". The server closes the connection each time it gets this \
+                request. Fix: check the request, such as the size of its headers";
+        }
+        error
+    }
+}
+
+const DEFAULT_RETRY_WINDOW: Duration = Duration::from_secs(5);
+const MAX_STALE_CONNECTIONS: usize = 3;
+const MAX_SUSPECTS: usize = 32;

@@ -1,0 +1,91 @@
+//! A server's host, and the lookups of its name.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use tokio::time::timeout;
+
+use crate::task::{SingleFlight, blocking};
+
+/// A DNS name or an IP address. Clones share their lookups.
+#[derive(Clone, Debug)]
+pub(crate) struct Host(Arc<Lookups>);
+
+#[derive(Debug)]
+struct Lookups {
+    /// An IPv6 address has no brackets here.
+    name: String,
+    /// A lookup cannot be cancelled, so a silent resolver must not get one for each dial.
+    running: SingleFlight<Result<Addresses, Arc<io::Error>>>,
+    last_good: ArcSwapOption<Vec<SocketAddr>>,
+}
+
+/// Their ports are zero.
+type Addresses = Arc<Vec<SocketAddr>>;
+
+impl Host {
+    pub(super) fn new(name: &str) -> Self {
+        Self(Arc::new(Lookups {
+            name: name.to_ascii_lowercase(),
+            running: SingleFlight::default(),
+            last_good: ArcSwapOption::empty(),
+        }))
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Looks the name up anew.
+    pub(super) async fn resolve(&self) -> io::Result<Addresses> {
+        if let Ok(ip) = self.name().parse::<IpAddr>() {
+            return Ok(Arc::new(vec![(ip, 0).into()]));
+        }
+        let outcome = self.0.running.join(|| self.clone().look_up()).await;
+        let outcome =
+            outcome.ok_or_else(|| io::Error::other("the lookup's runtime has stopped"))?;
+        outcome.map_err(|error| io::Error::new(error.kind(), error))
+    }
+
+    /// Looks the name up anew, but settles for its last good addresses if the resolver fails or
+    /// takes longer than `patience`.
+    pub(super) async fn resolve_or_recall(&self, patience: Duration) -> io::Result<Addresses> {
+        let Some(last_good) = self.0.last_good.load_full() else { return self.resolve().await };
+        let trouble = match timeout(patience, self.resolve()).await {
+            Ok(Ok(addresses)) => return Ok(addresses),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "the resolver is slow".into(),
+        };
+        tracing::debug!("using the last good addresses of {}: {trouble}", self.name());
+        Ok(last_good)
+    }
+
+    async fn look_up(self) -> Result<Addresses, Arc<io::Error>> {
+        let name = self.name().to_owned();
+        match blocking(move || (name, 0).to_socket_addrs()).await {
+            Ok(found) => {
+                let addresses = Arc::new(Vec::from_iter(found));
+                self.0.last_good.store(Some(addresses.clone()));
+                Ok(addresses)
+            }
+            Err(error) => {
+                if self.0.last_good.load().is_some() {
+                    let name = self.name();
+                    tracing::warn!("cannot resolve {name}, which was known before: {error}");
+                }
+                Err(Arc::new(error))
+            }
+        }
+    }
+}
+
+impl PartialEq for Host {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
+    }
+}
+
+impl Eq for Host {}

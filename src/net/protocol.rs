@@ -1,0 +1,66 @@
+//! What a pool needs of the protocol that its connections speak.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use futures_util::future::BoxFuture;
+use tokio::net::TcpStream;
+
+use super::{Address, Options, ShutdownHandle};
+use crate::tls::{ClientStream, Refusal};
+use crate::{Error, Timestamp};
+
+/// HTTP, Nomad RPC, or the bytes of a tunnel.
+pub(crate) trait Protocol: Send + Sync + Sized + 'static {
+    /// What calls are made through. Dropping it closes the connection.
+    type Sender: Send + Sync + 'static;
+
+    fn open(
+        &self,
+        address: &Address,
+        options: &Options,
+    ) -> impl Future<Output = Result<Opened<Self>, Error>> + Send;
+}
+
+/// A connection that has just been made.
+pub(crate) struct Opened<P: Protocol> {
+    pub(crate) sender: P::Sender,
+    /// Moves the bytes, and ends with the connection.
+    pub(crate) driver: BoxFuture<'static, ()>,
+    pub(crate) capacity: Capacity,
+    /// `None` without TLS.
+    pub(crate) tls: Option<TlsInfo>,
+}
+
+/// How many calls a connection carries.
+pub(crate) enum Capacity {
+    /// This many at once. The server may change the number.
+    Multiplexed(Arc<AtomicUsize>),
+    /// One after another. A call that is abandoned spoils the connection.
+    Serial,
+    /// One, which must begin at once.
+    SingleUse,
+}
+
+/// What the pool must know of a TLS connection.
+pub(crate) struct TlsInfo {
+    pub(super) generation: u64,
+    pub(super) expiry: Timestamp,
+    pub(super) refusal: Refusal,
+    pub(super) shutdown: Option<ShutdownHandle>,
+}
+
+impl TlsInfo {
+    pub(crate) fn of(stream: &ClientStream<TcpStream>, options: &Options) -> Self {
+        Self {
+            generation: stream.generation().number(),
+            expiry: stream.expiry(),
+            refusal: stream.refusal().clone(),
+            shutdown: ShutdownHandle::attach(stream.get_ref(), options),
+        }
+    }
+
+    pub(crate) fn refusal(&self) -> Option<Error> {
+        self.refusal.get().cloned()
+    }
+}
