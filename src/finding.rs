@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::redact::{holds_secret, redact_value};
 use crate::text::printable;
 
 /// Something that is wrong with an identity or a server, with its cause and what to do.
@@ -39,7 +40,20 @@ impl Finding {
         Self { severity, ..self }
     }
 
+    /// Adds a clause to the cause.
+    pub(crate) fn adding(self, clause: &str) -> Self {
+        Self { cause: format!("{}; {clause}", self.cause), ..self }
+    }
+
     pub(crate) fn at(self, path: &Path) -> Self {
+        let name = path.to_string_lossy();
+        let is_unfound = matches!(self.fault, Fault::Missing | Fault::Unreadable);
+        if holds_secret(&name) || (self.fault == Fault::Missing && redact_value(&name) != name) {
+            let fix = "put the secret into a file, and give the name of that file";
+            let cause = "what was given as a file's name looks like a key, a token or PEM text";
+            let finding = if is_unfound { Self::critical(self.fault, cause, fix) } else { self };
+            return Self { path: Some(redact_value(&name).into()), ..finding };
+        }
         Self { path: Some(path.to_owned()), ..self }
     }
 

@@ -1,7 +1,7 @@
 //! The one record of how a credential that replaces itself is doing.
 
 use std::fmt::Display;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use crate::{Timestamp, lock};
 
@@ -61,25 +61,36 @@ impl Ledger {
         let mut health = lock(&self.health);
         health.changes += 1;
         health.expires_at = expires_at;
-        self.recover(&mut health);
+        self.recover(health);
+    }
+
+    /// Counts a change, and leaves the latest failure standing.
+    pub(crate) fn changed_despite_fault(&self, expires_at: Option<Timestamp>) {
+        let mut health = lock(&self.health);
+        health.changes += 1;
+        health.expires_at = expires_at;
     }
 
     pub(crate) fn unchanged(&self) {
-        self.recover(&mut lock(&self.health));
+        self.recover(lock(&self.health));
     }
 
     pub(crate) fn failed(&self, error: &dyn Display) {
         let message = error.to_string();
         let mut health = lock(&self.health);
         health.failures += 1;
-        if health.last_error.as_ref() != Some(&message) {
+        let previous = health.last_error.replace(message.clone());
+        // A subscriber may block, or ask for the status.
+        drop(health);
+        if previous.as_ref() != Some(&message) {
             tracing::error!("{message} (the last good {} stays in use)", self.subject);
-            health.last_error = Some(message);
         }
     }
 
-    fn recover(&self, health: &mut Health) {
-        if health.last_error.take().is_some() {
+    fn recover(&self, mut health: MutexGuard<'_, Health>) {
+        let was_failing = health.last_error.take().is_some();
+        drop(health);
+        if was_failing {
             tracing::info!("{} has recovered", self.subject);
         }
     }

@@ -20,12 +20,16 @@
 //!    by a pooled connection, and not by a resumed TLS session.
 //! 2. **Never dropped.** A rotation fails no request and cuts no stream, unless you set a drain
 //!    deadline.
-//! 3. **Never worse.** A bad reload keeps the last good identity, and shows in the status, the
-//!    metrics and the log. A bad first load is an error.
+//! 3. **Never worse.** A bad reload keeps the last good identity. It shows in the status, the
+//!    metrics and the log, and so do a read that hangs for 10 s and a certificate that has expired
+//!    in use. A bad first load is an error.
 //! 4. **Quiet.** Unchanged content makes no new generation and no reconnect.
 //! 5. **No secrets out.** No key or token appears in a log, an error, `Debug` or a metric.
 //! 6. **No globals.** The library installs no crypto provider, recorder, subscriber or unrequested
 //!    signal handler. There is no switch that skips verification.
+//! 7. **No fault spreads.** One caller's, server's or route's trouble stays its own, and nothing
+//!    but its own source can stop an identity from reloading. You may drop any future, or stop
+//!    polling it, and hold up no other call.
 //!
 //! It runs on Tokio, on Unix, and logs through `tracing`.
 //!
@@ -56,6 +60,7 @@ pub mod check;
 pub mod config;
 #[cfg(feature = "consul")]
 pub mod consul;
+mod descriptors;
 mod error;
 mod finding;
 #[cfg(all(fuzzing, feature = "config"))]
@@ -73,6 +78,7 @@ mod net;
 pub mod nomad;
 #[cfg(feature = "proxy")]
 pub mod proxy;
+mod redact;
 mod reload;
 #[cfg(any(feature = "consul", feature = "vault"))]
 mod renewal;
@@ -104,6 +110,9 @@ pub use identity::{
 pub use net::Options;
 #[cfg(feature = "nomad")]
 pub use nomad::client::Nomad;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use redact::redact_value;
 pub use reload::{Files, KeyloaderBuilder};
 /// The rustls that this crate's API is written against.
 pub use rustls;

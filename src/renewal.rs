@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use crate::health::Ledger;
-use crate::identity::{ReloadRequest, Reloader};
 use crate::net::Backoff;
+use crate::reload::{Reloader, Requests};
 use crate::{Error, Fault, Finding, LoadError, Reload};
 
 pub(crate) trait Renewal: Send + 'static {
+    /// Whether requests come from calls that a server refused, rather than from an operator.
+    const IS_ASKED_BY_REFUSALS: bool = false;
+
     fn ledger(&self) -> &Ledger;
 
     /// Renews and publishes. With `replace`, what is in use is known to be no good.
@@ -33,25 +35,36 @@ pub(crate) fn spawn(renewal: impl Renewal, lifetime: Option<Duration>) -> Reload
     reloader
 }
 
-pub(crate) async fn run(
-    mut renewal: impl Renewal,
+pub(crate) async fn run<R: Renewal>(
+    mut renewal: R,
     mut lifetime: Option<Duration>,
-    mut requests: mpsc::Receiver<ReloadRequest>,
+    mut requests: Requests,
 ) {
-    let mut backoff = Backoff::patient();
+    let (mut backoff, mut refusals) = (Backoff::patient(), Refusals::default());
     let (mut next, mut last, mut replace) = (crate::after(due(lifetime)), Instant::now(), false);
     let mut renewed_at = last;
     loop {
-        let mut asked = Vec::new();
-        tokio::select! {
+        let mut request = tokio::select! {
             biased;
-            count = requests.recv_many(&mut asked, usize::MAX) => if count == 0 { return },
-            () = renewal.outdated() => {}
-            () = sleep_until(next) => {}
+            request = requests.next() => match request {
+                Some(request) => Some(request),
+                None => return,
+            },
+            () = renewal.outdated() => None,
+            () = sleep_until(next) => None,
+        };
+        if R::IS_ASKED_BY_REFUSALS
+            && request.is_some()
+            && !refusals.wait_for_turn(renewal.ledger()).await
+            && let Some(refused) = request.take()
+        {
+            refused.answer(Ok(Reload::Unchanged));
+            if Instant::now() < next {
+                continue;
+            }
         }
-        // A server that calls every new token dead must not make us ask without pause.
         sleep_until(last + MIN_GAP).await;
-        replace |= !asked.is_empty();
+        replace |= request.is_some();
         let outcome = renewal.renew(replace).await;
         last = Instant::now();
         let outcome = match outcome {
@@ -65,23 +78,50 @@ pub(crate) async fn run(
                 let subject = renewal.ledger().subject();
                 renewal.ledger().failed(&format_args!("cannot renew {subject}: {error}"));
                 next = last + backoff.next_pause().min(longest_pause(lifetime, last - renewed_at));
-                Err(LoadError::new(
-                    subject,
-                    Finding::critical(
-                        Fault::Renewal,
-                        error,
-                        "restore what issues it; retries go on",
-                    ),
-                ))
+                let fix = "restore what issues it; retries go on";
+                Err(LoadError::new(subject, Finding::critical(Fault::Renewal, error, fix)))
             }
         };
         // Those who asked meanwhile complained of what has just been replaced.
-        if matches!(outcome, Ok(Reload::Changed)) {
-            asked.extend(std::iter::from_fn(|| requests.try_recv().ok()));
+        let meanwhile = if outcome == Ok(Reload::Changed) { requests.try_next() } else { None };
+        for request in request.into_iter().chain(meanwhile) {
+            request.answer(outcome.clone());
         }
-        for request in asked {
-            let _ = request.send(outcome.clone());
+    }
+}
+
+/// Spaces out the replacements of a token, so that a server which refuses each new one cannot
+/// make us flood its issuer.
+#[derive(Default)]
+struct Refusals {
+    /// When the next replacement may be fetched. `None` before the first.
+    next_turn: Option<Instant>,
+    gap: Duration,
+    warned: bool,
+}
+
+impl Refusals {
+    /// Returns false at once if the turn is too far off for a call to wait for.
+    async fn wait_for_turn(&mut self, ledger: &Ledger) -> bool {
+        let now = Instant::now();
+        let turn = self.next_turn.unwrap_or(now);
+        if now > turn + MAX_REFUSAL_GAP {
+            *self = Self::default();
         }
+        if turn > now + MAX_TURN_WAIT {
+            if !std::mem::replace(&mut self.warned, true) {
+                tracing::warn!(
+                    "{} is refused again after each replacement, so it is replaced less often. \
+                     Fix: check that its issuer and the server belong to the same cluster",
+                    ledger.subject()
+                );
+            }
+            return false;
+        }
+        sleep_until(turn).await;
+        self.gap = (self.gap * 2).clamp(MIN_GAP, MAX_REFUSAL_GAP);
+        self.next_turn = Some(Instant::now() + self.gap);
+        true
     }
 }
 
@@ -97,6 +137,8 @@ fn longest_pause(lifetime: Option<Duration>, age: Duration) -> Duration {
 }
 
 const MIN_GAP: Duration = Duration::from_millis(200);
+const MAX_REFUSAL_GAP: Duration = Duration::from_secs(60);
+const MAX_TURN_WAIT: Duration = Duration::from_secs(1);
 
 #[cfg(test)]
 mod tests {

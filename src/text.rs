@@ -5,10 +5,11 @@ use std::path::Path;
 
 use zeroize::Zeroizing;
 
-/// Escapes control characters, so that the text cannot forge a log line or move the cursor.
+/// Escapes control characters, so that the text cannot forge a log line or move the cursor, and
+/// leaves out what looks like a secret.
 pub(crate) fn printable(text: impl Display) -> String {
     let mut out = String::new();
-    for character in text.to_string().chars() {
+    for character in crate::redact::redact(&text.to_string()).chars() {
         if character.is_control()
             || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
         {

@@ -1,11 +1,13 @@
 use std::future::poll_fn;
 use std::pin::pin;
+use std::time::Duration;
 
 use hyper::body::{Body, Incoming};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::task::JoinSet;
+use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
@@ -21,8 +23,9 @@ impl Listener {
     /// no more, so a client that was distrusted or revoked meets a new handshake. HTTP/2 tells
     /// the client so. HTTP/1.1 cannot while idle: a write that crosses the close fails unsent.
     ///
-    /// When `stop` ends, every connection is retired, and this returns after the last. Dropping
-    /// the future cuts them.
+    /// When `stop` ends, every connection is retired, and this returns after the last. The
+    /// acceptor's [drain deadline](crate::tls::Acceptor::drain_deadline) cuts those that outlast
+    /// it, and dropping the future cuts them at once.
     pub async fn serve<S, B>(mut self, service: S, stop: impl Future<Output = ()>)
     where
         S: Service<Request<Incoming>, Response = Response<B>, Error: Into<BoxError>, Future: Send>
@@ -66,10 +69,14 @@ impl Listener {
                 let _ = connection.await;
             });
         }
+        let deadline = crate::after(self.acceptor.drain_deadline.unwrap_or(Duration::MAX));
         drop(self);
         stopping.cancel();
-        while connections.join_next().await.is_some() {}
+        let drained = async { while connections.join_next().await.is_some() {} };
+        if timeout_at(deadline, drained).await.is_err() {
+            connections.shutdown().await;
+        }
     }
 }
 
-const FIRST_REQUEST: std::time::Duration = std::time::Duration::from_millis(250);
+const FIRST_REQUEST: Duration = Duration::from_millis(250);

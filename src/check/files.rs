@@ -5,7 +5,6 @@ use std::path::Path;
 
 use super::{Check, Margin, Report, Role};
 use crate::identity::{Material, certificates_in, default_provider};
-use crate::reload::read_file;
 use crate::text::shell_word;
 use crate::tls::{nomad_name_fault, own_chain_fault, usage_fault};
 use crate::{Certificate, Fault, Finding, Generation, Severity, Timestamp};
@@ -19,9 +18,8 @@ pub(super) fn examine(check: &Check) -> (Report, Option<Generation>) {
         Ok(material) => load(material, &mut report),
         // Loading stops at the first file that cannot be read, but an operator wants all of them.
         Err(first) => {
-            let unreadable =
-                paths.iter().filter(|path| !path.is_dir()).filter_map(|path| read_file(path).err());
-            report.findings = unreadable.filter(|other| *other != first).collect();
+            report.findings = check.files.read_faults();
+            report.findings.retain(|other| *other != first);
             report.findings.insert(0, first);
             None
         }

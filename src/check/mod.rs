@@ -16,6 +16,7 @@ mod server;
 
 use std::time::Duration;
 
+use crate::redact::Redacted;
 use crate::task::blocking;
 use crate::{Certificate, Error, Fault, Files, Finding, Keyloader, Severity};
 
@@ -27,7 +28,7 @@ pub struct Check {
     margin: Margin,
     nomad_region: Option<String>,
     address: Option<String>,
-    server_name: Option<String>,
+    server_name: Redacted<Option<String>>,
     timeout: Duration,
 }
 
@@ -47,10 +48,10 @@ impl Check {
         let timeout = Duration::from_secs(10);
         Self {
             files,
-            margin: Margin::Fraction(0.04),
+            margin: Margin::Fraction(crate::identity::LATE_FRACTION),
             nomad_region: None,
             address: None,
-            server_name: None,
+            server_name: Redacted(None),
             timeout,
         }
     }
@@ -73,7 +74,7 @@ impl Check {
 
     /// The name to verify the server as. Default: its host, or `server.<region>.nomad`.
     pub fn server_name(self, name: impl Into<String>) -> Self {
-        Self { server_name: Some(name.into()), ..self }
+        Self { server_name: Redacted(Some(name.into())), ..self }
     }
 
     /// The limit for reaching the server. Default: 10 s.
@@ -87,7 +88,7 @@ impl Check {
     /// Only when the address or the server name is not valid. Faults are findings.
     pub async fn run(mut self) -> Result<Report, Error> {
         let target = self.address.as_deref().map(server::Target::parse).transpose()?;
-        self.server_name.as_deref().map(crate::tls::server_name).transpose()?;
+        self.server_name.0.as_deref().map(crate::tls::server_name).transpose()?;
         if matches!(target, Some(server::Target::Nomad(_))) {
             self.nomad_region.get_or_insert_with(|| "global".into());
         }

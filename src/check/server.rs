@@ -46,7 +46,7 @@ pub(super) async fn examine(
         Target::Https(address) => (address, address.host().to_owned(), &[][..]),
         Target::Nomad(address) => (address, format!("server.{region}.nomad"), &[TLS_FOLLOWS][..]),
     };
-    let name = check.server_name.clone().unwrap_or(name);
+    let name = check.server_name.0.clone().unwrap_or(name);
     let outcome = match target {
         Target::Https(_) => {
             let client = Client::builder(keys, format!("https://{address}"))

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use secrecy::SecretString;
 
 use crate::net::Unparsed;
+use crate::redact::{Redacted, WITHHELD};
 use crate::reload::Roots;
 use crate::{Fault, Files, Finding};
 
@@ -51,6 +52,8 @@ pub struct ClientSettings {
     pub key_password_file: Option<PathBuf>,
     /// A CA file or directory. Default: the system's roots, except for Nomad.
     pub ca: Option<PathBuf>,
+    /// CA certificates as PEM text, where `ca` is not set.
+    pub ca_pem: Option<String>,
     /// Files of revocation lists.
     pub crls: Vec<PathBuf>,
     /// The name to verify servers as.
@@ -69,7 +72,6 @@ pub struct ClientSettings {
     /// the roots that Vault has.
     #[cfg(feature = "vault-pki")]
     pub vault_pki: Option<super::PkiSettings>,
-    pub(super) ca_pem: Option<String>,
 }
 
 impl fmt::Debug for ClientSettings {
@@ -77,16 +79,16 @@ impl fmt::Debug for ClientSettings {
         let mut fields = f.debug_struct("ClientSettings");
         fields
             .field("addresses", &Unparsed(self.addresses.clone()))
-            .field("cert", &self.cert)
-            .field("key", &self.key)
-            .field("key_password_file", &self.key_password_file)
-            .field("ca", &self.ca)
-            .field("crls", &self.crls)
-            .field("server_name", &self.server_name)
-            .field("token_file", &self.token_file)
+            .field("cert", &Redacted(&self.cert))
+            .field("key", &Redacted(&self.key))
+            .field("key_password_file", &self.key_password_file.as_ref().map(|_| WITHHELD))
+            .field("ca", &Redacted(&self.ca))
+            .field("crls", &Redacted(&self.crls))
+            .field("server_name", &Redacted(&self.server_name))
+            .field("token_file", &Redacted(&self.token_file))
             .field("token", &self.token)
-            .field("namespace", &self.namespace)
-            .field("region", &self.region)
+            .field("namespace", &Redacted(&self.namespace))
+            .field("region", &Redacted(&self.region))
             .field("allow_redirects", &Unparsed(self.allow_redirects.clone()));
         #[cfg(feature = "vault-pki")]
         fields.field("vault_pki", &self.vault_pki);
@@ -98,7 +100,7 @@ impl ClientSettings {
     /// The identity's files.
     pub(crate) fn files(&self) -> Result<Files, Finding> {
         let system = || openssl_probe::probe().cert_file.map(Roots::Path);
-        let inline = || self.ca_pem.clone().map(|pem| Roots::Inline("VAULT_CACERT_BYTES", pem));
+        let inline = || self.ca_pem.clone().map(|pem| Roots::Inline(INLINE_CA, pem));
         let roots = self.ca.clone().map(Roots::Path).or_else(inline).or_else(system);
         let roots = roots.ok_or_else(|| {
             setting("no CA is named, and the system has no CA bundle", "name a CA file (--ca)")
@@ -165,3 +167,5 @@ impl ClientSettings {
 pub(crate) fn setting(cause: impl fmt::Display, fix: impl fmt::Display) -> Finding {
     Finding::critical(Fault::Setting, cause, fix)
 }
+
+const INLINE_CA: &str = "VAULT_CACERT_BYTES or ca_pem";

@@ -1,16 +1,18 @@
 //! An identity from Vault's PKI engine, in place of files.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{ClientSettings, Product, Settings};
+use crate::redact::Redacted;
 use crate::{Error, Keyloader};
 
 /// What to ask Vault's PKI engine for.
 ///
 /// Vault is reached as the agent's config or `VAULT_*` say, never with the explicit settings,
 /// which keeps the bootstrap identity apart. With no token, it logs in with that certificate.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct PkiSettings {
     /// The mount and the role, such as `pki/nomad-client`.
@@ -53,8 +55,23 @@ impl PkiSettings {
             vault = vault.with_token(vault.cert_login().start().await?);
         }
         let mut pki = vault.pki(mount, role, &self.common_name).name(name);
+        if sources.following.sighup {
+            pki = pki.reload_on_sighup();
+        }
         pki = self.alt_names.iter().fold(pki, |pki, name| pki.alt_name(name));
         pki = self.ttl.into_iter().fold(pki, |pki, ttl| pki.ttl(ttl));
         ca.into_iter().fold(pki, |pki, ca| pki.also_trust(ca)).start().await
+    }
+}
+
+impl fmt::Debug for PkiSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PkiSettings")
+            .field("role", &self.role)
+            .field("common_name", &self.common_name)
+            .field("alt_names", &self.alt_names)
+            .field("ttl", &self.ttl)
+            .field("token_file", &Redacted(&self.token_file))
+            .finish()
     }
 }

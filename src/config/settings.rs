@@ -23,7 +23,7 @@ pub struct Settings {
     /// By [`Product`].
     pub(super) explicit: [ClientSettings; 3],
     options: Options,
-    following: Following,
+    pub(super) following: Following,
 }
 
 /// The three clients of an agent, each with its own identity.
@@ -256,6 +256,12 @@ impl Settings {
                 return Err(Error::invalid(
                     "revocation lists go with identities from files, not with one from Vault's PKI",
                 ));
+            }
+            if settings.ca_pem.is_some() && settings.ca.is_none() {
+                tracing::warn!(
+                    "a CA that is given as text is not trusted by {name}, whose identity comes \
+                     from Vault's PKI. Fix: name its file (--ca)"
+                );
             }
             return pki.start(self, name, settings.ca.as_ref()).await;
         }

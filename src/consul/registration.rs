@@ -15,7 +15,7 @@ use super::{Consul, ServiceDefinition};
 use crate::health::Ledger;
 use crate::http::Method;
 use crate::http::api::escape_name;
-use crate::identity::Reloader;
+use crate::reload::Reloader;
 use crate::renewal::{self, Renewal, Renewed};
 use crate::text::printable;
 use crate::token::Secret;

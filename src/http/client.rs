@@ -16,6 +16,7 @@ use super::connection::{Http, exchange};
 use super::semantics::{blocking_wait, is_oversized, is_read, other_server};
 use super::{Payload, ResponseBody};
 use crate::net::{Address, Call, Checkout, Pool, Resend, Servers, Unparsed};
+use crate::redact::Redacted;
 use crate::tls::Connector;
 use crate::{Error, ErrorKind, Keyloader, Options};
 
@@ -46,7 +47,7 @@ impl Client {
             keys: keys.clone(),
             addresses: Unparsed(vec![address.into()]),
             redirect_origins: Unparsed::default(),
-            server_name: None,
+            server_name: Redacted(None),
             alpn: &["h2", "http/1.1"],
             options: Options::new(),
         }
@@ -217,7 +218,7 @@ pub struct ClientBuilder {
     keys: Keyloader,
     addresses: Unparsed,
     redirect_origins: Unparsed,
-    server_name: Option<String>,
+    server_name: Redacted<Option<String>>,
     alpn: &'static [&'static str],
     options: Options,
 }
@@ -231,7 +232,7 @@ impl ClientBuilder {
 
     /// The name to verify servers as, and to send as SNI. Default: each address's host.
     pub fn server_name(self, name: impl Into<String>) -> Self {
-        Self { server_name: Some(name.into()), ..self }
+        Self { server_name: Redacted(Some(name.into())), ..self }
     }
 
     /// Lets a 307 or 308 for the same path send the request, with its token, to `origin`. The
@@ -260,11 +261,11 @@ impl ClientBuilder {
         let parse = |list: &[String]| {
             list.iter().map(|text| Address::url(text)).collect::<Result<Vec<_>, _>>()
         };
-        self.server_name.as_deref().map(crate::tls::server_name).transpose()?;
+        self.server_name.0.as_deref().map(crate::tls::server_name).transpose()?;
         let connector = Connector::new(&self.keys)
             .alpn(self.alpn.iter().copied())
             .handshake_timeout(self.options.handshake_timeout);
-        let http = Http { connector, server_name: self.server_name };
+        let http = Http { connector, server_name: self.server_name.0 };
         let servers = Servers::new(&self.keys, http, parse(&self.addresses)?, None, self.options);
         let redirect_targets = parse(&self.redirect_origins)?
             .into_iter()

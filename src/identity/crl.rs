@@ -1,14 +1,17 @@
 //! Revocation lists.
 
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
 use rustls::pki_types::CertificateRevocationListDer;
 use x509_parser::num_bigint::BigUint;
-use x509_parser::prelude::{CertificateRevocationList, FromDer};
+use x509_parser::prelude::{ASN1Time, CertificateRevocationList, FromDer};
 
 use super::material::{Kind, Source};
 use crate::text::printable;
 use crate::{Fault, Finding, Timestamp};
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq)]
 pub(super) struct Crl {
     pub(super) der: CertificateRevocationListDer<'static>,
     pub(super) next_update: Timestamp,
@@ -17,42 +20,55 @@ pub(super) struct Crl {
     issuer: String,
 }
 
+/// The content of one file of lists. It is parsed only once, however many generations use it.
+pub(crate) struct CrlFile {
+    source: Source,
+    parsed: OnceLock<Result<Parsed, Finding>>,
+}
+
+struct Parsed {
+    lists: Vec<Arc<Crl>>,
+    notes: Vec<Finding>,
+}
+
+impl CrlFile {
+    pub(crate) fn new(source: Source) -> Self {
+        Self { source, parsed: OnceLock::new() }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Finding> {
+        self.parsed().map(drop)
+    }
+
+    fn parsed(&self) -> Result<&Parsed, Finding> {
+        self.parsed.get_or_init(|| parse(&self.source)).as_ref().map_err(Finding::clone)
+    }
+}
+
+impl PartialEq for CrlFile {
+    fn eq(&self, other: &Self) -> bool {
+        self.source == other.source
+    }
+}
+
+impl Eq for CrlFile {}
+
+impl fmt::Debug for CrlFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.source.fmt(f)
+    }
+}
+
 /// The newest list of each issuer comes first, since the verifier consults only the first.
-pub(super) fn load(sources: &[Source], notes: &mut Vec<Finding>) -> Result<Vec<Crl>, Finding> {
+pub(super) fn load(
+    files: &[Arc<CrlFile>],
+    notes: &mut Vec<Finding>,
+) -> Result<Vec<Arc<Crl>>, Finding> {
     let mut crls = Vec::new();
-    for source in sources {
-        let (lists, others): (Vec<_>, Vec<_>) =
-            source.items(notes)?.into_iter().partition(|item| item.kind == Kind::Crl);
-        if lists.is_empty() {
-            return Err(source.lacks("revocation list", &others));
-        }
-        notes.extend(others.iter().map(|item| source.skipped(item, "it is not a revocation list")));
-        for item in lists {
-            let unusable = |why: String| {
-                let fix = "use a complete version 2 list with a next update and a CRL number, not a delta or an indirect one";
-                source.fault(
-                    Fault::Unsupported,
-                    format!("holds {item} that cannot be used ({why})"),
-                    fix,
-                )
-            };
-            // The owned form reads every entry, as the verifier will.
-            webpki::OwnedCertRevocationList::from_der(&item.der)
-                .map_err(|error| unusable(error.to_string()))?;
-            let (_, list) = CertificateRevocationList::from_der(&item.der)
-                .map_err(|error| unusable(error.to_string()))?;
-            crls.push(Crl {
-                der: item.der.to_vec().into(),
-                next_update: list
-                    .next_update()
-                    .map_or(Timestamp::MAX, |time| Timestamp::from_unix(time.timestamp())),
-                age: (
-                    Timestamp::from_unix(list.last_update().timestamp()),
-                    list.crl_number().cloned(),
-                ),
-                issuer: printable(list.issuer()),
-            });
-        }
+    for file in files {
+        let parsed = file.parsed()?;
+        crls.extend_from_slice(&parsed.lists);
+        notes.extend_from_slice(&parsed.notes);
     }
     crls.sort_by(|a, b| (&b.age, b.der.as_ref()).cmp(&(&a.age, a.der.as_ref())));
     // Order and repeats mean nothing, so they must not make a new generation.
@@ -60,16 +76,54 @@ pub(super) fn load(sources: &[Source], notes: &mut Vec<Finding>) -> Result<Vec<C
     Ok(crls)
 }
 
+fn parse(source: &Source) -> Result<Parsed, Finding> {
+    let mut notes = Vec::new();
+    let (items, others): (Vec<_>, Vec<_>) =
+        source.items(&mut notes)?.into_iter().partition(|item| item.kind == Kind::Crl);
+    if items.is_empty() {
+        return Err(source.lacks("revocation list", &others));
+    }
+    notes.extend(others.iter().map(|item| source.skipped(item, "it is not a revocation list")));
+    let mut lists = Vec::new();
+    for item in items {
+        let crl = Crl::new(&item.der).map_err(|why| {
+            let fix = "use a complete version 2 list with a next update and a CRL number, not a \
+                delta or an indirect one";
+            source.fault(
+                Fault::Unsupported,
+                format!("holds {item} that cannot be used ({why})"),
+                fix,
+            )
+        })?;
+        lists.push(Arc::new(crl));
+    }
+    Ok(Parsed { lists, notes })
+}
+
 /// The list in use that is due for an update first.
-pub(super) fn first_due(crls: &[Crl]) -> Option<&Crl> {
+pub(super) fn first_due(crls: &[Arc<Crl>]) -> Option<&Crl> {
     let in_use = crls
         .iter()
         .enumerate()
         .filter(|(index, crl)| crls[..*index].iter().all(|newer| newer.issuer != crl.issuer));
-    in_use.map(|(_, crl)| crl).min_by_key(|crl| crl.next_update)
+    in_use.map(|(_, crl)| &**crl).min_by_key(|crl| crl.next_update)
 }
 
 impl Crl {
+    fn new(der: &[u8]) -> Result<Self, String> {
+        // The owned form reads every entry, as the verifier will.
+        webpki::OwnedCertRevocationList::from_der(der).map_err(|error| error.to_string())?;
+        let (_, list) =
+            CertificateRevocationList::from_der(der).map_err(|error| error.to_string())?;
+        let timestamp = |time: ASN1Time| Timestamp::from_unix(time.timestamp());
+        Ok(Self {
+            der: der.to_vec().into(),
+            next_update: list.next_update().map_or(Timestamp::MAX, timestamp),
+            age: (timestamp(list.last_update()), list.crl_number().cloned()),
+            issuer: printable(list.issuer()),
+        })
+    }
+
     /// An overdue list is still enforced. Refusing every peer would turn a late refresh into an outage.
     pub(super) fn overdue(&self, now: Timestamp) -> Option<Finding> {
         (self.next_update <= now).then(|| {

@@ -2,13 +2,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::watch;
 
 use super::status::Traffic;
 use super::{Generation, Status};
 use crate::health::Ledger;
+use crate::reload::Reloader;
 use crate::text::printable;
-use crate::{Fault, Finding, LoadError};
+use crate::{Finding, LoadError};
 
 /// An identity that stays current: it holds the latest good [`Generation`] of a certificate,
 /// its key and the trust roots.
@@ -46,7 +47,8 @@ impl Keyloader {
     /// Dropping the future does not stop the reload.
     ///
     /// # Errors
-    /// When the new content is not usable. The last good generation stays in use.
+    /// When the new content is not usable, or reading it hangs for 10 s. The last good generation
+    /// stays in use. If only a revocation list is at fault, the other files have been taken.
     pub async fn reload(&self) -> Result<Reload, LoadError> {
         self.reloader.reload(self.store.ledger.subject()).await
     }
@@ -55,7 +57,7 @@ impl Keyloader {
     pub fn subscribe(&self) -> Changes {
         Changes {
             store: self.store.clone(),
-            published: self.store.published.subscribe(),
+            seen: self.store.current_number(),
             _alive: self.reloader.clone(),
         }
     }
@@ -88,7 +90,7 @@ pub enum Reload {
 #[derive(Debug)]
 pub struct Changes {
     store: Arc<Store>,
-    published: watch::Receiver<u64>,
+    seen: u64,
     _alive: Reloader,
 }
 
@@ -96,37 +98,18 @@ impl Changes {
     /// Waits for a generation that this subscription has not seen. If several were published
     /// meanwhile, it returns the latest. Cancel safe.
     pub async fn changed(&mut self) -> Arc<Generation> {
-        // The store holds the sender, so this cannot fail.
-        let _ = self.published.changed().await;
-        self.published.borrow_and_update();
-        self.store.current()
+        self.store.superseded(self.seen).await;
+        let latest = self.store.current();
+        self.seen = latest.number;
+        latest
     }
 }
 
-/// Asks the task behind a keyloader or a token to look again. The task ends with the last clone.
-#[derive(Clone, Debug)]
-pub(crate) struct Reloader(mpsc::Sender<ReloadRequest>);
-
-pub(crate) type ReloadRequest = oneshot::Sender<Result<Reload, LoadError>>;
-
-impl Reloader {
-    pub(crate) fn channel() -> (Self, mpsc::Receiver<ReloadRequest>) {
-        let (sender, receiver) = mpsc::channel(MAX_QUEUED_RELOADS);
-        (Self(sender), receiver)
-    }
-
-    pub(crate) async fn reload(&self, subject: &str) -> Result<Reload, LoadError> {
-        let (request, outcome) = oneshot::channel();
-        // A refused request drops its sender, which the next line reports.
-        let _ = self.0.send(request).await;
-        outcome.await.unwrap_or_else(|_| {
-            let fix = "keep the Tokio runtime that started it running";
-            Err(LoadError::new(
-                subject,
-                Finding::critical(Fault::Setting, "its reload task has stopped", fix),
-            ))
-        })
-    }
+/// Whether all of a source was usable, or an older part had to stand in.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SourceHealth {
+    Sound,
+    Faulty,
 }
 
 /// The state that one writer publishes to and that handshakes read.
@@ -141,6 +124,7 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) fn new(name: &str, first: Generation) -> Arc<Self> {
+        first.trust().prepare(first.trust());
         let store = Self {
             name: printable(name).into(),
             published: watch::Sender::new(first.number),
@@ -178,17 +162,30 @@ impl Store {
         let _ = self.published.subscribe().wait_for(|published| *published > number).await;
     }
 
-    /// Only the one task that owns this store's source may call this.
-    pub(crate) fn publish(&self, mut next: Generation) -> Reload {
+    /// Logs from now on when the identity in use nears its expiry, or passes it.
+    pub(crate) fn log_expiries(self: &Arc<Self>) {
+        let logging = super::expiry::log_expiries(Arc::downgrade(self), self.published.subscribe());
+        crate::task::spawn_logged(logging);
+    }
+
+    /// Only the one task that owns this store's source may call this. With revocation lists it
+    /// blocks.
+    pub(crate) fn publish(&self, mut next: Generation, source: SourceHealth) -> Reload {
         let previous = self.current();
         if next.same_content(&previous) {
-            self.ledger.unchanged();
+            if source == SourceHealth::Sound {
+                self.ledger.unchanged();
+            }
             return Reload::Unchanged;
         }
+        next.trust().prepare(previous.trust());
         next.number = previous.number + 1;
         let next = Arc::new(next);
         self.current.store(next.clone());
-        self.ledger.changed(Some(next.not_after()));
+        match source {
+            SourceHealth::Sound => self.ledger.changed(Some(next.not_after())),
+            SourceHealth::Faulty => self.ledger.changed_despite_fault(Some(next.not_after())),
+        }
         self.log(&next, previous.notes());
         self.published.send_replace(next.number);
         Reload::Changed
@@ -211,5 +208,3 @@ impl Store {
         }
     }
 }
-
-const MAX_QUEUED_RELOADS: usize = 64;

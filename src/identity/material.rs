@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use zeroize::Zeroizing;
 
+use super::CrlFile;
 use crate::text::shell_word;
 use crate::{Fault, Finding};
 
@@ -16,13 +18,13 @@ pub(crate) struct Material {
     pub(crate) key: Option<Source>,
     pub(crate) key_password: Option<Source>,
     pub(crate) roots: Vec<Source>,
-    pub(crate) crls: Vec<Source>,
+    pub(crate) crls: Vec<Arc<CrlFile>>,
     /// What the reader left out.
     pub(crate) notes: Vec<Finding>,
 }
 
 /// The content of one file.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Source {
     pub(crate) path: PathBuf,
     pub(crate) bytes: Zeroizing<Vec<u8>>,

@@ -25,7 +25,7 @@ pub(crate) enum Purpose {
 
 pub(crate) struct Trust {
     roots: Vec<Root>,
-    crls: Vec<Crl>,
+    crls: Vec<Arc<Crl>>,
     provider: Arc<CryptoProvider>,
     cached: ArcSwapOption<Verifiers>,
 }
@@ -88,6 +88,19 @@ impl Trust {
 
     pub(crate) fn certificates(&self) -> impl Iterator<Item = &Certificate> {
         self.roots.iter().map(|root| &root.certificate)
+    }
+
+    /// Builds the verifiers that `previous` has needed. With large revocation lists that would
+    /// otherwise stall the first handshake, and every task on its thread.
+    pub(super) fn prepare(&self, previous: &Self) {
+        if self.crls.is_empty() {
+            return;
+        }
+        let now = Timestamp::now();
+        self.at(now);
+        if previous.cached.load().as_ref().is_some_and(|used| used.clients.get().is_some()) {
+            self.client_verifier(now);
+        }
     }
 
     /// The verifiers for this moment. They are built anew only when a root begins or expires.

@@ -7,6 +7,7 @@ use rustls::pki_types::ServerName;
 
 use super::host::Host;
 use crate::Error;
+use crate::redact::{Redacted, WITHHELD, holds_secret};
 
 /// Where a server is, and whether it speaks TLS there.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,7 +95,8 @@ fn tcp(authority: &str, default_port: u16) -> Result<Endpoint, &'static str> {
         _ => (authority, default_port),
     };
     let host = host.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(host);
-    if ServerName::try_from(host).is_err() {
+    // A token is a valid host name, and a lookup would tell it to the resolver.
+    if ServerName::try_from(host).is_err() || holds_secret(host) {
         return Err(
             "it needs a host that is a DNS name or an IP address, as in host:port or [::1]:port",
         );
@@ -123,7 +125,7 @@ pub(crate) struct Unparsed(pub(crate) Vec<String>);
 
 impl fmt::Debug for Unparsed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown = self.0.iter().map(|text| quotable(text).unwrap_or("[REDACTED]"));
+        let shown = self.0.iter().map(|text| Redacted(quotable(text).unwrap_or(WITHHELD)));
         f.debug_list().entries(shown).finish()
     }
 }

@@ -79,7 +79,7 @@ impl Options {
     }
 
     /// Cuts connections that still use an old certificate this long after a rotation. Without
-    /// it their calls run to their end, which for a blocking query can be ten minutes. An
+    /// it their calls run to their end, except that blocking queries move to a new connection. An
     /// upgraded connection, such as a WebSocket, belongs to its caller and is not cut.
     pub fn drain_deadline(self, deadline: Duration) -> Self {
         Self { drain_deadline: Some(deadline), ..self }

@@ -7,6 +7,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use super::connection::{Rpc, exchange};
 use super::request::{Fields, Scope, header, is_read, server_error};
 use crate::net::{Address, Call, Finder, Resend, Servers, Unparsed};
+use crate::redact::Redacted;
 use crate::tls::Connector;
 use crate::token::{Secret, advice};
 use crate::{Error, ErrorKind, Keyloader, Options, Token};
@@ -41,7 +42,7 @@ impl Nomad {
             keys: keys.clone(),
             addresses: Unparsed::default(),
             region: "global".into(),
-            server_name: None,
+            server_name: Redacted(None),
             token: None,
             options: Options::new(),
             #[cfg(feature = "consul")]
@@ -209,7 +210,7 @@ pub struct NomadBuilder {
     keys: Keyloader,
     addresses: Unparsed,
     region: String,
-    server_name: Option<String>,
+    server_name: Redacted<Option<String>>,
     token: Option<Token>,
     options: Options,
     #[cfg(feature = "consul")]
@@ -244,7 +245,7 @@ impl NomadBuilder {
 
     /// The name to verify servers as. Default: `server.<region>.nomad`.
     pub fn server_name(self, name: impl Into<String>) -> Self {
-        Self { server_name: Some(name.into()), ..self }
+        Self { server_name: Redacted(Some(name.into())), ..self }
     }
 
     /// The ACL token. Default: none.
@@ -277,7 +278,7 @@ impl NomadBuilder {
         };
         let addresses = self.addresses.iter().map(parse).collect::<Result<_, _>>()?;
         let server_name =
-            self.server_name.unwrap_or_else(|| format!("server.{}.nomad", self.region));
+            self.server_name.0.unwrap_or_else(|| format!("server.{}.nomad", self.region));
         crate::tls::server_name(&server_name)?;
         let connector = Connector::new(&self.keys)
             .handshake_timeout(self.options.handshake_timeout)

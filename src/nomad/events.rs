@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rmpv::Value;
@@ -12,6 +13,7 @@ use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 use super::Nomad;
 use super::channel::Channel;
 use super::connection::Mode;
+use super::event_history::History;
 use super::request::{Acknowledgement, Fields, MAX_HEADER_BYTES, server_error};
 use crate::net::{Call, Checkout};
 use crate::tls::ClientStream;
@@ -23,7 +25,7 @@ use crate::{Error, ErrorKind, Watch};
 impl Nomad {
     /// Begins a subscription to the events of the client's namespace.
     pub fn events(&self) -> Subscription {
-        Subscription { nomad: self.clone(), topics: BTreeMap::new(), next_index: 0 }
+        Subscription { nomad: self.clone(), topics: BTreeMap::new(), start: 0 }
     }
 }
 
@@ -33,7 +35,7 @@ impl Nomad {
 pub struct Subscription {
     nomad: Nomad,
     topics: BTreeMap<String, Vec<String>>,
-    next_index: u64,
+    start: u64,
 }
 
 impl Subscription {
@@ -46,63 +48,28 @@ impl Subscription {
 
     /// Leaves out events before `index`. Default: all that the server still has.
     pub fn starting_at(self, index: u64) -> Self {
-        Self { next_index: index, ..self }
+        Self { start: index, ..self }
     }
 
     /// Streams the events in order, each once. After a rotation or a lost connection it resumes
-    /// from its index.
+    /// where it was.
     ///
-    /// A server keeps only its latest events (`event_buffer_size`, by default 100), and does not
-    /// say when it has dropped some. After a long outage, read the state anew.
+    /// An error of the kind [`Unconfirmed`](ErrorKind::Unconfirmed) means that the state may have
+    /// changed with no event, as when a snapshot is restored. Read the state anew; the stream goes
+    /// on. Do the same after a long outage: a server keeps only its latest events
+    /// (`event_buffer_size`, by default 100), and does not say when it has dropped some.
     pub fn watch(self) -> Watch<EventBatch> {
-        let state = (Pace::new(self.nomad.servers.keys()), self, None);
-        Watch::from_steps(state, |(mut pace, mut subscription, mut feed)| async move {
-            let item = subscription.next(&mut feed, &mut pace).await.inspect_err(|_| pace.failed());
-            (item, (pace, subscription, feed))
+        let reader = Reader {
+            pace: Pace::new(self.nomad.servers.keys()),
+            history: History::starting_at(self.start),
+            subscription: self,
+            feed: None,
+            held_back: None,
+        };
+        Watch::from_steps(reader, |mut reader| async move {
+            let item = reader.next().await.inspect_err(|_| reader.pace.failed());
+            (item, reader)
         })
-    }
-
-    async fn next(
-        &mut self,
-        slot: &mut Option<Feed>,
-        pace: &mut Pace,
-    ) -> Result<EventBatch, Error> {
-        let mut died_young = false;
-        loop {
-            let (feed, batch) = match slot.take() {
-                Some(mut feed) => match self.read_until_rotation(&mut feed).await {
-                    Some(Ok(batch)) => (feed, batch),
-                    // Subscribing again would only meet the same event.
-                    Some(Err(error))
-                        if matches!(
-                            error.kind(),
-                            ErrorKind::InvalidReply | ErrorKind::ReplyTooLarge
-                        ) =>
-                    {
-                        return Err(error);
-                    }
-                    // A server that accepts and then drops us again and again must be heard of.
-                    Some(Err(error))
-                        if feed.opened.elapsed() < MIN_FEED_LIFE
-                            && std::mem::replace(&mut died_young, true) =>
-                    {
-                        return Err(error);
-                    }
-                    _ => continue,
-                },
-                None => {
-                    pace.wait().await;
-                    self.subscribe().await?
-                }
-            };
-            *slot = Some(feed);
-            // Heartbeats are empty, and a server that has nothing newer repeats its last batch.
-            if !batch.events.is_empty() && batch.index >= self.next_index {
-                pace.succeeded();
-                self.next_index = batch.index.saturating_add(1);
-                return Ok(batch);
-            }
-        }
     }
 
     async fn read_until_rotation(&self, feed: &mut Feed) -> Option<Result<EventBatch, Error>> {
@@ -118,10 +85,11 @@ impl Subscription {
         }
     }
 
-    async fn subscribe(&self) -> Result<(Feed, EventBatch), Error> {
+    async fn subscribe(&self, index: u64) -> Result<(Feed, EventBatch), Error> {
         let nomad = &self.nomad;
         let attempt = |secret: Option<Secret>| {
-            nomad.servers.run(Call::READ, move |checkout, _| self.open(checkout, secret.clone()))
+            let open = move |checkout, _| self.open(checkout, index, secret.clone());
+            nomad.servers.run(Call::READ, open)
         };
         nomad.authorized(nomad.token.as_ref(), attempt).await
     }
@@ -130,6 +98,7 @@ impl Subscription {
     async fn open(
         &self,
         checkout: Checkout<super::connection::Rpc>,
+        index: u64,
         secret: Option<Secret>,
     ) -> Result<(Feed, EventBatch), Error> {
         let (servers, address) = (&self.nomad.servers, checkout.address().clone());
@@ -143,8 +112,7 @@ impl Subscription {
         if topics.is_empty() {
             topics.push(("*".into(), keys(&["*".into()])));
         }
-        let fields =
-            Fields::default().with("Topics", Value::Map(topics)).with("Index", self.next_index);
+        let fields = Fields::default().with("Topics", Value::Map(topics)).with("Index", index);
         channel
             .send(
                 &fields.encode(
@@ -158,11 +126,95 @@ impl Subscription {
             return Err(server_error(METHOD, &error, secret.as_ref()));
         }
         let limit = servers.options().max_reply_bytes;
-        let mut feed = Feed { channel, generation, opened: Instant::now(), limit, secret };
+        let opened = Instant::now();
+        let mut feed = Feed { channel, generation, opened, limit, secret, ended_by_server: false };
         // The token is judged only now: a heartbeat or an error comes at once.
         let first = feed.read().await?;
         Ok((feed, first))
     }
+}
+
+/// A running subscription.
+struct Reader {
+    subscription: Subscription,
+    pace: Pace,
+    history: History,
+    feed: Option<Feed>,
+    /// Follows the error that announces it.
+    held_back: Option<EventBatch>,
+}
+
+impl Reader {
+    async fn next(&mut self) -> Result<EventBatch, Error> {
+        if let Some(batch) = self.held_back.take() {
+            return Ok(batch);
+        }
+        let mut died_young = false;
+        loop {
+            let Some(mut batch) = self.receive(&mut died_young).await? else { continue };
+            let reached = self.history.position();
+            self.history.keep_new(&mut batch);
+            // Heartbeats are empty too.
+            if batch.events.is_empty() {
+                continue;
+            }
+            self.pace.succeeded();
+            if batch.index >= reached {
+                return Ok(batch);
+            }
+            let cause =
+                format!("the events have gone back from index {reached} to {}", batch.index);
+            self.held_back = Some(batch);
+            return Err(possible_gap(&cause));
+        }
+    }
+
+    /// The next batch from the server, or `None` if the connection is to be replaced.
+    async fn receive(&mut self, died_young: &mut bool) -> Result<Option<EventBatch>, Error> {
+        let Some(mut feed) = self.feed.take() else {
+            self.pace.wait().await;
+            let (feed, first) = self.subscription.subscribe(self.history.position()).await?;
+            self.history.expect_repeats();
+            self.feed = Some(feed);
+            return Ok(Some(first));
+        };
+        let error = match self.subscription.read_until_rotation(&mut feed).await {
+            Some(Ok(batch)) => {
+                self.feed = Some(feed);
+                return Ok(Some(batch));
+            }
+            Some(Err(error)) => error,
+            None => return Ok(None),
+        };
+        match error.kind() {
+            // Subscribing again would only meet the same event.
+            ErrorKind::InvalidReply | ErrorKind::ReplyTooLarge => Err(error),
+            // A server also ends a stream whose token is gone, and that loses nothing.
+            ErrorKind::Unavailable if feed.ended_by_server && self.has_same_token_as(&feed) => {
+                Err(possible_gap(&format!("the server ended the stream ({error})")))
+            }
+            // A server that accepts and then drops us again and again must be heard of.
+            _ if feed.opened.elapsed() < MIN_FEED_LIFE && std::mem::replace(died_young, true) => {
+                Err(error)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn has_same_token_as(&self, feed: &Feed) -> bool {
+        match (&self.subscription.nomad.token, &feed.secret) {
+            (Some(token), Some(sent)) => Arc::ptr_eq(&token.secret(), sent),
+            _ => true,
+        }
+    }
+}
+
+fn possible_gap(cause: &str) -> Error {
+    let message = format!(
+        "{cause}, so the state may have changed with no event, as when a snapshot is restored. \
+         Fix: read the state anew; the stream goes on"
+    );
+    Error::new(ErrorKind::Unconfirmed, message)
 }
 
 struct Feed {
@@ -171,11 +223,13 @@ struct Feed {
     opened: Instant,
     limit: usize,
     secret: Option<Secret>,
+    ended_by_server: bool,
 }
 
 impl Feed {
     async fn read(&mut self) -> Result<EventBatch, Error> {
         let frame: Frame = self.channel.receive(self.limit).await?;
+        self.ended_by_server = frame.error.is_some();
         match frame.error {
             Some(failure) => Err(server_error(METHOD, &failure.message, self.secret.as_ref())),
             None => serde_json::from_str(&frame.event.json).map_err(undecodable),
@@ -184,10 +238,10 @@ impl Feed {
 }
 
 record! {
-    /// The events of one Raft index.
+    /// Events of one Raft index. An index can have several batches.
     #[derive(Debug)]
     pub struct EventBatch {
-        /// The index. To resume in another process, start at the next.
+        /// The index. To resume in another process, start at this same index, and expect repeats.
         "Index" index: u64,
         /// The events.
         "Events" events: Vec<Event>,

@@ -9,6 +9,7 @@ pub(crate) mod client;
 mod connection;
 #[cfg(feature = "consul")]
 mod discovery;
+mod event_history;
 mod events;
 mod json;
 mod query;

@@ -13,7 +13,8 @@ use hyper_util::rt::TokioIo;
 use super::Route;
 use super::guard::Guard;
 use super::monitor::RouteState;
-use super::server::Place;
+use super::slots::Slot;
+use super::splice::splice;
 use crate::http::{Client, ResponseBody};
 use crate::{Error, ErrorKind};
 
@@ -37,12 +38,18 @@ impl Forwarder {
     ) -> Result<Self, Error> {
         let mut builder =
             Client::builder(&route.keys, &route.upstreams[0]).options(route.options.clone());
-        builder = route.upstreams[1..]
-            .iter()
-            .fold(builder, |builder, upstream| builder.address(upstream));
-        builder =
-            route.redirects.iter().fold(builder, |builder, origin| builder.allow_redirect(origin));
-        builder = route.server_name.iter().fold(builder, |builder, name| builder.server_name(name));
+        for upstream in &route.upstreams[1..] {
+            builder = builder.address(upstream);
+        }
+        for origin in route.redirects.iter() {
+            builder = builder.allow_redirect(origin);
+        }
+        if let Some(name) = &route.server_name.0 {
+            builder = builder.server_name(name);
+        }
+        if route.http1_only {
+            builder = builder.http1_only();
+        }
         let upgrade_client = builder.clone().http1_only().build()?;
         Ok(Self {
             client: builder.build()?,
@@ -56,7 +63,7 @@ impl Forwarder {
     pub(super) async fn forward(
         &self,
         request: Request<Incoming>,
-        place: &Place,
+        slot: &Slot,
     ) -> Response<ReplyBody> {
         let response = if let Some(objection) =
             self.guard.as_ref().and_then(|guard| guard.objection(&request))
@@ -68,13 +75,16 @@ impl Forwarder {
                 "this proxy has fixed upstreams, and does not take CONNECT",
             )
         } else {
-            self.pass_on(request, place).await.unwrap_or_else(|error| {
-                self.state.upstream_failed(&error);
+            self.pass_on(request, slot).await.unwrap_or_else(|error| {
                 let status = match error.kind() {
                     ErrorKind::TimedOut => StatusCode::GATEWAY_TIMEOUT,
                     ErrorKind::InvalidInput => StatusCode::BAD_REQUEST,
                     _ => StatusCode::BAD_GATEWAY,
                 };
+                // An upload that its client abandons says nothing about the upstream.
+                if status != StatusCode::BAD_REQUEST {
+                    self.state.upstream_failed(&error);
+                }
                 own_reply(status, error)
             })
         };
@@ -85,7 +95,7 @@ impl Forwarder {
     async fn pass_on(
         &self,
         mut request: Request<Incoming>,
-        place: &Place,
+        slot: &Slot,
     ) -> Result<Response<ReplyBody>, Error> {
         let upgrade = upgrade_protocol(request.headers())
             .map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
@@ -122,12 +132,10 @@ impl Forwarder {
         *response.version_mut() = Version::HTTP_11;
         if let Some(((_, local), protocol)) = upgrade.zip(agreed) {
             ask_upgrade(response.headers_mut(), protocol);
-            let (upstream, place) = (hyper::upgrade::on(&mut response), place.clone());
+            let (upstream, slot) = (hyper::upgrade::on(&mut response), slot.clone());
             tokio::spawn(async move {
                 let (local, upstream) = tokio::try_join!(local, upstream).ok()?;
-                place
-                    .until_cut(super::tunnel::splice(TokioIo::new(local), TokioIo::new(upstream)))
-                    .await
+                slot.until_cut(splice(TokioIo::new(local), TokioIo::new(upstream))).await
             });
         }
         Ok(response.map(Either::Left))

@@ -7,18 +7,17 @@ use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt,
 use std::path::{Path, PathBuf};
 
 use socket2::{Domain, SockAddr, Socket, Type};
-use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream, lookup_host};
+use tokio::net::{TcpListener, TcpSocket, UnixListener, lookup_host};
 use tokio_util::either::Either;
 
 use super::Route;
+use super::stream::Stream;
 
 pub(super) enum Listener {
     Tcp(TcpListener),
     /// The file goes first, so that it is never removed after a successor has found it stale.
     Unix(SocketFile, UnixListener),
 }
-
-pub(super) type Stream = Either<TcpStream, UnixStream>;
 
 impl Listener {
     /// The error says why, and what to do.
@@ -80,21 +79,6 @@ impl Listener {
             Self::Tcp(listener) => Either::Left(listener.accept().await?.0),
             Self::Unix(_, listener) => Either::Right(listener.accept().await?.0),
         })
-    }
-}
-
-pub(super) async fn readable(stream: &Stream) -> io::Result<()> {
-    match stream {
-        Either::Left(tcp) => std::future::poll_fn(|cx| tcp.poll_read_ready(cx)).await,
-        Either::Right(unix) => std::future::poll_fn(|cx| unix.poll_read_ready(cx)).await,
-    }
-}
-
-/// Holds back a packet that is not full, for at most 200 ms. Only Linux can.
-pub(super) fn hold_until_shutdown(_stream: &Stream) {
-    #[cfg(target_os = "linux")]
-    if let Either::Left(tcp) = _stream {
-        let _ = socket2::SockRef::from(tcp).set_tcp_cork(true);
     }
 }
 

@@ -1,148 +1,187 @@
-//! One local HTTP/1.1 connection.
+//! Serves one local HTTP/1.1 connection.
 //!
 //! When the client pauses, the connection is taken back from hyper. An idle client then costs
 //! little in place of two buffers, and may stay idle for ever while a slow head is timed.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
-use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{CONNECTION, TRAILER, UPGRADE};
 use hyper::server::conn::http1;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::sleep;
+use tokio::time::{Sleep, sleep};
 
 use super::forward::{Forwarder, ReplyBody};
-use super::listener::{Stream, hold_until_shutdown, readable};
-use super::server::Place;
+use super::local_io::{Local, LocalIo, Phase, RequestTraits};
+use super::slots::Slot;
+use super::stream::{Stream, poll_closed, poll_readable};
 
-pub(super) async fn serve(stream: Stream, forwarder: Arc<Forwarder>, place: Place) -> Option<()> {
-    let progress = Arc::new(Progress {
-        place,
-        answering: false.into(),
-        // A client that has connected owes a head, and may send it even if we are draining.
-        head_begun: true.into(),
-        unflushed: false.into(),
-        pinned: false.into(),
-        last_request: false.into(),
-    });
-    let mut draining = pin!(progress.place.draining().cancelled());
-    let mut io = Local { stream, unread: Bytes::new(), progress: progress.clone() };
-    loop {
-        // Boxed, so that the idle task has no room for it.
-        io = Box::pin(until_idle(io, &forwarder, draining.as_mut())).await?;
+pub(super) async fn serve(stream: Stream, forwarder: &Forwarder, slot: &Slot) {
+    let io = LocalIo::new(stream);
+    // Boxed, so that the idle task has no room for it.
+    while Box::pin(serve_until_idle(&io, forwarder, slot)).await == Next::Detach {
+        // The start of the next request may have come with the last one.
+        if !io.lock().unread.is_empty() {
+            continue;
+        }
         tokio::select! {
             biased;
-            ready = readable(&io.stream) => ready.ok()?,
-            () = &mut draining => return None,
+            _ = poll_fn(|cx| poll_readable(&io.lock().stream, cx)) => {}
+            () = slot.draining().cancelled() => return,
+            () = slot.evicted() => return,
         }
     }
 }
 
-/// Serves requests. Returns the connection once it is idle, or `None` once it is over.
-async fn until_idle(
-    io: Local,
-    forwarder: &Arc<Forwarder>,
-    mut draining: Pin<&mut impl Future<Output = ()>>,
-) -> Option<Local> {
-    let progress = io.progress.clone();
-    let service = hyper::service::service_fn(|request: Request<Incoming>| {
-        progress.answering.store(true, Relaxed);
-        let upgrades = request.headers().contains_key(UPGRADE);
-        progress.pinned.store(upgrades || !request.body().is_end_stream(), Relaxed);
-        let closes = request.headers().get(CONNECTION).is_some_and(|value| value == "close");
-        progress.last_request.store(closes && !upgrades, Relaxed);
-        let answering = Answering(progress.clone());
-        async move {
-            let response = forwarder.forward(request, &answering.0.place).await;
-            let has_trailers = response.headers().contains_key(TRAILER);
-            Ok::<Response<_>, Infallible>(response.map(|body| Tracked {
-                body,
-                has_trailers,
-                _answering: answering,
-            }))
-        }
-    });
-    let mut builder = http1::Builder::new();
-    builder
+/// What is to become of the connection.
+#[derive(PartialEq)]
+enum Next {
+    /// It is idle, so take it back from hyper.
+    Detach,
+    Close,
+}
+
+async fn serve_until_idle(io: &LocalIo, forwarder: &Forwarder, slot: &Slot) -> Next {
+    let service = hyper::service::service_fn(|request| answer(request, io, forwarder, slot));
+    let mut connection = http1::Builder::new()
+        .half_close(true)
         .header_read_timeout(None)
         .max_header_size(MAX_HEAD_BYTES)
-        .max_buf_size(MAX_BUFFER_BYTES);
-    let mut connection = builder.serve_connection(TokioIo::new(io), service).with_upgrades();
-    let (mut head_timer, mut linger_timer, mut closing) = (None, None, false);
+        .max_buf_size(MAX_BUFFER_BYTES)
+        .serve_connection(TokioIo::new(io.clone()), service)
+        .with_upgrades();
+    let mut watchdog = Watchdog::new(slot, forwarder.header_timeout);
+    let mut draining = false;
     loop {
-        let idle = poll_fn(|cx| {
-            if Pin::new(&mut connection).poll(cx).is_ready() {
-                return Poll::Ready(false);
-            }
-            if progress.answering.load(Relaxed) || progress.unflushed.load(Relaxed) {
-                head_timer = None;
-            } else if progress.head_begun.load(Relaxed) {
-                let timer =
-                    head_timer.get_or_insert_with(|| Box::pin(sleep(forwarder.header_timeout)));
-                return timer.as_mut().poll(cx).map(|()| false);
-            } else if !progress.pinned.load(Relaxed) && !closing {
-                // Not reset by requests: a busy client is handed over once in a while, not each time.
-                let timer = linger_timer.get_or_insert_with(|| Box::pin(sleep(LINGER)));
-                return timer.as_mut().poll(cx).map(|()| true);
-            }
-            if !closing && draining.as_mut().poll(cx).is_ready() {
-                closing = true;
+        // The phase changes only while hyper runs, so the branches after it are always up to date.
+        let drain = async {
+            slot.draining().cancelled().await;
+            let has_head = |_: &mut Context<'_>| match io.lock().phase {
+                Phase::Head => Poll::Pending,
+                _ => Poll::Ready(()),
+            };
+            poll_fn(has_head).await;
+        };
+        let next = tokio::select! {
+            biased;
+            _ = &mut connection => Next::Close,
+            next = poll_fn(|cx| watchdog.poll(&mut io.lock(), cx)) => next,
+            () = drain, if !draining => {
                 Pin::new(&mut connection).graceful_shutdown();
-                cx.waker().wake_by_ref();
+                draining = true;
+                continue;
             }
-            Poll::Pending
-        });
-        let parts = idle.await.then(|| connection.into_parts())??;
-        let mut io = parts.io.into_inner();
-        if parts.read_buf.is_empty() {
-            return Some(io);
+        };
+        if next == Next::Detach
+            && let Some(parts) = connection.into_parts()
+        {
+            io.lock().unread = parts.read_buf;
+            return Next::Detach;
         }
-        // The start of the next request came with the last one.
-        io.unread = parts.read_buf;
-        connection = builder.serve_connection(TokioIo::new(io), parts.service).with_upgrades();
+        return Next::Close;
     }
 }
 
-/// What tells whether hyper holds anything that would be lost with it.
-struct Progress {
-    place: Place,
-    /// From the head of a request until its response has been taken whole.
-    answering: AtomicBool,
-    /// Bytes have been read since then.
-    head_begun: AtomicBool,
-    unflushed: AtomicBool,
-    /// The last request had a body or was an upgrade, so only hyper knows where it ends.
-    pinned: AtomicBool,
-    /// The client has asked to close after this response.
-    last_request: AtomicBool,
-}
-
-struct Answering(Arc<Progress>);
-
-impl Drop for Answering {
-    fn drop(&mut self) {
-        self.0.head_begun.store(false, Relaxed);
-        self.0.answering.store(false, Relaxed);
+fn answer(
+    request: Request<Incoming>,
+    io: &LocalIo,
+    forwarder: &Forwarder,
+    slot: &Slot,
+) -> impl Future<Output = Result<Response<TrackedBody>, Infallible>> {
+    let is_upgrade = request.headers().contains_key(UPGRADE);
+    let asks_close = request.headers().get(CONNECTION).is_some_and(|value| value == "close");
+    let mut local = io.lock();
+    local.phase = Phase::Forwarding;
+    local.request = RequestTraits {
+        is_read: request.method().is_safe(),
+        is_upgrade,
+        has_body: !request.body().is_end_stream(),
+        is_last: asks_close && !is_upgrade,
+    };
+    async move {
+        let response = forwarder.forward(request, slot).await;
+        io.lock().phase = Phase::Responding;
+        let has_trailers = response.headers().contains_key(TRAILER);
+        let io = io.clone();
+        Ok(response.map(|body| TrackedBody { body, has_trailers, unfinished: false, io }))
     }
 }
 
-struct Tracked {
+/// The time limits of a connection while hyper has it.
+struct Watchdog<'a> {
+    slot: &'a Slot,
+    header_timeout: Duration,
+    head: Timer,
+    silence: Timer,
+    /// Not reset by requests: a busy client is detached once in a while, not each time.
+    linger: Timer,
+    evicted: Option<BoxFuture<'a, ()>>,
+}
+
+type Timer = Option<Pin<Box<Sleep>>>;
+
+impl<'a> Watchdog<'a> {
+    fn new(slot: &'a Slot, header_timeout: Duration) -> Self {
+        Self { slot, header_timeout, head: None, silence: None, linger: None, evicted: None }
+    }
+
+    fn poll(&mut self, local: &mut Local, cx: &mut Context<'_>) -> Poll<Next> {
+        let phase = if local.is_unflushed() { Phase::Responding } else { local.phase };
+        match phase {
+            Phase::Head => elapsed(&mut self.head, self.header_timeout, cx).map(|()| Next::Close),
+            Phase::Forwarding | Phase::Responding => {
+                (self.head, self.evicted) = (None, None);
+                self.poll_departed(local, cx).map(|()| Next::Close)
+            }
+            // Only hyper knows where such a request ends, so it keeps the connection.
+            Phase::Idle if local.request.has_body || local.request.is_upgrade => {
+                let evicted = self.evicted.get_or_insert_with(|| self.slot.evicted());
+                evicted.as_mut().poll(cx).map(|()| Next::Close)
+            }
+            Phase::Idle => elapsed(&mut self.linger, LINGER, cx).map(|()| Next::Detach),
+        }
+    }
+
+    /// A client that has closed its sending half may have left, or may be waiting for the reply.
+    /// It always gets the reply to a write. Otherwise it counts as gone after a silence.
+    fn poll_departed(&mut self, local: &mut Local, cx: &mut Context<'_>) -> Poll<()> {
+        if ready!(poll_closed(&local.stream, cx)).is_err() {
+            return Poll::Ready(());
+        }
+        let awaits_outcome = local.phase == Phase::Forwarding && !local.request.is_read;
+        if std::mem::take(&mut local.has_written) {
+            self.silence = None;
+        }
+        // A client that has left cannot be slow to read.
+        if awaits_outcome || local.is_unflushed() {
+            return Poll::Pending;
+        }
+        elapsed(&mut self.silence, MAX_SILENCE, cx)
+    }
+}
+
+/// Starts the timer if it is not running.
+fn elapsed(timer: &mut Timer, span: Duration, cx: &mut Context<'_>) -> Poll<()> {
+    timer.get_or_insert_with(|| Box::pin(sleep(span))).as_mut().poll(cx)
+}
+
+/// A response's body, which tells the connection how it ended.
+struct TrackedBody {
     body: ReplyBody,
     has_trailers: bool,
-    _answering: Answering,
+    /// hyper has begun to send it, and has not reached its end.
+    unfinished: bool,
+    io: LocalIo,
 }
 
-impl Body for Tracked {
+impl Body for TrackedBody {
     type Data = Bytes;
     type Error = <ReplyBody as Body>::Error;
 
@@ -150,7 +189,14 @@ impl Body for Tracked {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
+        self.unfinished = true;
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        self.unfinished = match &frame {
+            Some(Ok(frame)) => !frame.is_trailers() && !self.body.is_end_stream(),
+            Some(Err(_)) => true,
+            None => false,
+        };
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
@@ -163,75 +209,18 @@ impl Body for Tracked {
     }
 }
 
-struct Local {
-    stream: Stream,
-    /// Comes before what is in the stream.
-    unread: Bytes,
-    progress: Arc<Progress>,
-}
-
-impl Local {
-    fn before_write(&self) {
-        let progress = &self.progress;
-        progress.unflushed.store(true, Relaxed);
-        // The end of the response and the close then share a packet.
-        if progress.last_request.load(Relaxed) && !progress.answering.load(Relaxed) {
-            hold_until_shutdown(&self.stream);
+impl Drop for TrackedBody {
+    fn drop(&mut self) {
+        let mut local = self.io.lock();
+        local.phase = Phase::Idle;
+        // hyper stops at the length that was announced, and the client can count that far too.
+        if self.unfinished && self.body.size_hint().exact().is_none() {
+            local.break_off();
         }
-    }
-}
-
-impl AsyncRead for Local {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        if self.unread.is_empty() {
-            ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        } else {
-            let count = self.unread.len().min(buf.remaining());
-            buf.put_slice(&self.unread.split_to(count));
-        }
-        self.progress.head_begun.store(true, Relaxed);
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Local {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.before_write();
-        Pin::new(&mut self.stream).poll_write(cx, buf)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        self.before_write();
-        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    /// hyper flushes only once it has written all that it holds.
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.progress.unflushed.store(false, Relaxed);
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }
 
 const LINGER: Duration = Duration::from_millis(5);
+const MAX_SILENCE: Duration = Duration::from_secs(1);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_BUFFER_BYTES: usize = 256 << 10;

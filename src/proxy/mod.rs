@@ -15,9 +15,13 @@ mod forward;
 mod guard;
 mod listener;
 mod local;
+mod local_io;
 mod monitor;
 mod route;
 mod server;
+mod slots;
+mod splice;
+mod stream;
 mod tunnel;
 
 pub use monitor::{Monitor, RouteStatus};

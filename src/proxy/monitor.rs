@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 use hyper::StatusCode;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::Route;
+use super::slots::Slots;
 use crate::metrics::{Collector, Families, Series};
 use crate::{Error, Status, lock};
 
@@ -47,7 +47,7 @@ impl Monitor {
             listen: state.listen.clone(),
             upstreams: state.route.upstreams.to_vec(),
             identity: state.route.keys.status(),
-            connections: state.open.load(Relaxed) as usize,
+            connections: state.slots.open(),
             requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
             upstream_error: lock(&state.failure).0.clone(),
         };
@@ -95,8 +95,7 @@ impl prometheus_client::collector::Collector for Monitor {
 pub(super) struct RouteState {
     pub(super) route: Route,
     listen: String,
-    pub(super) places: Arc<Semaphore>,
-    pub(super) open: AtomicU64,
+    pub(super) slots: Arc<Slots>,
     requests: [AtomicU64; 5],
     failing: AtomicBool,
     /// The present failure, and when one was last logged.
@@ -104,13 +103,11 @@ pub(super) struct RouteState {
 }
 
 impl RouteState {
-    pub(super) fn new(route: Route, listen: String) -> Arc<Self> {
-        let places = Arc::new(Semaphore::new(route.max_connections as usize));
+    pub(super) fn new(route: Route, listen: String, slots: Arc<Slots>) -> Arc<Self> {
         Arc::new(Self {
             route,
             listen,
-            places,
-            open: 0.into(),
+            slots,
             requests: Default::default(),
             failing: false.into(),
             failure: Mutex::default(),
@@ -128,6 +125,7 @@ impl RouteState {
         // Under load an outage would otherwise write a line for each request.
         if failure.1.is_none_or(|logged| logged.elapsed().as_secs() >= 5) {
             failure.1 = Some(Instant::now());
+            drop(failure);
             tracing::warn!(route = self.route.name, "{error}");
         }
     }

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use crate::net::Unparsed;
+use crate::redact::Redacted;
 use crate::{Keyloader, Options};
 
 /// One local address, and the servers that it leads to.
@@ -11,8 +12,9 @@ pub struct Route {
     pub(super) keys: Keyloader,
     pub(super) listen: String,
     pub(super) upstreams: Unparsed,
-    pub(super) server_name: Option<String>,
+    pub(super) server_name: Redacted<Option<String>>,
     pub(super) alpn: Vec<String>,
+    pub(super) http1_only: bool,
     pub(super) max_age: Option<Duration>,
     pub(super) socket_mode: Option<u32>,
     pub(super) socket_owner: Option<u32>,
@@ -42,8 +44,9 @@ impl Route {
             keys: keys.clone(),
             listen: listen.into(),
             upstreams: Unparsed(vec![upstream.into()]),
-            server_name: None,
+            server_name: Redacted(None),
             alpn: Vec::new(),
+            http1_only: false,
             max_age: None,
             socket_mode: None,
             socket_owner: None,
@@ -66,7 +69,7 @@ impl Route {
 
     /// The name to verify servers as. Default: each upstream's host.
     pub fn server_name(self, name: impl Into<String>) -> Self {
-        Self { server_name: Some(name.into()), ..self }
+        Self { server_name: Redacted(Some(name.into())), ..self }
     }
 
     /// Adds a protocol that a tunnel offers, such as `h2` for gRPC. Default: none, as a tunnel
@@ -74,6 +77,12 @@ impl Route {
     pub fn alpn(mut self, protocol: impl Into<String>) -> Self {
         self.alpn.push(protocol.into());
         self
+    }
+
+    /// Does not offer HTTP/2 to an `https://` upstream. Each request in flight then has a
+    /// connection of its own, so none can harm another.
+    pub fn http1_only(self) -> Self {
+        Self { http1_only: true, ..self }
     }
 
     /// Cuts each tunnel at this age, which bounds how long it keeps an old certificate.
@@ -120,7 +129,8 @@ impl Route {
         self
     }
 
-    /// How many local connections may be open. Further ones wait. Default: 10,000; at most a million.
+    /// How many local connections may be open. Further ones wait. Default: 10,000; at most a
+    /// million. The limit on open files may allow fewer, and then idle ones make room.
     pub fn max_connections(self, limit: u32) -> Self {
         Self { max_connections: limit.clamp(1, 1_000_000), ..self }
     }

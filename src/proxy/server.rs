@@ -1,17 +1,16 @@
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
 
 use super::forward::Forwarder;
 use super::guard::Guard;
 use super::listener::Listener;
 use super::monitor::RouteState;
+use super::slots::{Budget, Shutdown, Slots};
+use super::stream::Stream;
 use super::tunnel::Tunneller;
 use super::{Monitor, Route};
 use crate::{Error, ErrorKind};
@@ -34,16 +33,21 @@ enum Upstream {
 impl Proxy {
     /// Listens on every route's address, or on none.
     ///
+    /// The descriptors that are free now are shared among the routes, so raise the limit on open
+    /// files first.
+    ///
     /// # Errors
     /// When a route is not valid, or its address is taken or not allowed.
     pub async fn bind(routes: impl IntoIterator<Item = Route>) -> Result<Self, Error> {
+        let routes: Vec<Route> = routes.into_iter().collect();
+        let budget = Budget::for_routes(routes.len());
         let mut all: Vec<Bound> = Vec::new();
         for route in routes {
             let name = route.name.clone();
             if all.iter().any(|other| other.state.route.name == name) {
                 return Err(Error::invalid(format!("two routes are named \"{name}\"")));
             }
-            all.push(Bound::new(route).await.map_err(|mut error| {
+            all.push(Bound::new(route, &budget).await.map_err(|mut error| {
                 error.0.message.insert_str(0, &format!("route \"{name}\": "));
                 error
             })?);
@@ -59,19 +63,17 @@ impl Proxy {
     /// Serves until `stop` ends. It then closes its listeners and idle connections, gives the
     /// rest `drain_timeout` to finish, and cuts them. Dropping the future cuts them at once.
     pub async fn serve(self, stop: impl Future<Output = ()>, drain_timeout: Duration) {
-        let (draining, cut) = (CancellationToken::new(), CancellationToken::new());
-        let _cut_on_return = cut.clone().drop_guard();
+        let shutdown = Shutdown::default();
+        let _cut_on_return = shutdown.cut.clone().drop_guard();
         let states = self.monitor().0;
         tokio::select! {
-            _ = join_all(self.0.into_iter().map(|bound| bound.accept(&draining, &cut))) => {}
+            _ = join_all(self.0.into_iter().map(|bound| bound.accept(&shutdown))) => {}
             () = stop => {}
         }
-        draining.cancel();
-        let all_ended = join_all(
-            states.iter().map(|state| state.places.acquire_many(state.route.max_connections)),
-        );
+        shutdown.draining.cancel();
+        let all_ended = join_all(states.iter().map(|state| state.slots.all_free()));
         if timeout(drain_timeout, all_ended).await.is_err() {
-            let open: u64 = states.iter().map(|state| state.open.load(Relaxed)).sum();
+            let open: usize = states.iter().map(|state| state.slots.open()).sum();
             tracing::warn!(
                 "cutting {open} connections that are still busy after the drain timeout"
             );
@@ -86,7 +88,7 @@ impl fmt::Debug for Proxy {
 }
 
 impl Bound {
-    async fn new(route: Route) -> Result<Self, Error> {
+    async fn new(route: Route, budget: &Budget) -> Result<Self, Error> {
         let all_begin =
             |scheme| route.upstreams.iter().all(|upstream| upstream.starts_with(scheme));
         let is_tunnel = all_begin("tls://");
@@ -102,11 +104,16 @@ impl Bound {
             return Err(Error::invalid(
                 "a tls:// tunnel sees no requests, so it cannot allow hosts, origins or redirects",
             ));
+        } else if is_tunnel && route.http1_only {
+            return Err(Error::invalid(
+                "a tls:// tunnel passes on what its client speaks, so it cannot be HTTP/1.1 only",
+            ));
         }
         let cannot_listen =
             |why| Error::new(ErrorKind::Io, format!("cannot listen on {}: {why}", route.listen));
         let listener = Listener::bind(&route).await.map_err(cannot_listen)?;
-        let state = RouteState::new(route, listener.address());
+        let slots = Slots::new(&route, budget);
+        let state = RouteState::new(route, listener.address(), slots);
         let route = &state.route;
         let upstream = if is_tunnel {
             Upstream::Tls(Arc::new(Tunneller::new(route, state.clone())?))
@@ -121,70 +128,34 @@ impl Bound {
         Ok(Self { listener, upstream, state })
     }
 
-    async fn accept(self, draining: &CancellationToken, cut: &CancellationToken) {
-        let mut failing = false;
-        while let Ok(permit) = self.state.places.clone().acquire_owned().await {
-            let stream = match self.listener.accept().await {
-                Ok(stream) => stream,
-                Err(error) => {
-                    // Out of descriptors, most likely. Clients wait in the backlog meanwhile.
-                    if !std::mem::replace(&mut failing, true) {
-                        tracing::warn!(
-                            route = self.state.route.name,
-                            "cannot accept a connection: {error}. Fix: raise the limit on open files"
-                        );
-                    }
-                    sleep(Duration::from_millis(50)).await;
-                    continue;
-                }
-            };
-            failing = false;
-            self.state.open.fetch_add(1, Relaxed);
-            let place = Place(Arc::new(Held {
-                _permit: permit,
-                state: self.state.clone(),
-                draining: draining.clone(),
-                cut: cut.clone(),
-            }));
+    async fn accept(self, shutdown: &Shutdown) {
+        loop {
+            let stream = self.next_client().await;
+            let Some(slot) = self.state.slots.acquire(shutdown).await else { return };
             match self.upstream.clone() {
-                Upstream::Https(forwarder) => {
-                    drop(tokio::spawn(async move {
-                        place.until_cut(super::local::serve(stream, forwarder, place.clone())).await
-                    }));
-                }
+                Upstream::Https(forwarder) => drop(tokio::spawn(async move {
+                    slot.until_cut(super::local::serve(stream, &forwarder, &slot)).await
+                })),
                 Upstream::Tls(tunneller) => {
-                    drop(tokio::spawn(
-                        async move { place.until_cut(tunneller.serve(stream)).await },
-                    ))
+                    drop(tokio::spawn(async move { slot.until_cut(tunneller.serve(stream)).await }))
                 }
             }
         }
     }
-}
 
-/// One local connection's place under its route's limit. Draining waits for the last clone.
-#[derive(Clone)]
-pub(super) struct Place(Arc<Held>);
-
-struct Held {
-    _permit: OwnedSemaphorePermit,
-    state: Arc<RouteState>,
-    draining: CancellationToken,
-    cut: CancellationToken,
-}
-
-impl Place {
-    pub(super) fn draining(&self) -> &CancellationToken {
-        &self.0.draining
-    }
-
-    pub(super) fn until_cut<F: Future>(&self, work: F) -> impl Future<Output = Option<F::Output>> {
-        self.0.cut.run_until_cancelled(work)
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        self.state.open.fetch_sub(1, Relaxed);
+    async fn next_client(&self) -> Stream {
+        let mut warned = false;
+        loop {
+            match self.listener.accept().await {
+                Ok(stream) => return stream,
+                // Out of descriptors, most likely. Clients wait in the backlog meanwhile.
+                Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!(
+                    route = self.state.route.name,
+                    "cannot accept a connection: {error}. Fix: raise the limit on open files"
+                ),
+                Err(_) => {}
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
     }
 }

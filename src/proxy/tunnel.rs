@@ -5,18 +5,19 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use super::Route;
-use super::listener::Stream;
 use super::monitor::RouteState;
+use super::splice::{Broken, splice};
+use super::stream::{Stream, all_sent, as_tcp, reset_on_close};
 use crate::net::{
     Address, Call, Capacity, Checkout, Opened, Options, Protocol, Servers, TlsInfo, connect_tcp,
 };
 use crate::tls::{ClientStream, Connector};
-use crate::{Error, lock};
+use crate::{Error, ErrorKind, lock};
 
 pub(super) struct Tunneller {
     servers: Arc<Servers<Bytes>>,
@@ -31,33 +32,52 @@ impl Tunneller {
             Address::host_port(url.trim_start_matches("tls://").trim_end_matches('/'), 0)
         };
         let addresses = route.upstreams.iter().map(parse).collect::<Result<_, _>>()?;
-        route.server_name.as_deref().map(crate::tls::server_name).transpose()?;
+        route.server_name.0.as_deref().map(crate::tls::server_name).transpose()?;
         let connector = Connector::new(&route.keys)
             .alpn(route.alpn.clone())
             .handshake_timeout(route.options.handshake_timeout);
-        let protocol = Bytes { connector, server_name: route.server_name.clone() };
+        let protocol = Bytes { connector, server_name: route.server_name.0.clone() };
         let servers = Servers::new(&route.keys, protocol, addresses, None, route.options.clone());
         Ok(Self { servers, max_age: route.max_age.unwrap_or(Duration::MAX), state })
     }
 
-    pub(super) async fn serve(&self, local: Stream) {
-        let checkout = match self
-            .servers
-            .run(Call::READ, |checkout: Checkout<Bytes>, _| std::future::ready(Ok(checkout)))
-            .await
-        {
+    pub(super) async fn serve(&self, mut local: Stream) {
+        // Set first, so that no end but a clean one looks clean, not even our own death.
+        as_tcp(&local).inspect(|tcp| reset_on_close(tcp, true));
+        let take = |checkout: Checkout<Bytes>, _| std::future::ready(Ok(checkout));
+        let checkout = match self.servers.run(Call::READ, take).await {
             Ok(checkout) => checkout,
             Err(error) => return self.state.upstream_failed(&error),
         };
-        let Some(upstream) = lock(&checkout.sender().0).take() else { return };
-        let refusal = upstream.refusal().clone();
-        let _ = tokio::time::timeout(self.max_age, splice(local, upstream)).await;
-        match refusal.get() {
-            Some(refusal) => self.state.upstream_failed(
-                &self.servers.attribute(checkout.broke(refusal.clone()), checkout.address()),
-            ),
-            None => self.state.upstream_answered(),
+        let Some(mut upstream) = lock(&checkout.sender().0).take() else { return };
+        reset_on_close(upstream.get_ref(), true);
+        match timeout(self.max_age, splice(&mut local, &mut upstream)).await {
+            Ok(Ok(())) => {
+                as_tcp(&local).inspect(|tcp| reset_on_close(tcp, false));
+                reset_on_close(upstream.get_ref(), false);
+                self.state.upstream_answered();
+            }
+            Ok(Err(Broken::Upstream { error, answered })) => {
+                self.upstream_broke(&checkout, &error, answered);
+                if let Some(tcp) = as_tcp(&local) {
+                    all_sent(tcp).await;
+                }
+            }
+            Ok(Err(Broken::Client)) => all_sent(upstream.get_ref()).await,
+            Err(_too_old) => self.state.upstream_answered(),
         }
+    }
+
+    /// The client's bytes cannot be sent again, but later tunnels can go to the next server.
+    fn upstream_broke(&self, checkout: &Checkout<Bytes>, error: &io::Error, answered: bool) {
+        // Some servers always close without TLS's farewell.
+        if answered && error.kind() == io::ErrorKind::UnexpectedEof {
+            return self.state.upstream_answered();
+        }
+        let lost = Error::new(ErrorKind::ConnectionLost, format!("the tunnel broke: {error}"));
+        self.servers.move_on_from(checkout.address());
+        self.state
+            .upstream_failed(&self.servers.attribute(checkout.broke(lost), checkout.address()));
     }
 }
 
@@ -83,33 +103,5 @@ impl Protocol for Bytes {
             capacity: Capacity::SingleUse,
             tls: info,
         })
-    }
-}
-
-/// Copies both ways until both have ended. The end of one is passed on as a half-close.
-pub(super) async fn splice(
-    local: impl AsyncRead + AsyncWrite,
-    upstream: impl AsyncRead + AsyncWrite,
-) {
-    let (from_local, to_local) = tokio::io::split(local);
-    let (from_upstream, to_upstream) = tokio::io::split(upstream);
-    let _ = tokio::try_join!(pump(from_local, to_upstream), pump(from_upstream, to_local));
-}
-
-/// tokio's own copy drops what it holds when a read fails, as it does after a peer's last bytes
-/// if that peer closes without TLS's farewell.
-async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
-    let mut buffer = Vec::with_capacity(16 << 10);
-    loop {
-        buffer.clear();
-        match from.read_buf(&mut buffer).await {
-            Ok(1..) => {}
-            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
-            _ => return to.shutdown().await.or(Ok(())),
-        }
-        // A peer that has stopped reading may still have an answer for the other direction.
-        if to.write_all(&buffer).await.and(to.flush().await).is_err() {
-            return Ok(());
-        }
     }
 }

@@ -1,13 +1,12 @@
-use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustls::crypto::CryptoProvider;
 
-use super::{Files, Follower, Following, Target};
-use crate::health::Ledger;
-use crate::identity::{Material, Reloader, Store, default_provider};
-use crate::{Finding, Generation, Keyloader, LoadError, Reload, Timestamp};
+use super::identity::IdentityFiles;
+use super::{Files, Follower, Following, Reloader};
+use crate::identity::{Store, default_provider};
+use crate::{Generation, Keyloader, LoadError};
 
 impl Keyloader {
     /// An identity with nothing in it, for a client whose addresses need no TLS.
@@ -102,58 +101,10 @@ impl KeyloaderBuilder {
     /// is given two seconds to finish.
     pub async fn start(self) -> Result<Keyloader, LoadError> {
         let Self { files, name, following, provider } = self;
-        let target = Arc::new(IdentityFiles { files, name, provider, store: OnceLock::new() });
+        let target = Arc::new(IdentityFiles::new(files, name, provider));
         let reloader = Follower::start(target.clone(), following).await?;
-        Ok(Keyloader::new(target.store.wait().clone(), reloader))
-    }
-}
-
-struct IdentityFiles {
-    files: Files,
-    name: String,
-    provider: Arc<CryptoProvider>,
-    /// Set by the first load.
-    store: OnceLock<Arc<Store>>,
-}
-
-impl Target for IdentityFiles {
-    type Content = Material;
-
-    fn subject(&self) -> String {
-        Store::subject(&self.name)
-    }
-
-    fn paths(&self) -> Vec<PathBuf> {
-        self.files.paths()
-    }
-
-    fn read(&self) -> Result<Material, Finding> {
-        self.files.read()
-    }
-
-    fn apply(&self, material: &Material, patient: bool) -> Result<Reload, Finding> {
-        let now = Timestamp::now();
-        let next = Generation::new(material, self.provider.clone(), now)?;
-        let Some(store) = self.store.get() else {
-            self.store.get_or_init(|| Store::new(&self.name, next));
-            return Ok(Reload::Changed);
-        };
-        let current = store.current();
-        // Once ours has expired, anything that loads is better.
-        if let Some(finding) =
-            next.lost_intermediate(&current).filter(|_| now < current.not_after())
-        {
-            return Err(finding);
-        }
-        // A leaf from a new intermediate, whose chain may be appended in a moment.
-        let shorter = next.intermediates().len() < current.intermediates().len();
-        if let Some(finding) = next.unanchored().filter(|_| patient && shorter) {
-            return Err(finding);
-        }
-        Ok(store.publish(next))
-    }
-
-    fn ledger(&self) -> Option<&Ledger> {
-        self.store.get().map(|store| store.ledger())
+        let store = target.loaded_store();
+        store.log_expiries();
+        Ok(Keyloader::new(store, reloader))
     }
 }

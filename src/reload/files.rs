@@ -1,13 +1,16 @@
+use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::crls::read_crl;
 use super::read::{read_file, read_roots};
-use crate::Finding;
 use crate::identity::{Material, Source};
+use crate::redact::{Redacted, WITHHELD};
+use crate::{Fault, Finding};
 
 /// Where an identity is on disk.
 ///
 /// Each file may be PEM or DER, and may hold up to 4 MiB. One file may serve several parts.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Files {
     cert: Option<PathBuf>,
     key: Option<PathBuf>,
@@ -48,6 +51,9 @@ impl Files {
 
     /// Adds a file of revocation lists, which is reloaded with the rest. Peers that they list are
     /// refused, as servers and as clients. An issuer with no list here is not checked.
+    ///
+    /// It may hold up to 64 MiB. If it goes bad, its last good content stays in force and the
+    /// fault shows in the status, while the other files are still followed.
     pub fn crl(mut self, path: impl Into<PathBuf>) -> Self {
         self.crls.push(path.into());
         self
@@ -72,20 +78,70 @@ impl Files {
             .collect()
     }
 
+    pub(super) fn crls(&self) -> &[PathBuf] {
+        &self.crls
+    }
+
+    /// Blocks.
     pub(crate) fn read(&self) -> Result<Material, Finding> {
+        let material = self.read_without_crls()?;
+        let crls = self.crls.iter().map(|path| read_crl(path)).collect::<Result<_, _>>()?;
+        Ok(Material { crls, ..material })
+    }
+
+    /// Why each file that cannot be read cannot. Blocks.
+    pub(crate) fn read_faults(&self) -> Vec<Finding> {
+        let mut paths = self.paths();
+        paths.dedup();
+        let fault = |path: &PathBuf| {
+            if self.crls.contains(path) {
+                read_crl(path).err()
+            } else if self.key_password.as_ref() == Some(path) {
+                read_password(path).err()
+            } else {
+                read_file(path).err()
+            }
+        };
+        paths.iter().filter(|path| !path.is_dir()).filter_map(fault).collect()
+    }
+
+    pub(super) fn read_without_crls(&self) -> Result<Material, Finding> {
         let cert = self.cert.as_deref().map(read_file).transpose()?;
         // A file that serves several parts is read once, so that they cannot disagree.
         let same_as_cert = |path: &Path| cert.clone().filter(|cert: &Source| cert.path == path);
         let read = |path: &Path| same_as_cert(path).map_or_else(|| read_file(path), Ok);
         let key = self.key.as_deref().map(read).transpose()?;
-        let key_password = self.key_password.as_deref().map(read_file).transpose()?;
+        let key_password = self.key_password.as_deref().map(read_password).transpose()?;
         let mut notes = Vec::new();
         let roots = match &self.roots {
             Roots::Path(path) if path.is_dir() => read_roots(path, &mut notes)?,
             Roots::Path(path) => vec![read(path)?],
             Roots::Inline(name, pem) => vec![Source::new(name, pem.as_str())],
         };
-        let crls = self.crls.iter().map(|path| read_file(path)).collect::<Result<_, _>>()?;
-        Ok(Material { cert, key, key_password, roots, crls, notes })
+        Ok(Material { cert, key, key_password, roots, crls: Vec::new(), notes })
     }
+}
+
+impl fmt::Debug for Files {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Files")
+            .field("cert", &Redacted(&self.cert))
+            .field("key", &Redacted(&self.key))
+            .field("key_password", &self.key_password.as_ref().map(|_| WITHHELD))
+            .field("roots", &Redacted(&self.roots))
+            .field("crls", &Redacted(&self.crls))
+            .finish()
+    }
+}
+
+/// A password has no form to be known by, so a name that leads to no file is not repeated.
+fn read_password(path: &Path) -> Result<Source, Finding> {
+    read_file(path).map_err(|finding| {
+        if finding.fault() != Fault::Missing || path.is_symlink() {
+            return finding;
+        }
+        let cause = "the key's password file does not exist; its name is not shown, in case it \
+            is the password";
+        Finding::critical(Fault::Missing, cause, "give the name of a file that holds the password")
+    })
 }

@@ -5,16 +5,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use futures_util::StreamExt;
-use signal_hook_tokio::Signals;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::watcher::Watch;
+use super::{ReadDeadline, Reloader, Request, Requests};
 use crate::health::Ledger;
-use crate::identity::{ReloadRequest, Reloader};
 use crate::task::{blocking, spawn_logged};
-use crate::{Fault, Finding, LoadError, Reload, lock};
+use crate::{Fault, Finding, LoadError, Reload};
 
 /// Something that is kept equal to files: an identity or a token. The methods may block.
 pub(crate) trait Target: Send + Sync + 'static {
@@ -62,7 +60,7 @@ pub(crate) struct Follower<T: Target> {
     following: Following,
     watch: Option<Arc<Mutex<Watch>>>,
     events: Arc<Notify>,
-    hangups: Option<Signals>,
+    deadline: ReadDeadline,
     /// The content that was last applied or refused.
     seen: Option<Seen<T>>,
     trouble: Option<Trouble>,
@@ -77,21 +75,28 @@ struct Trouble {
     reported: bool,
 }
 
+impl Trouble {
+    /// New content gets its own time to be finished.
+    fn restart_if_reported(&mut self) {
+        if self.reported {
+            (self.since, self.reported) = (Instant::now(), false);
+        }
+    }
+
+    /// These two verdicts change with time alone.
+    fn is_worth_a_try(&self) -> bool {
+        !self.reported || matches!(self.fault, Fault::NotYetValid | Fault::MissingIntermediate)
+    }
+}
+
 impl<T: Target> Follower<T> {
     /// Loads the target for the first time, then follows it until the reloader is dropped.
     pub(crate) async fn start(target: Arc<T>, following: Following) -> Result<Reloader, LoadError> {
         let failed = |finding| LoadError::new(target.subject(), finding);
-        let hangups = following
-            .sighup
-            .then(|| Signals::new([rustix::process::Signal::HUP.as_raw()]))
-            .transpose();
-        let hangups = hangups.map_err(|error| {
-            failed(Finding::critical(
-                Fault::Setting,
-                format!("cannot handle SIGHUP: {error}"),
-                "raise the limit on open files",
-            ))
-        })?;
+        let (reloader, mut requests) = Reloader::channel();
+        if following.sighup {
+            requests.include_sighup().map_err(failed)?;
+        }
         let events = Arc::new(Notify::new());
         let watch = following.file_events.then(|| Arc::new(Mutex::new(Watch::new(events.clone()))));
         let mut follower = Self {
@@ -99,12 +104,11 @@ impl<T: Target> Follower<T> {
             following,
             watch,
             events,
-            hangups,
+            deadline: ReadDeadline::default(),
             seen: None,
             trouble: None,
         };
         follower.first_load().await.map_err(failed)?;
-        let (reloader, requests) = Reloader::channel();
         spawn_logged(follower.run(requests));
         Ok(reloader)
     }
@@ -114,9 +118,11 @@ impl<T: Target> Follower<T> {
         let mut waiting_for = None;
         loop {
             let mut content = self.read().await;
-            let target = self.target.clone();
+            let paths = self.target.paths();
             // Files that nobody has touched lately need not settle, which spares short commands.
-            let fresh = blocking(move || changed_within(&target.paths(), GRACE)).await;
+            let fresh =
+                self.deadline.run(&paths.clone(), move || changed_within(&paths, GRACE)).await;
+            let fresh = fresh.unwrap_or(false);
             if fresh {
                 content = self.settle(content).await;
             }
@@ -136,21 +142,27 @@ impl<T: Target> Follower<T> {
         }
     }
 
-    async fn run(mut self, mut requests: mpsc::Receiver<ReloadRequest>) {
+    async fn run(mut self, mut requests: Requests) {
         let mut rest = Duration::ZERO;
         loop {
             let poll_at = crate::after(self.following.poll_interval);
-            let due = self.due();
-            let mut asked = Vec::new();
-            let by_event = tokio::select! {
-                biased;
-                count = requests.recv_many(&mut asked, usize::MAX) => if count == 0 { return } else { false },
-                Some(_) = async { self.hangups.as_mut()?.next().await } => false,
-                () = sleep_until(due.map_or(poll_at, |due| due.min(poll_at))) => false,
-                () = async { sleep(rest).await; self.events.notified().await }, if !rest.is_zero() => true,
-                () = self.events.notified(), if rest.is_zero() => true,
+            let next_look = self.due().map_or(poll_at, |due| due.min(poll_at));
+            let event = async {
+                if !rest.is_zero() {
+                    sleep(rest).await;
+                }
+                self.events.notified().await;
             };
-            let found_change = self.look(asked).await;
+            let (request, by_event) = tokio::select! {
+                biased;
+                request = requests.next() => match request {
+                    Some(request) => (Some(request), false),
+                    None => return,
+                },
+                () = sleep_until(next_look) => (None, false),
+                () = event => (None, true),
+            };
+            let found_change = self.look(request).await;
             // Other files in a busy directory must not keep us reading.
             rest = if by_event && !found_change {
                 (rest * 2).clamp(MIN_REST, MAX_REST)
@@ -160,58 +172,65 @@ impl<T: Target> Follower<T> {
         }
     }
 
-    /// When unchanged files deserve another try.
+    /// When files deserve another look though nothing has told of a change.
     fn due(&self) -> Option<Instant> {
         let trouble = self.trouble.as_ref()?;
-        if trouble.fault == Fault::NotYetValid {
-            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            return Some(
-                Instant::now() + Duration::from_secs(1)
-                    - Duration::from_nanos(now.subsec_nanos().into()),
-            );
+        let in_a_second = Instant::now() + Duration::from_secs(1);
+        match trouble.fault {
+            Fault::NotYetValid => {
+                let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+                Some(in_a_second - Duration::from_nanos(now.subsec_nanos().into()))
+            }
+            _ if !trouble.reported => Some(trouble.since + GRACE),
+            // No event tells that descriptors are free again, or that a mount is back.
+            Fault::Unreadable => Some(in_a_second),
+            _ => None,
         }
-        (!trouble.reported).then_some(trouble.since + GRACE)
     }
 
-    /// Returns whether the files had changed.
-    async fn look(&mut self, asked: Vec<ReloadRequest>) -> bool {
+    /// Reads the files, and applies them if there is reason to. Returns whether they had changed.
+    async fn look(&mut self, request: Option<Request>) -> bool {
+        if request.is_some() {
+            self.deadline.try_early();
+        }
         let mut content = self.read().await;
         let changed = self.seen.as_ref() != Some(&content);
         if changed {
             content = self.settle(content).await;
-            if let Some(trouble) = self.trouble.as_mut().filter(|trouble| trouble.reported) {
-                *trouble = Trouble { since: Instant::now(), fault: trouble.fault, reported: false };
+            if let Some(trouble) = &mut self.trouble {
+                trouble.restart_if_reported();
             }
         }
-        // These two verdicts change with time alone.
-        let worth_a_try = |trouble: &Trouble| {
-            !trouble.reported
-                || matches!(trouble.fault, Fault::NotYetValid | Fault::MissingIntermediate)
-        };
-        if !changed && asked.is_empty() && !self.trouble.as_ref().is_some_and(worth_a_try) {
+        let awaited = matches!(request, Some(Request::Reload(_)));
+        if !changed && !awaited && !self.trouble.as_ref().is_some_and(Trouble::is_worth_a_try) {
             return false;
         }
-        let patient = asked.is_empty()
+        let may_be_mid_write = !self.deadline.has_passed()
             && self.trouble.as_ref().is_none_or(|trouble| trouble.since.elapsed() < GRACE);
-        let outcome = self
-            .apply(content, patient)
-            .await
-            .map_err(|finding| LoadError::new(self.target.subject(), finding));
-        if let (Err(error), Some(trouble), Some(ledger)) =
-            (&outcome, &mut self.trouble, self.target.ledger())
-            && !patient
-            && !std::mem::replace(&mut trouble.reported, true)
-        {
-            ledger.failed(error);
+        let patient = may_be_mid_write && !awaited;
+        let outcome = self.apply(content, patient).await;
+        let outcome = outcome.map_err(|finding| LoadError::new(self.target.subject(), finding));
+        if !patient && let Err(error) = &outcome {
+            self.report(error);
         }
-        for request in asked {
-            let _ = request.send(outcome.clone());
+        if let Some(request) = request {
+            request.answer(outcome);
         }
         changed
     }
 
+    /// Shows the present trouble, once.
+    fn report(&mut self, error: &LoadError) {
+        if let (Some(trouble), Some(ledger)) = (&mut self.trouble, self.target.ledger())
+            && !trouble.reported
+        {
+            trouble.reported = true;
+            ledger.failed(error);
+        }
+    }
+
     /// A half-written set can parse, so content counts only once two reads agree.
-    async fn settle(&self, mut content: Seen<T>) -> Seen<T> {
+    async fn settle(&mut self, mut content: Seen<T>) -> Seen<T> {
         let give_up = crate::after(GRACE);
         loop {
             sleep(self.following.settle_time).await;
@@ -224,16 +243,17 @@ impl<T: Target> Follower<T> {
         }
     }
 
-    async fn read(&self) -> Seen<T> {
+    async fn read(&mut self) -> Seen<T> {
         let (target, watch) = (self.target.clone(), self.watch.clone());
-        blocking(move || {
-            // Armed first, so that no write falls between the read and the watch.
-            if let Some(watch) = watch {
-                lock(&watch).arm(&target.paths());
+        let read = move || {
+            // Armed first, so that no write falls between the read and the watch. A read that
+            // hangs may hold the lock, and then the poll must do.
+            if let Some(mut watch) = watch.as_ref().and_then(|watch| watch.try_lock().ok()) {
+                watch.arm(&target.paths());
             }
-            Arc::new(target.read())
-        })
-        .await
+            target.read()
+        };
+        Arc::new(self.deadline.run(&self.target.paths(), read).await.flatten())
     }
 
     async fn apply(&mut self, content: Seen<T>, patient: bool) -> Result<Reload, Finding> {

@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, accessat};
+use rustix::io::Errno;
 use rustix::process::{getegid, geteuid, getgroups};
 
 use crate::identity::Source;
@@ -13,21 +14,24 @@ use crate::text::narrow;
 use crate::{Fault, Finding};
 
 pub(crate) fn read_file(path: &Path) -> Result<Source, Finding> {
+    read_file_up_to(path, MAX_FILE_MIB)
+}
+
+pub(super) fn read_file_up_to(path: &Path, limit_mib: u64) -> Result<Source, Finding> {
+    let limit = limit_mib << 20;
     let explain = |error| explain(path, &error);
     // Looked at before opening, since opening a device can have effects, and again after.
-    check_kind(path, &fs::metadata(path).map_err(explain)?)?;
+    check_kind(path, &fs::metadata(path).map_err(explain)?, limit_mib)?;
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
     let file = File::from(
         rustix::fs::open(path, flags, Mode::empty()).map_err(|errno| explain(errno.into()))?,
     );
     let metadata = file.metadata().map_err(explain)?;
-    check_kind(path, &metadata)?;
+    check_kind(path, &metadata, limit_mib)?;
     // Sized up front, so that growing leaves no copy of a key behind.
     let mut source = Source::new(path, Vec::with_capacity(metadata.len() as usize + 1));
-    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut source.bytes).map_err(explain)? as u64
-        > MAX_FILE_BYTES
-    {
-        return Err(too_large(path));
+    if file.take(limit + 1).read_to_end(&mut source.bytes).map_err(explain)? as u64 > limit {
+        return Err(too_large(path, limit_mib));
     }
     Ok(source)
 }
@@ -90,9 +94,11 @@ pub(super) fn read_roots(
     Ok(sources)
 }
 
-fn check_kind(path: &Path, metadata: &Metadata) -> Result<(), Finding> {
+fn check_kind(path: &Path, metadata: &Metadata, limit_mib: u64) -> Result<(), Finding> {
     let kind = match metadata.file_type() {
-        kind if kind.is_file() && metadata.len() > MAX_FILE_BYTES => return Err(too_large(path)),
+        kind if kind.is_file() && metadata.len() > limit_mib << 20 => {
+            return Err(too_large(path, limit_mib));
+        }
         kind if kind.is_file() => return Ok(()),
         kind if kind.is_dir() => "a directory",
         kind if kind.is_fifo() => "a pipe",
@@ -103,9 +109,10 @@ fn check_kind(path: &Path, metadata: &Metadata) -> Result<(), Finding> {
     Err(Finding::critical(Fault::Unreadable, format!("this is {kind}, not a file"), fix).at(path))
 }
 
-fn too_large(path: &Path) -> Finding {
+fn too_large(path: &Path, limit_mib: u64) -> Finding {
     let fix = "check the path, and that the writer replaces the file rather than appending to it";
-    Finding::critical(Fault::Unreadable, "the file is larger than 4 MiB", fix).at(path)
+    Finding::critical(Fault::Unreadable, format!("the file is larger than {limit_mib} MiB"), fix)
+        .at(path)
 }
 
 pub(crate) fn explain(path: &Path, error: &io::Error) -> Finding {
@@ -125,6 +132,10 @@ pub(crate) fn explain(path: &Path, error: &io::Error) -> Finding {
             }
         }
         io::ErrorKind::PermissionDenied => denied(path),
+        _ if matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE)) => {
+            let fix = "raise the limit on open files (LimitNOFILE), or find what holds them";
+            Finding::critical(Fault::Unreadable, "no file descriptor is free to read it with", fix)
+        }
         _ => Finding::critical(
             Fault::Unreadable,
             format!("cannot read it: {error}"),
@@ -184,6 +195,6 @@ fn denied(path: &Path) -> Finding {
     )
 }
 
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_MIB: u64 = 4;
 const MAX_DIRECTORY_ENTRIES: usize = 4096;
 const MAX_DIRECTORY_BYTES: usize = 16 << 20;

@@ -6,7 +6,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
 
 use notify::{Config, Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
@@ -91,17 +92,25 @@ pub(super) fn resolve(path: &Path) -> Vec<PathBuf> {
 }
 
 /// The process's one watcher. Linux grants a user 128 inotify instances, so keyloaders share.
+///
+/// Adding a watch hangs on a dead mount, so a thread does that and nobody waits for it long.
 struct Hub {
-    /// Calls into it wait for its thread, which takes `directories`: never hold that across one.
-    watcher: Mutex<RecommendedWatcher>,
-    directories: Arc<Mutex<HashMap<PathBuf, Directory>>>,
+    changes: mpsc::Sender<Change>,
+    directories: Directories,
 }
+
+type Directories = Arc<Mutex<HashMap<PathBuf, Directory>>>;
 
 #[derive(Default)]
 struct Directory {
     followers: Vec<Arc<Notify>>,
     /// Device and inode of what is being watched under this path.
     watched: Option<(u64, u64)>,
+}
+
+enum Change {
+    Watch { path: PathBuf, asker: Arc<Notify>, reply: mpsc::Sender<notify::Result<()>> },
+    Unwatch(PathBuf),
 }
 
 impl Hub {
@@ -111,13 +120,16 @@ impl Hub {
         if let Some(hub) = shared.upgrade() {
             return Ok(hub);
         }
-        let directories = Arc::new(Mutex::new(HashMap::new()));
-        let routes = directories.clone();
+        let directories = Directories::default();
+        let (routes, watched) = (directories.clone(), directories.clone());
         // The default mask reports opens too, so that each look would cause the next.
         let config = Config::default().with_event_kinds(EventKindMask::CORE);
         let watcher =
             RecommendedWatcher::new(move |event| route(&mut lock(&routes), event), config)?;
-        let hub = Arc::new(Self { watcher: Mutex::new(watcher), directories });
+        let (changes, queue) = mpsc::channel();
+        let thread = std::thread::Builder::new().name("freshtls-watches".into());
+        thread.spawn(move || apply_changes(watcher, queue, &watched)).map_err(notify::Error::io)?;
+        let hub = Arc::new(Self { changes, directories });
         *shared = Arc::downgrade(&hub);
         Ok(hub)
     }
@@ -125,7 +137,7 @@ impl Hub {
     fn join(&self, path: &Path, wake: &Arc<Notify>) -> notify::Result<()> {
         let identity =
             path.metadata().map(|found| (found.dev(), found.ino())).map_err(notify::Error::io)?;
-        let mut watcher = lock(&self.watcher);
+        let (reply, outcome) = mpsc::channel();
         {
             let mut directories = lock(&self.directories);
             let directory = directories.entry(path.to_owned()).or_default();
@@ -135,32 +147,50 @@ impl Hub {
             if directory.watched.replace(identity) == Some(identity) {
                 return Ok(());
             }
+            // Queued under the lock, so that changes to one directory keep their order.
+            let _ =
+                self.changes.send(Change::Watch { path: path.into(), asker: wake.clone(), reply });
         }
-        let _ = watcher.unwatch(path);
-        let outcome = watcher.watch(path, RecursiveMode::NonRecursive);
-        if let Some(directory) = lock(&self.directories).get_mut(path) {
-            match outcome {
-                // The others may have missed an event while the watch was being replaced.
-                Ok(()) => directory
-                    .followers
-                    .iter()
-                    .filter(|other| !Arc::ptr_eq(other, wake))
-                    .for_each(|other| other.notify_one()),
-                Err(_) => directory.watched = None,
-            }
-        }
-        outcome
+        let late = |_| Err(notify::Error::generic("the watcher is held up by a file system"));
+        outcome.recv_timeout(MAX_WAIT).unwrap_or_else(late)
     }
 
     fn leave(&self, path: &Path, wake: &Arc<Notify>) {
-        let mut watcher = lock(&self.watcher);
         let mut directories = lock(&self.directories);
         let Some(directory) = directories.get_mut(path) else { return };
         directory.followers.retain(|known| !Arc::ptr_eq(known, wake));
         if directory.followers.is_empty() {
             directories.remove(path);
-            drop(directories);
-            let _ = watcher.unwatch(path);
+            let _ = self.changes.send(Change::Unwatch(path.into()));
+        }
+    }
+}
+
+/// Calls into the watcher wait for its thread, which takes `directories`: never hold that across
+/// one.
+fn apply_changes(
+    mut watcher: RecommendedWatcher,
+    queue: mpsc::Receiver<Change>,
+    directories: &Directories,
+) {
+    for change in queue {
+        let (Change::Watch { path, .. } | Change::Unwatch(path)) = &change;
+        let _ = watcher.unwatch(path);
+        let Change::Watch { path, asker, reply } = change else { continue };
+        let outcome = watcher.watch(&path, RecursiveMode::NonRecursive);
+        let mut directories = lock(directories);
+        let Some(directory) = directories.get_mut(&path) else { continue };
+        if outcome.is_err() {
+            directory.watched = None;
+            let _ = reply.send(outcome);
+            continue;
+        }
+        // All may have missed an event meanwhile, but for an asker that is about to read.
+        let asker_waits = reply.send(outcome).is_ok();
+        for follower in &directory.followers {
+            if !(asker_waits && Arc::ptr_eq(follower, &asker)) {
+                follower.notify_one();
+            }
         }
     }
 }
@@ -188,3 +218,4 @@ fn route(directories: &mut HashMap<PathBuf, Directory>, event: notify::Result<Ev
 }
 
 const MAX_LINKS: usize = 40;
+const MAX_WAIT: Duration = Duration::from_secs(1);

@@ -18,7 +18,7 @@ pub struct Acceptor {
     peers: Arc<Peers>,
     alpn: Vec<Vec<u8>>,
     timeout: Duration,
-    drain_deadline: Option<Duration>,
+    pub(crate) drain_deadline: Option<Duration>,
 }
 
 impl Acceptor {

@@ -8,17 +8,20 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
 use super::{Acceptor, ServerStream};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, descriptors};
 
 /// Accepts TCP connections, and yields those whose handshake worked.
 ///
 /// Handshakes run side by side. At most 1,024 are under way; a further one ends the oldest, so
-/// silent peers block nobody. With the `axum` and `tonic` features it plugs into those servers,
+/// silent peers block nobody. The process's last 64 descriptors are kept free for reloads and
+/// dials: a client that would need one is turned away.
+///
+/// With the `axum` and `tonic` features it plugs into those servers,
 /// and with `server` it serves any tower service by itself.
 #[derive(Debug)]
 pub struct Listener {
     tcp: TcpListener,
-    acceptor: Acceptor,
+    pub(crate) acceptor: Acceptor,
     handshakes: JoinSet<(SocketAddr, Result<ServerStream<TcpStream>, Error>)>,
     oldest_first: VecDeque<AbortHandle>,
     last_warning: Option<Instant>,
@@ -61,7 +64,8 @@ impl Listener {
                     Err(_) => self.warn(format_args!("ended the oldest handshake, as too many are under way")),
                 },
                 accepted = self.tcp.accept() => match accepted {
-                    Ok((tcp, address)) => self.shake_hands(tcp, address),
+                    Ok((tcp, address)) if !descriptors::is_reserved(&tcp) || self.end_oldest() => self.shake_hands(tcp, address),
+                    Ok(_) => self.warn(format_args!("turned a client away, to keep descriptors free for reloads. Fix: raise the limit on open files")),
                     // That peer left before its turn, which is no reason to end another's handshake.
                     Err(error) if matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::ConnectionReset) => {}
                     Err(error) => {
@@ -88,10 +92,12 @@ impl Listener {
             .push_back(self.handshakes.spawn(async move { (address, acceptor.accept(tcp).await) }));
     }
 
-    fn end_oldest(&mut self) {
+    /// Returns whether any handshake was under way.
+    fn end_oldest(&mut self) -> bool {
         std::iter::from_fn(|| self.oldest_first.pop_front())
             .find(|handshake| !handshake.is_finished())
-            .inspect(AbortHandle::abort);
+            .inspect(AbortHandle::abort)
+            .is_some()
     }
 
     fn warn(&mut self, message: std::fmt::Arguments<'_>) {

@@ -2,6 +2,7 @@
 
 use rustls::pki_types::ServerName;
 
+use crate::redact::holds_secret;
 use crate::{Certificate, Error};
 
 /// The clients that an [`Acceptor`](super::Acceptor) lets in.
@@ -59,10 +60,11 @@ pub(crate) fn server_name(name: &str) -> Result<ServerId, Error> {
     {
         return Ok(ServerId::Uri(name.into()));
     }
-    let wrong = |_| {
-        Error::invalid(format!(
+    match ServerName::try_from(name.to_owned()) {
+        // A token is a valid DNS name, and SNI would send it in the clear.
+        Ok(valid) if !holds_secret(name) => Ok(ServerId::Name(valid)),
+        _ => Err(Error::invalid(format!(
             "the server name \"{name}\" is not a DNS name, an IP address or a SPIFFE ID"
-        ))
-    };
-    ServerName::try_from(name.to_owned()).map(ServerId::Name).map_err(wrong)
+        ))),
+    }
 }

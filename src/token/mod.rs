@@ -9,7 +9,7 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::watch;
 
 use crate::health::Ledger;
-use crate::identity::Reloader;
+use crate::reload::Reloader;
 use crate::text::printable;
 use crate::{Error, ErrorKind, Fault, Finding, Health, LoadError, Reload, Timestamp};
 

@@ -62,6 +62,8 @@ impl Holder {
 }
 
 impl Renewal for Holder {
+    const IS_ASKED_BY_REFUSALS: bool = true;
+
     fn ledger(&self) -> &Ledger {
         self.sender.ledger()
     }

@@ -98,6 +98,8 @@ impl Session {
 }
 
 impl Renewal for Session {
+    const IS_ASKED_BY_REFUSALS: bool = true;
+
     fn ledger(&self) -> &Ledger {
         self.sender.ledger()
     }

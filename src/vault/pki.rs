@@ -14,11 +14,14 @@ use super::grant::CALL_TIMEOUT;
 use crate::health::Ledger;
 use crate::http::Method;
 use crate::http::api::escape_name;
-use crate::identity::{Material, Source, Store, certificates_in};
+use crate::identity::{Material, Source, SourceHealth, Store, certificates_in};
+use crate::reload::{ReadDeadline, Reloader};
 use crate::renewal::{self, Renewal, Renewed};
-use crate::task::blocking;
+use crate::task::{blocking, spawn_logged};
 use crate::wire::record;
-use crate::{Certificate, Error, ErrorKind, Files, Generation, Keyloader, LoadError, Timestamp};
+use crate::{
+    Certificate, Error, ErrorKind, Files, Finding, Generation, Keyloader, LoadError, Timestamp,
+};
 
 impl Vault {
     /// Begins an identity that this client has signed at `<mount>/sign/<role>`.
@@ -41,6 +44,7 @@ impl Vault {
             ttl: None,
             extra_ca: None,
             name: "vault-pki".into(),
+            sighup: false,
         }
     }
 }
@@ -58,8 +62,9 @@ pub struct Pki {
     common_name: String,
     alt_names: Vec<String>,
     ttl: Option<Duration>,
-    extra_ca: Option<PathBuf>,
+    extra_ca: Option<Files>,
     name: String,
+    sighup: bool,
 }
 
 impl Pki {
@@ -76,12 +81,18 @@ impl Pki {
 
     /// Also trusts a CA file or directory, which is read again at each renewal.
     pub fn also_trust(self, ca: impl Into<PathBuf>) -> Self {
-        Self { extra_ca: Some(ca.into()), ..self }
+        Self { extra_ca: Some(Files::trust_only(ca)), ..self }
     }
 
     /// The name in logs and metrics. Default: `vault-pki`.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
+    }
+
+    /// Also gets a new certificate on SIGHUP. See
+    /// [`KeyloaderBuilder::reload_on_sighup`](crate::KeyloaderBuilder::reload_on_sighup).
+    pub fn reload_on_sighup(self) -> Self {
+        Self { sighup: true, ..self }
     }
 
     /// Gets the first certificate, and a new one with a new key at about two thirds of each
@@ -91,10 +102,23 @@ impl Pki {
     /// # Errors
     /// When the first certificate cannot be had.
     pub async fn start(self) -> Result<Keyloader, Error> {
-        let mut requester = Requester { pki: self, key_type: KeyType::P256, roots: Vec::new() };
-        let store = Store::new(&requester.pki.name.clone(), requester.issue().await?);
-        let lifetime = lifetime(&store);
-        Ok(Keyloader::new(store.clone(), renewal::spawn(Renewer { requester, store }, lifetime)))
+        let (reloader, mut requests) = Reloader::channel();
+        if self.sighup {
+            let failed = |finding| LoadError::new(Store::subject(&self.name), finding);
+            requests.include_sighup().map_err(failed)?;
+        }
+        let mut requester = Requester {
+            pki: self,
+            key_type: KeyType::P256,
+            roots: Vec::new(),
+            deadline: ReadDeadline::default(),
+        };
+        let first = requester.issue().await?;
+        let store = Store::new(&requester.pki.name, first);
+        store.log_expiries();
+        let renewer = Renewer { requester, store: store.clone() };
+        spawn_logged(renewal::run(renewer, lifetime(&store), requests));
+        Ok(Keyloader::new(store, reloader))
     }
 }
 
@@ -109,7 +133,7 @@ impl Renewal for Renewer {
     }
 
     async fn renew(&mut self, _replace: bool) -> Result<Renewed, Error> {
-        let outcome = self.store.publish(self.requester.issue().await?);
+        let outcome = self.store.publish(self.requester.issue().await?, SourceHealth::Sound);
         Ok(Renewed { outcome, lifetime: lifetime(&self.store) })
     }
 
@@ -127,10 +151,15 @@ struct Requester {
     pki: Pki,
     key_type: KeyType,
     roots: Vec<Certificate>,
+    deadline: ReadDeadline,
 }
 
 impl Requester {
     async fn issue(&mut self) -> Result<Generation, Error> {
+        let subject = Store::subject(&self.pki.name);
+        let failed = |finding| LoadError::new(&subject, finding);
+        // First, so that a fault here does not have Vault issue a certificate at each retry.
+        let mut material = self.read_extra_ca().await.map_err(failed)?;
         let mut tried = Vec::new();
         let (key, signed) = loop {
             tried.push(self.key_type);
@@ -158,28 +187,19 @@ impl Requester {
         }
 
         let origin = format!("vault:{}/sign/{}", self.pki.mount, self.pki.role);
-        let cert = Source::new(&origin, [vec![signed.certificate], chain].concat().join("\n"));
-        let key = Source::new("the key in memory", key.as_slice());
-        let roots = self
+        material.cert =
+            Some(Source::new(&origin, [vec![signed.certificate], chain].concat().join("\n")));
+        material.key = Some(Source::new("the key in memory", key.as_slice()));
+        material
             .roots
-            .iter()
-            .map(|root| Source::new(&origin, root.der().as_ref()))
-            .collect::<Vec<_>>();
-        let (extra_ca, provider) =
-            (self.pki.extra_ca.clone(), self.pki.vault.keyloader().current().provider().clone());
-        let built = blocking(move || {
-            let mut material =
-                extra_ca.map(|ca| Files::trust_only(ca).read()).transpose()?.unwrap_or_default();
-            material.roots.extend(roots);
-            Generation::new(
-                &Material { cert: Some(cert), key: Some(key), ..material },
-                provider,
-                now,
-            )
-        });
-        Ok(built
-            .await
-            .map_err(|finding| LoadError::new(Store::subject(&self.pki.name), finding))?)
+            .extend(self.roots.iter().map(|root| Source::new(&origin, root.der().as_ref())));
+        let provider = self.pki.vault.keyloader().current().provider().clone();
+        Ok(blocking(move || Generation::new(&material, provider, now)).await.map_err(failed)?)
+    }
+
+    async fn read_extra_ca(&mut self) -> Result<Material, Finding> {
+        let Some(files) = self.pki.extra_ca.clone() else { return Ok(Material::default()) };
+        self.deadline.run(&files.paths(), move || files.read()).await.flatten()
     }
 
     async fn sign(&self) -> Result<(Zeroizing<Vec<u8>>, Signed), Error> {

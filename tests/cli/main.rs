@@ -8,4 +8,5 @@ mod check;
 mod demo;
 mod proxy;
 mod register;
+mod secrets;
 mod support;

@@ -20,6 +20,14 @@ pub(crate) fn with_files(arguments: &[&str], dir: &CertDir) -> Command {
     command
 }
 
+/// The same command, after a line of shell.
+pub(crate) fn after(shell: &str, command: &Command) -> Command {
+    let (mut wrapped, command) = (Command::new("/bin/sh"), command.as_std());
+    wrapped.args(["-c", &format!("{shell}; exec \"$@\""), "sh"]).env_clear().kill_on_drop(true);
+    wrapped.arg(command.get_program()).args(command.get_args());
+    wrapped
+}
+
 #[derive(Debug)]
 pub(crate) struct Ended {
     pub(crate) code: i32,

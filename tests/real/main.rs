@@ -8,6 +8,8 @@ mod consul_calls;
 mod credentials;
 mod discovery;
 mod errors;
+mod host_faults;
+mod isolation;
 mod monitoring;
 mod nomad_calls;
 mod nomad_connections;

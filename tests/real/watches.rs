@@ -1,6 +1,7 @@
 //! Streams of changes, across rotations and a restart.
 
-use freshtls::Watch;
+use freshtls::{ErrorKind, Watch};
+use futures_util::StreamExt;
 use tokio::sync::mpsc;
 
 use crate::support::*;
@@ -78,7 +79,7 @@ async fn nomad_streams(release: Release) {
         }
         while seen.len() < written.len() {
             let batch = soon("an event", batches.recv()).await.unwrap();
-            assert!(batch.index > index, "{batch:?} came after index {index}");
+            assert!(batch.index >= index, "{batch:?} came after index {index}");
             index = batch.index;
             let registered = batch.events.into_iter().filter(|event| event.kind == "JobRegistered");
             seen.extend(registered.map(|event| event.key));
@@ -90,4 +91,62 @@ async fn nomad_streams(release: Release) {
         })
         .await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn nomad_streams_every_batch_of_an_index_also_across_rotations() {
+    let pki = Pki::new();
+    let server = NomadServer::start(&pki, Release::Current).await;
+    let identity = pki.identity("client.global.nomad");
+    let keys = identity.keys().await;
+    let events = server.client(&keys).build().unwrap().events();
+    let mut batches = in_background(events.topic("Job", "*").topic("Evaluation", "*").watch());
+    for number in 0..5 {
+        let id = format!("job-{number}");
+        server.register_job("default", &id).await;
+        // A registration and its pending evaluation share one index.
+        let (mut jobs, mut evaluations) = (Vec::new(), Vec::new());
+        while jobs.is_empty() || evaluations.is_empty() {
+            for event in soon("an event", batches.recv()).await.unwrap().events {
+                let evaluation = &event.payload["Evaluation"];
+                if event.kind == "JobRegistered" && event.topic == "Job" {
+                    jobs.push(event.key);
+                } else if evaluation["Status"] == "pending" {
+                    evaluations.push(evaluation["JobID"].as_str().unwrap().to_owned());
+                }
+            }
+        }
+        assert_eq!((jobs, evaluations), (vec![id.clone()], vec![id]));
+        pki.renew(&identity);
+        keys.reload().await.unwrap();
+        until("the stream has moved", async || keys.status().draining_connections() == 0).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn a_restored_snapshot_is_announced_and_the_stream_goes_on() {
+    let pki = Pki::new();
+    let server = NomadServer::start(&pki, Release::Current).await;
+    server.register_job("default", "kept").await;
+    let snapshot = server.send("GET", "operator/snapshot", Vec::new()).await;
+    server.register_job("default", "undone").await;
+    let mut events = server.admin.events().topic("Job", "*").watch();
+    let mut wait_for = async |job: &str| {
+        let mut errors = Vec::new();
+        loop {
+            match soon(job, events.next()).await.unwrap() {
+                Ok(batch) if batch.events.iter().any(|event| event.key == job) => return errors,
+                Ok(_) => {}
+                Err(error) => errors.push(error),
+            }
+        }
+    };
+    assert!(wait_for("undone").await.is_empty());
+
+    server.send("PUT", "operator/snapshot", snapshot).await;
+    server.register_job("default", "later").await;
+    let errors = wait_for("later").await;
+    assert!(errors.iter().any(|error| error.kind() == ErrorKind::Unconfirmed), "{errors:?}");
 }

@@ -184,3 +184,21 @@ async fn deriving_and_revoking_move_on_from_a_dead_address() {
     world.server.script([Reply::Error(401, None, "ACL support disabled".into())]);
     assert!(soon(identities().derive("web", "task")).await.unwrap().is_none());
 }
+
+/// A stand-in: Consul answers so only from about 1.15.
+#[tokio::test]
+async fn a_revocation_is_not_confirmed_by_a_consul_that_does_not_know_our_token() {
+    let world = World::new(Wire::Http2).await;
+    let cannot_find = || Reply::Error(404, None, "Cannot find token to delete".into());
+    world.server.script([cannot_find(), Reply::Error(403, None, "ACL not found".into())]);
+    world.server.script([cannot_find(), Reply::Hold]);
+    let consul = Consul::builder(&world.keys, world.url()).token(Token::fixed("ours").unwrap());
+    let identities = consul.build().unwrap().service_identities("cluster").build();
+    let revocation = identities.revoke("web", "task").unwrap();
+    world.server.until_seen(4).await;
+    assert_eq!(world.server.last().target, "/v1/acl/token/self");
+    assert!(!revocation.is_confirmed());
+    assert!(identities.health().last_error().unwrap().contains("ACL not found"));
+    world.server.release();
+    soon(revocation.confirmed()).await;
+}

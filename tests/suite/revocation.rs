@@ -110,3 +110,41 @@ async fn the_crl_flag_refuses_a_revoked_server() {
     assert!(!output.status.success() && said.contains(LISTED), "{said}");
     assert_eq!(stand_in.seen().len(), 1);
 }
+
+#[tokio::test]
+async fn a_list_that_is_larger_than_other_files_may_be_is_enforced() {
+    let (ca, server, client) = ends().await;
+    let other = ca.issue(Leaf::client());
+    let mut listed = vec![&other; 120_000];
+    listed.push(&client.first);
+    let list = ca.crl(&listed, from_now(3600));
+    assert!(list.len() > 4 << 20, "{}", list.len());
+    server.set_crl(&list).await;
+    Handshake::between(&server, &client).await.server_refuses(LISTED);
+}
+
+#[tokio::test]
+async fn a_renewal_passes_beside_a_bad_list_and_the_fault_shows() {
+    for too_large in [false, true] {
+        let (ca, server, client) = ends().await;
+        server.set_crl(&ca.crl(&[&client.first], from_now(3600))).await;
+        CertDir::replace(server.crl(), "garbage");
+        if too_large {
+            let file = std::fs::File::options().write(true).open(server.crl()).unwrap();
+            file.set_len((64 << 20) + 1).unwrap();
+        }
+        let renewed = ca.issue(Leaf::server());
+        server.dir.rotate(&renewed);
+        let error = soon(server.keys.reload()).await.unwrap_err().to_string();
+        assert!(error.contains("crl.pem") && error.contains("64 MiB") == too_large, "{error}");
+        assert_eq!(metric(&server.keys, "last_reload_successful", ""), 0);
+
+        Handshake::between(&server, &client).await.server_refuses(LISTED);
+        client.rotate().await;
+        let (_, stream) = Handshake::between(&server, &client).await.works();
+        assert_eq!(stream.peer().unwrap().serial(), renewed.serial());
+
+        server.set_crl(&ca.crl(&[], from_now(3600))).await;
+        assert_eq!(metric(&server.keys, "last_reload_successful", ""), 1);
+    }
+}

@@ -7,6 +7,10 @@ use std::time::Duration;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -19,7 +23,17 @@ pub(crate) struct Page {
 }
 
 impl Page {
-    pub(crate) fn metrics(body: String) -> Self {
+    pub(crate) fn metrics(collector: impl Collector) -> Self {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(collector));
+        registry.register(
+            "freshtls_log_lines_dropped",
+            "Log lines that were dropped because stderr did not take them",
+            ConstCounter::new(crate::logging::dropped_lines()),
+        );
+        let mut body = String::new();
+        // Writing to a string cannot fail.
+        let _ = prometheus_text::encode(&mut body, &registry);
         Self {
             status: StatusCode::OK,
             content_type: "text/plain; version=0.0.4; charset=utf-8",
@@ -36,7 +50,7 @@ pub(crate) async fn serve_metrics(
     address: Option<&str>,
     collector: freshtls::metrics::Collector,
 ) -> Result<(), Failure> {
-    serve(address, move |path| (path == "/metrics").then(|| Page::metrics(collector.text()))).await
+    serve(address, move |path| (path == "/metrics").then(|| Page::metrics(collector.clone()))).await
 }
 
 /// Listens now, if there is an address, and answers in the background.
@@ -48,7 +62,8 @@ pub(crate) async fn serve(
     let listener = TcpListener::bind(address).await;
     let listener = listener.map_err(|error| {
         Failure::new(format!(
-            "cannot serve metrics on {address:?}: {error}. Fix: give a free HOST:PORT"
+            "cannot serve metrics on {:?}: {error}. Fix: give a free HOST:PORT",
+            freshtls::redact_value(address)
         ))
     })?;
     tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
@@ -82,5 +97,6 @@ pub(crate) async fn serve(
     Ok(())
 }
 
-const MAX_CONNECTIONS: usize = 64;
+/// They come out of the descriptors that reloads need too.
+const MAX_CONNECTIONS: usize = 16;
 const CONNECTION_LIMIT: Duration = Duration::from_secs(5);

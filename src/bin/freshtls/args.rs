@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand};
 use freshtls::LoadError;
 use freshtls::config::{ClientSettings, PkiSettings, Settings};
 
+use crate::logging::LogFormat;
 use crate::process::Failure;
 
 /// mTLS for Nomad, Consul and Vault that never keeps an old certificate.
@@ -53,12 +54,6 @@ impl Command {
             Self::Demo | Self::Check(_) | Self::Completions { .. } => false,
         }
     }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum LogFormat {
-    Text,
-    Json,
 }
 
 #[derive(Args)]

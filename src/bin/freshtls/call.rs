@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::time::MissedTickBehavior;
 
 use crate::args::{Identity, Operation, VaultPki, positive_duration};
-use crate::process::{Failure, print_line, read_input, stop_signal};
+use crate::process::{Failure, print_line_aside, read_input, stop_signal};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -95,7 +95,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
             };
             all_succeeded &= matches!(outcome, Some(Ok((_, true))));
             match outcome {
-                Some(Ok((line, _))) => print_line(line)?,
+                Some(Ok((line, _))) => print_line_aside(line).await?,
                 Some(Err(error)) if error.kind() == ErrorKind::InvalidInput => {
                     return Err(error.into());
                 }

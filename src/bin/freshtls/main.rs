@@ -5,10 +5,12 @@ mod args;
 mod call;
 mod check;
 mod demo;
+mod logging;
 mod process;
 mod proxy;
 mod register;
 
+use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -24,7 +26,7 @@ fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
-            let _ = error.print();
+            print_usage_error(&error);
             // To a monitor, clap's usual 2 would mean "critical".
             let checking = Cli::command()
                 .ignore_errors(true)
@@ -37,7 +39,7 @@ fn main() -> ExitCode {
             });
         }
     };
-    process::start_logging(&cli);
+    logging::start(cli.log_level, cli.log_format, cli.command.runs_on());
     // One thread carries more than these commands need, for the least memory and CPU.
     let runtime = hangup.and_then(|_| {
         tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()
@@ -48,7 +50,18 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|failure| failure.report())
+    let code = outcome.unwrap_or_else(|failure| failure.report());
+    logging::flush();
+    code
+}
+
+/// clap quotes the argument that it cannot place, which may be a secret.
+fn print_usage_error(error: &clap::Error) {
+    let text = error.render().to_string();
+    let _ = match freshtls::redact_value(&text) {
+        safe if safe == text => error.print(),
+        safe => writeln!(std::io::stderr(), "{}", safe.trim_end()),
+    };
 }
 
 async fn run(command: Command) -> Result<ExitCode, process::Failure> {

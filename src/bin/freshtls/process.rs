@@ -1,36 +1,14 @@
-//! Logs, input, output, signals and exit codes.
+//! Input, output, signals and exit codes.
 
 use std::fmt::Display;
 use std::io::{self, Read, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use freshtls::ErrorKind;
+use freshtls::{ErrorKind, redact_value};
 use futures_util::StreamExt;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook_tokio::Signals;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::SubscriberExt;
-use tracing_subscriber::util::SubscriberInitExt;
-
-use crate::args::{Cli, LogFormat};
-
-pub(crate) fn start_logging(cli: &Cli) {
-    let level =
-        cli.log_level.unwrap_or(if cli.command.runs_on() { Level::INFO } else { Level::WARN });
-    // Other crates' debug logs can show headers, and so tokens.
-    let registry =
-        tracing_subscriber::registry().with(Targets::new().with_target("freshtls", level));
-    let layer = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    match cli.log_format {
-        LogFormat::Text => registry.with(layer).init(),
-        LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
-    }
-}
 
 /// A file, or stdin for `-`.
 pub(crate) fn read_input(path: &Path) -> Result<Vec<u8>, Failure> {
@@ -41,13 +19,18 @@ pub(crate) fn read_input(path: &Path) -> Result<Vec<u8>, Failure> {
             Err(Failure::usage(format!("{path:?} is larger than 32 MiB")))
         }
         Ok(_) => Ok(data),
-        Err(error) => Err(Failure::usage(format!("cannot read {path:?}: {error}"))),
+        Err(error) => Err(Failure::usage(redact_value(&format!("cannot read {path:?}: {error}")))),
     }
 }
 
 /// Unlike `println!`, this does not panic on a closed pipe.
 pub(crate) fn print_line(line: impl Display) -> io::Result<()> {
     writeln!(io::stdout().lock(), "{line}")
+}
+
+/// The same, for a command that must go on reloading while nobody reads its output.
+pub(crate) async fn print_line_aside(line: String) -> io::Result<()> {
+    tokio::task::spawn_blocking(|| print_line(line)).await?
 }
 
 /// Takes over SIGTERM and SIGINT now, and returns a future that waits for the next of them.

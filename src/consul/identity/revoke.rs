@@ -14,7 +14,8 @@ use super::mark::Mark;
 use crate::health::Ledger;
 use crate::http::Method;
 use crate::net::Backoff;
-use crate::{Consul, Error, ErrorKind, lock};
+use crate::token::Secret;
+use crate::{Consul, Error, ErrorKind, Token, lock};
 
 impl ServiceIdentities {
     /// Starts to revoke a task's token, if it has one, and returns at once. Retries go on for as
@@ -131,19 +132,25 @@ impl Work {
             *next
         };
         sleep_until(turn).await;
+        let sent = self.consul.token().map(Token::secret);
         // One attempt a turn, or the client's own retries would escape the rate limit.
-        match self
-            .consul
-            .request(Method::DELETE, &format!("acl/token/{accessor}"))
-            .once(true)
-            .send()
-            .await
-        {
-            // "ACL not found" here means that our own token is dead, and nothing was revoked.
-            Err(error)
-                if !acls_are_off(&error) && !error.to_string().contains("Cannot find token") =>
-            {
-                Err(error)
+        let request = self.consul.request(Method::DELETE, &format!("acl/token/{accessor}"));
+        match request.once(true).send().await {
+            Ok(_) => Ok(()),
+            Err(error) if acls_are_off(&error) => Ok(()),
+            Err(error) if error.to_string().contains("Cannot find token") => {
+                self.confirm_alive(sent).await
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A recent Consul also says that it cannot find the token when it is our own that is dead.
+    async fn confirm_alive(&self, sent: Option<Secret>) -> Result<(), Error> {
+        self.consul.request(Method::GET, "acl/token/self").once(true).send().await?;
+        match self.consul.token().zip(sent) {
+            Some((token, sent)) if !Arc::ptr_eq(&token.secret(), &sent) => {
+                Err(Error::new(ErrorKind::Unconfirmed, "our own token changed meanwhile"))
             }
             _ => Ok(()),
         }

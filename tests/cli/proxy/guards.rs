@@ -5,19 +5,10 @@ use std::os::unix::fs::{MetadataExt, symlink};
 
 use freshtls::testing::Speaks;
 use rustix::process::{getegid, geteuid};
-use tokio::process::Command;
 
 use super::rig::{Proxy, Rig, TCP, dead_end};
 use super::wire::get;
-use crate::support::{finish, until};
-
-/// The same command, after a line of shell.
-fn after(shell: &str, command: &Command) -> Command {
-    let (mut wrapped, command) = (Command::new("/bin/sh"), command.as_std());
-    wrapped.args(["-c", &format!("{shell}; exec \"$@\""), "sh"]).env_clear().kill_on_drop(true);
-    wrapped.arg(command.get_program()).args(command.get_args());
-    wrapped
-}
+use crate::support::{after, finish};
 
 #[tokio::test]
 async fn a_socket_is_private_whatever_the_umask_unless_told_otherwise() {
@@ -142,25 +133,4 @@ async fn a_client_over_the_connection_limit_waits_for_a_place() {
     assert!(server.seen().iter().all(|seen| seen.target == "/first"));
     drop(first);
     second.message().await.is(200, "");
-}
-
-#[tokio::test]
-async fn running_out_of_descriptors_is_survived() {
-    let rig = Rig::new();
-    let server = rig.server(Speaks::Http1).await;
-    let command = rig.command(TCP, &server.url(), &[]);
-    let mut proxy = Proxy::start(&mut after("ulimit -n 48", &command)).await;
-    let (mut early, mut crowd) = (proxy.connect().await, Vec::new());
-    early.get("/").await.is(200, "");
-    for _ in 0..60 {
-        crowd.push(proxy.connect().await);
-    }
-    proxy.running.logged_line("Too many open files").await;
-    early.get("/").await.is(200, "");
-    let next = rig.rotate();
-    drop(crowd);
-    until("new clients get the new certificate", async || {
-        proxy.connect().await.get("/").await.body.contains(&next)
-    })
-    .await;
 }

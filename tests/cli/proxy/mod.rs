@@ -1,7 +1,9 @@
 //! `freshtls proxy`, between raw local clients and upstreams that require a certificate.
 
+mod endings;
 mod forwarding;
 mod guards;
+mod isolation;
 mod operations;
 mod rig;
 mod rotation;

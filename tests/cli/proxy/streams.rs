@@ -6,10 +6,10 @@ use super::rig::{Proxy, Rig, TCP};
 use super::wire::{Wire, get, soon};
 
 const CHUNKED_POST: &str = "POST / HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n";
-const CHUNKED_OK: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n";
+pub(super) const CHUNKED_OK: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n";
 
 /// Sends `start`, and returns the client and the upstream's end.
-async fn exchange(rig: &Rig, start: &str) -> (Proxy, Wire, Wire) {
+pub(super) async fn exchange(rig: &Rig, start: &str) -> (Proxy, Wire, Wire) {
     let upstream = rig.scripted(&[]).await;
     let proxy = rig.proxy(TCP, &upstream.url("https"), &[]).await;
     let mut client = proxy.connect().await;

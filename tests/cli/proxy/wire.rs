@@ -107,6 +107,11 @@ impl Wire {
         String::from_utf8(bytes).unwrap()
     }
 
+    /// Whether the connection ends with an error, and not in good order.
+    pub(super) async fn breaks(&mut self) -> bool {
+        soon(self.0.read_to_end(&mut Vec::new())).await.is_err()
+    }
+
     async fn fields(&mut self) -> Vec<String> {
         let mut fields = Vec::new();
         loop {

@@ -9,6 +9,8 @@ use tracing::{Dispatch, Level};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
+use tempfile::NamedTempFile;
+
 use super::*;
 
 /// Of all three. Its last third must hold an unsealing on a busy machine.

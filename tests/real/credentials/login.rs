@@ -73,3 +73,21 @@ async fn a_lease_is_renewed_and_replaced_at_its_maximum_ttl() {
     assert!(look_up(&consul, &secret_of(&lease)).await.is_some());
     assert_eq!(lease.health().failures(), 0);
 }
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn a_consul_that_refuses_every_lease_does_not_flood_vault() {
+    let pki = Pki::new();
+    let (server, issuer, stranger) =
+        tokio::join!(VaultServer::start(&pki), ConsulAgent::start(&pki), ConsulAgent::start(&pki));
+    mount_consul(&server, &issuer, 600, 600).await;
+    let lease = server.admin.lease_consul_token("consul", "web").await.unwrap();
+    let (client, began) = (stranger.admin.with_token(lease), std::time::Instant::now());
+    for _ in 0..60 {
+        fails_with(ErrorKind::TokenDead, client.get::<Value>("acl/token/self").await);
+    }
+    // The pauses double from 200 ms, so a slow machine earns only a few more.
+    let allowed = 4 + (began.elapsed().as_millis() / 200 + 1).ilog2() as usize;
+    let leases = server.admin.list("sys/leases/lookup/consul/creds/web").await.unwrap();
+    assert!((2..=allowed).contains(&leases.len()), "{} in {:?}", leases.len(), began.elapsed());
+}

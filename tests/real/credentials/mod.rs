@@ -7,15 +7,13 @@ mod pki;
 mod registration;
 mod revocation;
 
-use std::fs::{self, File};
+use std::fs;
 
 use freshtls::http::Method;
 use freshtls::{Consul, ErrorKind, Token};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
-use tokio::process::{Child, Command};
 
 use crate::support::*;
 
@@ -102,37 +100,4 @@ async fn mount_consul(vault: &VaultServer, consul: &ConsulAgent, ttl: u32, max_t
     vault.post("consul/config/access", access).await;
     let role = json!({"consul_policies": ["web"], "ttl": ttl, "max_ttl": max_ttl});
     vault.post("consul/roles/web", role).await;
-}
-
-/// A command that keeps running.
-struct Running {
-    child: Child,
-    log: NamedTempFile,
-}
-
-impl Running {
-    fn start(command: &mut Command) -> Self {
-        let log = NamedTempFile::new().unwrap();
-        let child = command.stderr(File::create(log.path()).unwrap()).spawn().unwrap();
-        Self { child, log }
-    }
-
-    fn log(&self) -> String {
-        fs::read_to_string(self.log.path()).unwrap()
-    }
-
-    async fn logged(&self, words: &str, times: usize) {
-        eventually(&format!("{words:?} is logged"), async || {
-            let log = self.log();
-            (log.matches(words).count() >= times).then_some(()).ok_or(log)
-        })
-        .await;
-    }
-
-    /// Sends SIGTERM, and returns the exit code.
-    async fn terminate(&mut self) -> Option<i32> {
-        let pid = Pid::from_raw(self.child.id().unwrap() as i32).unwrap();
-        kill_process(pid, Signal::TERM).unwrap();
-        soon("its exit", self.child.wait()).await.unwrap().code()
-    }
 }

@@ -120,6 +120,10 @@ async fn call_and_proxy_take_their_identity_from_vault() {
         let mut response = String::new();
         soon("the response", stream.read_to_string(&mut response)).await.unwrap();
         assert!(response.starts_with("HTTP/1.1 200"), "{response}");
+        let issued = async || vault.admin.list("pki/certs").await.unwrap().len();
+        let before = issued().await;
+        proxy.signal(Signal::HUP);
+        until("SIGHUP brings a new certificate", async || issued().await > before).await;
         assert_eq!(proxy.terminate().await, Some(0));
         assert!(!proxy.log().contains(&vault.root_token));
     }

@@ -99,3 +99,19 @@ async fn a_sweep_takes_only_our_own_old_orphans() {
         assert!(look_up(&consul, &secret).await.is_some());
     }
 }
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn a_dead_first_address_stops_neither_a_derivation_nor_a_revocation() {
+    let pki = Pki::new();
+    let (consul, keys) = (ConsulAgent::start(&pki).await, pki.keys("agent").await);
+    let identities = || {
+        let client = Consul::builder(&keys, format!("https://127.0.0.1:{}", free_port()));
+        let client = client.address(consul.url()).token(token(ConsulAgent::ROOT_TOKEN));
+        client.build().unwrap().service_identities("prod").build()
+    };
+    let secret = derive(&identities(), "a").await;
+    assert!(look_up(&consul, &secret).await.is_some());
+    soon("the revocation", identities().revoke("web", "a").unwrap().confirmed()).await;
+    assert_eq!(look_up(&consul, &secret).await, None);
+}

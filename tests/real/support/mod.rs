@@ -5,6 +5,7 @@ mod load;
 mod nomad;
 mod pki;
 mod process;
+mod running;
 mod vault;
 
 use std::fmt::Debug;
@@ -16,6 +17,7 @@ pub(crate) use load::Load;
 pub(crate) use nomad::{NomadConfig, NomadServer};
 pub(crate) use pki::{Identity, Pki};
 pub(crate) use process::{Process, Release, free_port, freshtls, with_files};
+pub(crate) use running::Running;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 pub(crate) use vault::VaultServer;
 

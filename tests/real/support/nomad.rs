@@ -92,13 +92,18 @@ impl NomadServer {
 
     /// Writes through the HTTP API, which fills in the defaults that RPC leaves to its caller.
     pub(crate) async fn put(&self, path: &str, body: Value) -> Value {
-        let request =
-            hyper::Request::put(format!("/v1/{path}")).header("x-nomad-token", Self::ROOT_TOKEN);
-        let request = request.body(Full::new(Bytes::from(body.to_string()))).unwrap();
+        let reply = self.send("PUT", path, body.to_string().into()).await;
+        serde_json::from_slice(&reply).unwrap_or_default()
+    }
+
+    pub(crate) async fn send(&self, method: &str, path: &str, body: Vec<u8>) -> Vec<u8> {
+        let request = hyper::Request::builder().method(method).uri(format!("/v1/{path}"));
+        let request = request.header("x-nomad-token", Self::ROOT_TOKEN);
+        let request = request.body(Full::new(Bytes::from(body))).unwrap();
         let (head, body) = self.http.send(request).await.unwrap().into_parts();
         let body = body.collect().await.unwrap().to_bytes();
         assert!(head.status.is_success(), "{path}: {} {body:?}", head.status);
-        serde_json::from_slice(&body).unwrap_or_default()
+        body.into()
     }
 
     /// Registers a job that stays pending, since no node is in its datacenter.

@@ -5,9 +5,10 @@ use axum::routing::any;
 use axum::{Extension, Router};
 use freshtls::http::Client;
 use freshtls::testing::{Authority, Leaf};
-use freshtls::tls::Peer;
+use freshtls::tls::{Listener, Peer};
 use freshtls::{Error, ErrorKind};
 use tokio::sync::{Barrier, oneshot};
+use tokio_util::sync::CancellationToken;
 
 use super::listening::{listen, served};
 use crate::ends::{End, from_now};
@@ -114,4 +115,21 @@ async fn serve_puts_a_revoked_client_off_its_pooled_connection() {
     until("it is closed", || server.keys.status().draining_connections() == 0).await;
     let error = post(&http).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::CertificateRefused, "{error}");
+}
+
+#[tokio::test]
+async fn serve_cuts_a_request_that_outlasts_the_drain_deadline_at_a_stop() {
+    let (server, client) = End::pair(&Authority::new("root")).await;
+    let tcp = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let http = client_for(tcp.local_addr().unwrap(), &client);
+    let listener = Listener::new(tcp, server.acceptor().drain_deadline(ms(50)));
+    let stop = CancellationToken::new();
+    let stopper = stop.clone();
+    let endless = move || async move {
+        stopper.cancel();
+        std::future::pending::<()>().await;
+    };
+    let serving = listener.serve(Router::new().route("/", any(endless)), stop.cancelled());
+    let ((), answer) = tokio::join!(soon(serving), post(&http));
+    assert_eq!(answer.unwrap_err().kind(), ErrorKind::ConnectionLost);
 }

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use self::routes::RouteSettings;
 use crate::admin::Page;
 use crate::args::{Identity, Operation, VaultPki};
-use crate::process::{Failure, print_line, stop_signal};
+use crate::process::{Failure, print_line, print_line_aside, stop_signal};
 
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("source").required(true).args(["listen", "config", "nomad_config"]))]
@@ -88,7 +88,9 @@ pub(crate) async fn run(mut arguments: Arguments) -> Result<ExitCode, Failure> {
         page(path, &monitor, *draining.borrow())
     })
     .await?;
-    stanzas.map(print_line).transpose()?;
+    if let Some(stanzas) = stanzas {
+        tokio::spawn(print_line_aside(stanzas));
+    }
     tell_systemd(NotifyState::Ready);
 
     let first_signal = async {
@@ -131,7 +133,7 @@ fn tell_systemd(state: NotifyState<'_>) {
 
 fn page(path: &str, monitor: &Monitor, draining: bool) -> Option<Page> {
     Some(match path {
-        "/metrics" => Page::metrics(monitor.metrics()),
+        "/metrics" => Page::metrics(monitor.clone()),
         // An upstream's outage does not count, since restarting the proxy would not cure it.
         "/health" => {
             match monitor.routes().iter().find(|route| route.identity.expires_in_seconds() <= 0) {

@@ -31,6 +31,10 @@ pub(super) struct RouteSettings {
     #[arg(long, value_name = "PROTOCOL", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     alpn: Vec<String>,
+    /// Do not use HTTP/2 to the upstream, so that no two requests share a connection
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    http1_only: bool,
     /// Cut each tunnel at this age, so that it cannot keep an old certificate for longer
     #[arg(long, value_name = "DURATION")]
     max_age: Option<Checked<Span>>,
@@ -79,6 +83,8 @@ pub(super) struct RouteSettings {
     #[arg(skip)]
     ca: Option<PathBuf>,
     #[arg(skip)]
+    ca_pem: Option<String>,
+    #[arg(skip)]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     crl: Vec<PathBuf>,
     #[arg(skip)]
@@ -94,9 +100,10 @@ pub(super) struct RouteSettings {
 
 impl RouteSettings {
     pub(super) fn with(self, identity: ClientSettings) -> Self {
-        let ClientSettings { cert, key, key_password_file, ca, crls: crl, server_name, .. } =
-            identity;
-        Self { cert, key, key_password_file, ca, crl, server_name, ..self }
+        let ClientSettings {
+            cert, key, key_password_file, ca, ca_pem, crls: crl, server_name, ..
+        } = identity;
+        Self { cert, key, key_password_file, ca, ca_pem, crl, server_name, ..self }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -111,6 +118,10 @@ impl RouteSettings {
         (identity.cert, identity.key, identity.ca) =
             (self.cert.clone(), self.key.clone(), self.ca.clone());
         identity.key_password_file.clone_from(&self.key_password_file);
+        if self.ca.is_some() && self.ca_pem.is_some() {
+            return Err(Failure::usage("a route takes `ca` or `ca_pem`, not both"));
+        }
+        identity.ca_pem.clone_from(&self.ca_pem);
         identity.crls.clone_from(&self.crl);
         identity.vault_pki = self.vault_pki.settings()?;
         let keys = settings.keyloader(self.name(), &identity).await?;
@@ -141,6 +152,9 @@ impl RouteSettings {
             .iter()
             .map(|limit| limit.get())
             .fold(route, Route::max_connections);
+        if self.http1_only {
+            route = route.http1_only();
+        }
         Ok(if self.allow_remote { route.allow_remote() } else { route })
     }
 }
@@ -161,7 +175,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<RouteSettings>, Failure> {
         )
     };
     let file: File<Spanned<RouteSettings>> = toml::from_str(&text).map_err(|error| {
-        Failure::usage(error.message().escape_debug())
+        Failure::usage(freshtls::redact_value(error.message()).escape_debug())
             .within(Some(&place(error.span().unwrap_or_default().start)))
     })?;
     let mut routes: Vec<RouteSettings> = Vec::new();

@@ -1,0 +1,66 @@
+//! Logs when the identity in use nears its expiry, and when it passes it.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::{Certificate, Generation, Store};
+use crate::Timestamp;
+
+/// Runs for as long as the store exists.
+pub(super) async fn log_expiries(store: Weak<Store>, mut published: watch::Receiver<u64>) {
+    while let Some((name, generation)) = current(&store) {
+        let log_then_rest = async {
+            log_expiry(&name, &generation).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            changed = published.changed() => if changed.is_err() { return },
+            () = log_then_rest => {}
+        }
+    }
+}
+
+fn current(store: &Weak<Store>) -> Option<(Arc<str>, Arc<Generation>)> {
+    store.upgrade().map(|store| (store.name().clone(), store.current()))
+}
+
+async fn log_expiry(identity: &str, generation: &Generation) -> Option<()> {
+    let in_use = generation.leaf().into_iter().chain(generation.path()).chain(generation.ca());
+    let first = in_use.min_by_key(|certificate| certificate.not_after())?;
+    let (subject, serial, end) = (first.subject(), first.serial(), first.not_after());
+    until(warning_time(first)).await;
+    if end.remaining().is_some() {
+        tracing::warn!(
+            identity,
+            "the certificate in use ({subject}, serial {serial}) expires {}, at {end}, and no \
+             newer one has been loaded. Fix: find out why its renewal is late",
+            end.relative_to(Timestamp::now())
+        );
+    }
+    until(end).await;
+    tracing::error!(
+        identity,
+        "the certificate in use ({subject}, serial {serial}) expired at {end}, so new connections \
+         fail. Fix: renew it, and find out why its writer has stopped"
+    );
+    Some(())
+}
+
+fn warning_time(certificate: &Certificate) -> Timestamp {
+    let end = certificate.not_after().unix();
+    let margin = (end - certificate.not_before().unix()) as f64 * LATE_FRACTION;
+    Timestamp::from_unix(end - margin.ceil() as i64)
+}
+
+/// In steps, since the wall clock can jump and the machine can sleep.
+async fn until(time: Timestamp) {
+    while let Some(left) = time.remaining().filter(|left| !left.is_zero()) {
+        tokio::time::sleep(left.min(Duration::from_secs(60))).await;
+    }
+}
+
+/// consul-template renews by 95% of a lifetime, so a renewal is late when less than this is left.
+pub(crate) const LATE_FRACTION: f64 = 0.04;
