@@ -12,7 +12,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use secrecy::ExposeSecret;
 use tokio::time::sleep;
 
-use crate::cluster::Mood;
+use crate::cluster::{Exposure, Mood};
 use crate::run::Bug;
 use crate::world::{Lane, Trigger};
 
@@ -26,11 +26,13 @@ enum Step {
     Restart,
     Stall,
     Reset,
+    Kill,
+    Refuse,
 }
 
 /// Steps are dealt from a shuffled deck, so that even a short run has each in its share.
-const DECK: [(Step, usize); 8] = [
-    (Step::Rotate, 12),
+const DECK: [(Step, usize); 10] = [
+    (Step::Rotate, 16),
     (Step::BadFile, 3),
     (Step::RotateCa, 1),
     (Step::Storm, 1),
@@ -38,10 +40,12 @@ const DECK: [(Step, usize); 8] = [
     (Step::Restart, 1),
     (Step::Stall, 1),
     (Step::Reset, 1),
+    (Step::Kill, 1),
+    (Step::Refuse, 1),
 ];
 
 /// A run is not over until each of these has been counted.
-pub(crate) const MUST_HAPPEN: [&str; 9] = [
+pub(crate) const MUST_HAPPEN: [&str; 15] = [
     "bad files",
     "CA rotations",
     "SIGHUP storms",
@@ -50,7 +54,13 @@ pub(crate) const MUST_HAPPEN: [&str; 9] = [
     "servers restarted",
     "servers stalled",
     "servers resetting",
+    "servers dead",
+    "servers refusing",
     "calls cancelled",
+    "calls paused",
+    "uploads abandoned",
+    "long polls",
+    "long polls sent again",
 ];
 
 pub(crate) struct Tormentor {
@@ -80,6 +90,10 @@ impl Tormentor {
             self.rng.shuffle(&mut self.deck);
         }
         match self.deck.pop().unwrap() {
+            _ if self.lane.bug == Some(Bug::MissesFileEvents) => self.rotate().await,
+            Step::Rotate if self.lane.bug == Some(Bug::NeverFailsOver) => {
+                self.break_servers(Step::Refuse).await
+            }
             // That bug needs a reset of the right server, which the deck alone deals too rarely.
             Step::Rotate if self.lane.bug == Some(Bug::RepeatsWrites) => {
                 self.break_servers(Step::Reset).await
@@ -176,7 +190,7 @@ impl Tormentor {
     fn reconfigure_servers(&self, roots: &str) {
         let identity = self.ca.issue(Leaf::server());
         for server in self.lane.clusters.iter().flat_map(|cluster| &cluster.servers) {
-            server.stand_in.reconfigure(&identity, roots);
+            server.reconfigure(&identity, roots);
         }
     }
 
@@ -209,29 +223,48 @@ impl Tormentor {
         let cluster = self.rng.choice(&lane.clusters).unwrap();
         let servers = &cluster.servers[self.rng.choice([0..1, 1..2, 0..2]).unwrap()];
         let span = Duration::from_millis(self.rng.u64(20..120));
-        let (mood, what) = match fault {
-            Step::Stall => (Mood::Stalled, "servers stalled"),
-            Step::Reset => (Mood::Resetting, "servers resetting"),
-            _ => (Mood::Well, "servers restarted"),
+        let hits_both = servers.len() == 2;
+        let (what, reach) = match fault {
+            Step::Stall => ("servers stalled", Exposure::Hurried),
+            Step::Restart => ("servers restarted", Exposure::Write),
+            Step::Reset => ("servers resetting", Exposure::Write),
+            Step::Kill => ("servers dead", Exposure::Write),
+            // A refused request was never processed, so even a write goes to the other server.
+            _ => ("servers refusing", Exposure::Tunnel),
         };
+        let none_left = hits_both && !matches!(fault, Step::Stall | Step::Restart);
+        let reach = if none_left { Exposure::Read } else { reach };
+        let identity = self.ca.issue(Leaf::server());
         let fault = async {
             for server in servers {
-                server.mood.send_replace(mood);
-                if fault == Step::Restart {
-                    server.stand_in.restart();
+                match fault {
+                    Step::Stall => drop(server.mood.send_replace(Mood::Stalled)),
+                    Step::Reset => drop(server.mood.send_replace(Mood::Resetting)),
+                    Step::Restart => server.restart(),
+                    Step::Kill => server.kill().await,
+                    _ => server.reconfigure(&identity, &Authority::new("other").root_pem()),
                 }
                 self.count(what);
             }
+            // Only a new connection is refused.
+            if fault == Step::Refuse {
+                self.rotate().await;
+                self.count("rotations during a fault");
+            }
             sleep(span).await;
             for server in servers {
-                server.mood.send_replace(Mood::Well);
+                match fault {
+                    Step::Kill => server.revive(&self.ca).await,
+                    Step::Refuse => server.reconfigure(&identity, &self.ca.root_pem()),
+                    _ => drop(server.mood.send_replace(Mood::Well)),
+                }
             }
             // A client learns of a cut connection some time later, and a write may be sent on it
             // till then. A rotation ends that for certain, where a grace period would be a guess.
             self.rotate().await;
             self.count("rotations during a fault");
         };
-        cluster.during_fault(fault).await;
+        cluster.during_fault(reach, fault).await;
         self.calls += self.calls_per_rotation;
     }
 

@@ -11,6 +11,7 @@ mod cluster;
 mod descriptors;
 mod faults;
 mod load;
+mod local_client;
 mod oracle;
 mod run;
 mod usage;
@@ -28,22 +29,35 @@ fn nothing_is_stale_lost_or_doubled_and_nothing_grows() {
     assert!(report.excused_calls() < 0.2 && report.excused_rotations() < 0.3, "too many faults");
 }
 
-fn assert_caught(bug: Bug, violation: Violation) {
+fn assert_caught(bug: Bug) {
     let report = run::run(Plan::planted(bug));
-    assert_eq!(report.tally.violations(), [violation], "{report}");
+    let mut violations = report.tally.violations();
+    // Some of the calls that it cuts are made during a fault.
+    violations.retain(|kind| (bug, *kind) != (Bug::CutsAtRotation, Violation::Spread));
+    assert_eq!(violations, [bug.shows_as()], "{report}");
 }
 
 #[test]
 fn the_oracle_catches_a_client_that_loads_once() {
-    assert_caught(Bug::LoadsOnce, Violation::Stale);
+    assert_caught(Bug::LoadsOnce);
 }
 
 #[test]
 fn the_oracle_catches_a_rotation_that_cuts_calls() {
-    assert_caught(Bug::CutsAtRotation, Violation::Unexplained);
+    assert_caught(Bug::CutsAtRotation);
 }
 
 #[test]
 fn the_oracle_catches_a_client_that_repeats_writes() {
-    assert_caught(Bug::RepeatsWrites, Violation::AppliedTwice);
+    assert_caught(Bug::RepeatsWrites);
+}
+
+#[test]
+fn the_oracle_catches_a_fault_that_spreads() {
+    assert_caught(Bug::NeverFailsOver);
+}
+
+#[test]
+fn the_oracle_catches_a_rotation_that_arrives_late() {
+    assert_caught(Bug::MissesFileEvents);
 }

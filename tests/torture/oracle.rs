@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant};
 
 use freshtls::testing::Seen;
 use serde_json::Value;
@@ -13,7 +14,19 @@ pub(crate) enum Violation {
     Stale,
     /// A failure with no server fault during the call.
     Unexplained,
+    /// A failure during a fault that should not have touched the call.
+    Spread,
     AppliedTwice,
+    /// A certificate whose successor was written longer than `ROTATION_BOUND` before the call.
+    Late,
+}
+
+/// What the servers' faults may explain of one call.
+#[derive(Clone, Copy)]
+pub(crate) enum Excuse {
+    NoFault,
+    Untouched,
+    Touched,
 }
 
 /// What a call says of itself, so that a server's record can be judged alone.
@@ -25,8 +38,10 @@ pub(crate) struct Tag {
     /// The versions that were current when the call began.
     pub(crate) certificate: u64,
     pub(crate) token: u64,
-    /// How long the server takes, so that some calls span a rotation.
-    pub(crate) hold_ms: u64,
+    /// The version that had been on disk for long enough to be in use.
+    pub(crate) overdue: u64,
+    /// When the server is to answer, by [`clock_ms`], so that some calls span a rotation.
+    pub(crate) answer_at: u64,
 }
 
 impl Tag {
@@ -40,21 +55,34 @@ impl Tag {
         }
         let token = seen.headers.get("x-consul-token").or(seen.headers.get("x-vault-token"));
         let token = token.and_then(|token| version(token.to_str().unwrap()));
-        Some((Self::parse(seen.target.rsplit('/').next().unwrap()), token))
+        let path = seen.target.split('?').next().unwrap();
+        Some((Self::parse(path.rsplit('/').next().unwrap()), token))
+    }
+
+    pub(crate) async fn until_answer_is_due(self) {
+        if let Some(left @ 1..) = self.answer_at.checked_sub(clock_ms()) {
+            tokio::time::sleep(Duration::from_millis(left)).await;
+        }
     }
 
     fn parse(text: &str) -> Self {
         let mut numbers = text.split('-').map(|number| number.parse::<u64>().unwrap());
-        let [id, write, certificate, token, hold_ms] = [(); 5].map(|()| numbers.next().unwrap());
-        Self { id, write: write == 1, certificate, token, hold_ms }
+        let [id, write, certificate, token, overdue, answer_at] =
+            [(); 6].map(|()| numbers.next().unwrap());
+        Self { id, write: write == 1, certificate, token, overdue, answer_at }
     }
 }
 
 impl fmt::Display for Tag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { id, write, certificate, token, hold_ms } = *self;
-        write!(f, "{id}-{}-{certificate}-{token}-{hold_ms}", u8::from(write))
+        let Self { id, write, certificate, token, overdue, answer_at } = *self;
+        write!(f, "{id}-{}-{certificate}-{token}-{overdue}-{answer_at}", u8::from(write))
     }
+}
+
+pub(crate) fn clock_ms() -> u64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_millis() as u64
 }
 
 /// The counts of a whole run.
@@ -68,6 +96,12 @@ pub(crate) struct Tally {
 impl Tally {
     pub(crate) fn count(&self, what: &'static str) {
         *self.counts.lock().unwrap().entry(what).or_default() += 1;
+    }
+
+    pub(crate) fn keep_highest(&self, what: &'static str, value: u64) {
+        let mut counts = self.counts.lock().unwrap();
+        let highest = counts.entry(what).or_default();
+        *highest = value.max(*highest);
     }
 
     pub(crate) fn get(&self, what: &str) -> u64 {
@@ -96,10 +130,17 @@ impl fmt::Display for Tally {
 pub(crate) struct Oracle {
     lane: String,
     pub(crate) tally: Arc<Tally>,
-    /// The latest serials with their versions, newest first.
-    serials: Mutex<VecDeque<(String, u64)>>,
+    /// The latest certificates, newest first.
+    serials: Mutex<VecDeque<Written>>,
     /// A ring that holds the id of each recent write at that id's place.
     applied: Mutex<Vec<u64>>,
+}
+
+struct Written {
+    serial: String,
+    version: u64,
+    at: Instant,
+    has_arrived: bool,
 }
 
 impl Oracle {
@@ -111,31 +152,55 @@ impl Oracle {
     /// Must come before the certificate is written, since a server may see it at once.
     pub(crate) fn issued(&self, serial: &str) {
         let mut serials = self.serials.lock().unwrap();
-        let version = serials.front().map_or(1, |(_, version)| version + 1);
-        serials.push_front((serial.into(), version));
+        let version = serials.front().map_or(1, |newest| newest.version + 1);
+        let (serial, at) = (serial.into(), Instant::now());
+        // The first is loaded before any call is made.
+        serials.push_front(Written { serial, version, at, has_arrived: version == 1 });
         serials.truncate(REMEMBERED_SERIALS);
     }
 
     /// `None` for a certificate that is long gone, or should never have been loaded.
     pub(crate) fn version(&self, serial: &str) -> Option<u64> {
         let serials = self.serials.lock().unwrap();
-        serials.iter().find(|(known, _)| known == serial).map(|(_, version)| *version)
+        serials.iter().find(|known| known.serial == serial).map(|known| known.version)
+    }
+
+    /// The newest version that no call may go without by now.
+    pub(crate) fn overdue(&self) -> u64 {
+        let serials = self.serials.lock().unwrap();
+        serials.iter().find(|known| known.at.elapsed() > ROTATION_BOUND).map_or(0, |it| it.version)
+    }
+
+    fn note_arrival(&self, serial: &str) {
+        let mut serials = self.serials.lock().unwrap();
+        if let Some(known) = serials.iter_mut().find(|known| known.serial == serial)
+            && !std::mem::replace(&mut known.has_arrived, true)
+        {
+            let took = known.at.elapsed().as_millis() as u64;
+            self.tally.keep_highest("ms from a write to a server, at most", took);
+        }
     }
 
     /// A write counts as applied once a server has it, whatever becomes of the reply.
-    pub(crate) fn judge_record(&self, client: impl fmt::Debug, seen: &Seen) {
+    pub(crate) fn judge_record(&self, seen: &Seen) {
         let Some((tag, token)) = Tag::of(seen) else { return };
         self.tally.count("records judged");
+        if seen.target.contains("wait=") && !seen.target.contains("wait=60s") {
+            self.tally.count("long polls sent again");
+        }
+        self.note_arrival(&seen.serial);
         let certificate = self.version(&seen.serial);
         if certificate < Some(tag.certificate) || token < Some(tag.token) {
-            let what = format!("{client:?} {tag:?} had {certificate:?} and token {token:?}");
+            let what = format!("{tag:?} had {certificate:?} and token {token:?}");
             self.report(Violation::Stale, &what);
+        } else if certificate < Some(tag.overdue) {
+            self.report(Violation::Late, &format!("{tag:?} had {certificate:?}"));
         }
         if tag.write {
             let place = &mut self.applied.lock().unwrap()[tag.id as usize % REMEMBERED_CALLS];
             // A write too old to be judged is not given the benefit of the doubt.
             if *place >= tag.id {
-                self.report(Violation::AppliedTwice, &format!("{client:?} {tag:?} after {place}"));
+                self.report(Violation::AppliedTwice, &format!("{tag:?} after {place}"));
             }
             *place = tag.id.max(*place);
         }
@@ -147,13 +212,15 @@ impl Oracle {
         client: impl fmt::Debug,
         tag: Tag,
         outcome: Result<String, String>,
-        during_fault: bool,
+        excuse: Excuse,
     ) {
-        match outcome {
-            Ok(echo) if echo == tag.to_string() => self.tally.count("calls answered"),
-            Err(_) if during_fault && tag.write => self.tally.count("failed writes, explained"),
-            Err(_) if during_fault => self.tally.count("failed reads, explained"),
-            wrong => self.report(Violation::Unexplained, &format!("{client:?} {tag:?}: {wrong:?}")),
+        let what = |outcome| format!("{client:?} {tag:?}: {outcome:?}");
+        match (&outcome, excuse) {
+            (Ok(echo), _) if *echo == tag.to_string() => self.tally.count("calls answered"),
+            (Err(_), Excuse::Touched) if tag.write => self.tally.count("failed writes, explained"),
+            (Err(_), Excuse::Touched) => self.tally.count("failed reads, explained"),
+            (Err(_), Excuse::Untouched) => self.report(Violation::Spread, &what(outcome)),
+            _ => self.report(Violation::Unexplained, &what(outcome)),
         }
     }
 
@@ -167,5 +234,7 @@ impl Oracle {
     }
 }
 
+/// Wide enough for a debug build on a busy machine. The report has the real figure.
+pub(crate) const ROTATION_BOUND: Duration = Duration::from_secs(10);
 const REMEMBERED_CALLS: usize = 1 << 15;
 const REMEMBERED_SERIALS: usize = 128;

@@ -10,9 +10,9 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::faults::{MUST_HAPPEN, Tormentor, authority};
-use crate::oracle::Tally;
+use crate::oracle::{Tally, Violation};
 use crate::usage::Usage;
-use crate::world::{CALLERS, LANES, Lane};
+use crate::world::{CALLERS, Client, LANES, Lane};
 
 /// A mistake that is planted in the clients, to test the oracle.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,6 +20,20 @@ pub(crate) enum Bug {
     LoadsOnce,
     CutsAtRotation,
     RepeatsWrites,
+    NeverFailsOver,
+    MissesFileEvents,
+}
+
+impl Bug {
+    pub(crate) fn shows_as(self) -> Violation {
+        match self {
+            Self::LoadsOnce => Violation::Stale,
+            Self::CutsAtRotation => Violation::Unexplained,
+            Self::RepeatsWrites => Violation::AppliedTwice,
+            Self::NeverFailsOver => Violation::Spread,
+            Self::MissesFileEvents => Violation::Late,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -45,13 +59,14 @@ impl Plan {
 
     /// Runs on beyond this size until the bug shows.
     pub(crate) fn planted(bug: Bug) -> Self {
-        Self { calls: 500, rotations: 25, lanes: 5, bug: Some(bug), ..Self::from_env() }
+        let rotations = if bug == Bug::MissesFileEvents { 1 } else { 25 };
+        Self { calls: 500, rotations, lanes: 5, bug: Some(bug), ..Self::from_env() }
     }
 
     fn is_done(&self, tally: &Tally) -> bool {
         self.has_reached(1, tally)
             && match self.bug {
-                Some(_) => !tally.violations().is_empty(),
+                Some(bug) => tally.violations().contains(&bug.shows_as()),
                 None => MUST_HAPPEN.iter().all(|what| tally.get(what) > 0),
             }
     }
@@ -78,10 +93,10 @@ pub(crate) struct Report {
 impl Report {
     /// The share of calls that were allowed to fail.
     pub(crate) fn excused_calls(&self) -> f64 {
-        self.tally.get("calls during a fault") as f64 / self.tally.get("calls") as f64
+        self.tally.get("calls that a fault may fail") as f64 / self.tally.get("calls") as f64
     }
 
-    /// The share of rotations at which one of the lane's four clients was allowed to fail.
+    /// The share of rotations at which one of the lane's five clients was allowed to fail.
     pub(crate) fn excused_rotations(&self) -> f64 {
         self.tally.get("rotations during a fault") as f64 / self.tally.get("rotations") as f64
     }
@@ -91,7 +106,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} took {:.1?}\n{}", self.plan, self.took, self.tally)?;
         let (calls, rotations) = (100.0 * self.excused_calls(), 100.0 * self.excused_rotations());
-        writeln!(f, "during a fault: {calls:.1}% of calls, {rotations:.1}% of rotations")?;
+        writeln!(f, "allowed to fail: {calls:.1}% of calls, {rotations:.1}% of rotations")?;
         write!(f, "after warm-up: {:?}\nat the end:    {:?}", self.before, self.after)
     }
 }
@@ -154,6 +169,10 @@ async fn torment(
             let lane = tormentor.lane.clone();
             callers.spawn(crate::load::call(lane, caller, rng.fork(), stop.clone()));
         }
+        for client in [Client::Nomad, Client::Consul] {
+            let lane = tormentor.lane.clone();
+            callers.spawn(crate::load::poll(lane, client, rng.fork(), stop.clone()));
+        }
         tormentors.spawn(async move {
             while !enough(&tormentor.lane.oracle.tally) {
                 tormentor.step().await;
@@ -166,14 +185,17 @@ async fn torment(
     callers.join_all().await;
     // In their first order, so that the seed means the same in the next phase.
     lanes.sort_by_key(|(number, _)| *number);
-    lanes.into_iter().map(|(_, it)| it).inspect(|it| it.lane.audit()).collect()
+    lanes.into_iter().map(|(_, it)| it).collect()
 }
 
 /// A rotation with no load must close every connection, so that what is left can be compared.
 async fn come_to_rest(tormentor: &Tormentor) {
     let lane = &tormentor.lane;
-    lane.until("the proxy's clients", || lane.proxy.routes()[0].connections == 0).await;
+    lane.until("the proxy's clients", || {
+        lane.proxy.routes().iter().all(|route| route.connections == 0)
+    })
+    .await;
     tormentor.rotate().await;
     lane.until("old connections", || !lane.has_connections()).await;
-    lane.audit();
+    lane.forget_records();
 }

@@ -9,7 +9,7 @@ use freshtls::testing::{Authority, CertDir, Leaf, Speaks, Writer};
 use freshtls::{Consul, Keyloader, Nomad, Options, Token, TokenSender, Vault};
 
 use crate::cluster::Cluster;
-use crate::oracle::{Oracle, Tally};
+use crate::oracle::{Oracle, ROTATION_BOUND, Tally};
 use crate::run::Bug;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,10 +18,11 @@ pub(crate) enum Client {
     Consul,
     Vault,
     Proxy,
+    Tunnel,
 }
 
-pub(crate) const CLIENTS: [Client; 4] =
-    [Client::Nomad, Client::Consul, Client::Vault, Client::Proxy];
+pub(crate) const CLIENTS: [Client; 5] =
+    [Client::Nomad, Client::Consul, Client::Vault, Client::Proxy, Client::Tunnel];
 /// Two callers for each client, so that they share connections and dials.
 pub(crate) const CALLERS: usize = 2 * CLIENTS.len();
 
@@ -53,7 +54,7 @@ pub(crate) struct Lane {
     pub(crate) proxy: Monitor,
     /// In the order of `CLIENTS`.
     pub(crate) clusters: Vec<Cluster>,
-    pub(crate) oracle: Oracle,
+    pub(crate) oracle: Arc<Oracle>,
     pub(crate) last_id: AtomicU64,
     /// How many calls each caller has ended.
     pub(crate) progress: [AtomicU64; CALLERS],
@@ -67,13 +68,19 @@ impl Lane {
         tally: Arc<Tally>,
     ) -> Self {
         let writer = Writer::ALL[number % Writer::ALL.len()];
-        let trigger = TRIGGERS[number % TRIGGERS.len()];
+        let trigger = match bug {
+            Some(Bug::MissesFileEvents) => Trigger::FileEvent,
+            _ => TRIGGERS[number % TRIGGERS.len()],
+        };
         let name = format!("{writer:?} by {trigger:?}");
-        let (oracle, first) = (Oracle::new(&name, tally), ca.issue(Leaf::client()));
+        let (oracle, first) = (Arc::new(Oracle::new(&name, tally)), ca.issue(Leaf::client()));
         oracle.issued(first.serial());
         let dir = CertDir::new(writer, &first, &ca.root_pem());
         let builder = Keyloader::builder(dir.files()).name(&name).poll_interval(Duration::MAX);
         let keys = match trigger {
+            _ if bug == Some(Bug::MissesFileEvents) => {
+                builder.clone().without_file_events().poll_interval(ROTATION_BOUND * 3 / 2)
+            }
             Trigger::FileEvent => builder.clone(),
             _ => builder.clone().without_file_events().reload_on_sighup(),
         };
@@ -93,22 +100,29 @@ impl Lane {
         // Each HTTP client meets both versions, in different lanes.
         let http = |turn: usize| [Speaks::Http1, Speaks::Http2][(number / 2 + turn) % 2];
         let mut clusters = Vec::new();
-        for speaks in [Speaks::NomadRpc, http(0), http(1), http(0)] {
-            clusters.push(Cluster::start(speaks, ca).await);
+        for speaks in [Speaks::NomadRpc, http(0), http(1), http(0), Speaks::Http1] {
+            clusters.push(Cluster::start(speaks, ca, &oracle).await);
         }
         let options = |options: Options| match bug {
             Some(Bug::CutsAtRotation) => options.drain_deadline(Duration::ZERO),
             _ => options,
         };
-        let [a, b] = clusters[0].servers.each_ref().map(|it| it.stand_in.address().to_string());
+        let urls = |client: Client, scheme| match (clusters[client as usize].urls(scheme), bug) {
+            ([first, _], Some(Bug::NeverFailsOver)) => [first.clone(), first],
+            (both, _) => both,
+        };
+        let [a, b] = urls(Client::Nomad, "");
         let nomad = Nomad::builder(&used).address(a).address(b).token(token.clone());
-        let [a, b] = clusters[1].urls();
+        let [a, b] = urls(Client::Consul, "https://");
         let consul = Consul::builder(&used, a).address(b).token(token.clone());
-        let [a, b] = clusters[2].urls();
+        let [a, b] = urls(Client::Vault, "https://");
         let vault = Vault::builder(&used, a).address(b).token(token.clone());
-        let [a, b] = clusters[3].urls();
+        let [a, b] = urls(Client::Proxy, "https://");
         let route = Route::new(&name, &used, "127.0.0.1:0", a).upstream(b);
-        let server = Proxy::bind([route.options(options(Options::new()))]).await.unwrap();
+        let [a, b] = urls(Client::Tunnel, "tls://");
+        let tunnel = Route::new("tunnel", &used, "127.0.0.1:0", a).upstream(b);
+        let routes = [route, tunnel].map(|route| route.options(options(Options::new())));
+        let server = Proxy::bind(routes).await.unwrap();
         let proxy = server.monitor();
         tokio::spawn(server.serve(std::future::pending(), Duration::ZERO));
 
@@ -136,12 +150,9 @@ impl Lane {
         self.progress.each_ref().map(|calls| calls.load(SeqCst))
     }
 
-    /// Hands the servers' records to the oracle, and forgets them.
-    pub(crate) fn audit(&self) {
-        for (client, cluster) in CLIENTS.iter().zip(&self.clusters) {
-            for seen in cluster.servers.iter().flat_map(|server| server.stand_in.take_seen()) {
-                self.oracle.judge_record(client, &seen);
-            }
+    pub(crate) fn forget_records(&self) {
+        for server in self.clusters.iter().flat_map(|cluster| &cluster.servers) {
+            server.forget_records();
         }
     }
 
@@ -150,7 +161,7 @@ impl Lane {
         let status = self.keys.status();
         let mut servers = self.clusters.iter().flat_map(|cluster| &cluster.servers);
         status.current_connections() + status.draining_connections() > 0
-            || servers.any(|server| server.stand_in.open_connections() > 0)
+            || servers.any(|server| server.has_connections())
     }
 
     pub(crate) async fn until(&self, what: &str, mut holds: impl FnMut() -> bool) {
