@@ -21,14 +21,15 @@ async fn ninety_http1_callers_cost_nomad_one_handshake_each() {
     let (server, keys) = (NomadServer::start(&pki, Release::Current).await, pki.keys("cli").await);
     let url = format!("https://127.0.0.1:{}", server.http_port);
     let client = Client::builder(&keys, url).http1_only().build().unwrap();
-    let caller = async || {
-        for _ in 0..50 {
-            let response = client.get("/v1/status/leader").await.unwrap();
-            assert_eq!(response.status(), 200);
-            response.into_body().bytes(1024).await.unwrap();
-        }
+    let call = async || {
+        let response = client.get("/v1/status/leader").await.unwrap();
+        assert_eq!(response.status(), 200);
+        response.into_body().bytes(1024).await.unwrap();
     };
-    soon("the calls", join_all((0..90).map(|_| caller()))).await;
+    // In rounds, so that all the connections are idle at once.
+    for _ in 0..50 {
+        soon("the calls", join_all((0..90).map(|_| call()))).await;
+    }
     println!("{} handshakes", handshakes(&keys));
     assert!(handshakes(&keys) <= 95, "{}", handshakes(&keys));
 }
