@@ -58,15 +58,8 @@ mod adapters;
 pub mod check;
 #[cfg(feature = "config")]
 pub mod config;
-#[cfg(feature = "consul")]
-pub mod consul;
-mod descriptors;
 mod error;
-mod finding;
-#[cfg(all(fuzzing, feature = "config"))]
-#[doc(hidden)]
-pub mod fuzzing;
-mod health;
+mod hashicorp;
 #[cfg(feature = "http")]
 pub mod http;
 mod identity;
@@ -74,66 +67,52 @@ mod identity;
 pub mod metrics;
 #[cfg(any(feature = "http", feature = "nomad"))]
 mod net;
-#[cfg(feature = "nomad")]
-pub mod nomad;
 #[cfg(feature = "proxy")]
 pub mod proxy;
-mod redact;
-mod reload;
-#[cfg(any(feature = "consul", feature = "vault"))]
-mod renewal;
-mod task;
+mod refresh;
+mod source;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod text;
-mod timestamp;
 pub mod tls;
 mod token;
-#[cfg(feature = "vault")]
-pub mod vault;
-#[cfg(any(feature = "consul", feature = "nomad"))]
-mod watch;
-#[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
-mod wire;
+mod util;
 
 #[cfg(feature = "reqwest")]
 pub use adapters::reqwest;
-#[cfg(feature = "consul")]
-pub use consul::client::Consul;
-pub use error::{Error, ErrorKind};
-pub use finding::{Fault, Finding, LoadError, Severity};
-pub use health::Health;
-pub use identity::{
-    Certificate, Changes, Generation, HandshakeResult, Keyloader, Reload, Status, Validity,
-};
-#[cfg(any(feature = "http", feature = "nomad"))]
-pub use net::Options;
-#[cfg(feature = "nomad")]
-pub use nomad::client::Nomad;
+pub use error::call::{Error, ErrorKind};
+pub use error::finding::{Fault, Finding, LoadError, Severity};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
-pub use redact::redact_value;
-pub use reload::{Files, KeyloaderBuilder};
+pub use error::redact::redact_value;
+#[cfg(any(feature = "consul", feature = "nomad"))]
+pub use hashicorp::watch::{Indexed, Watch};
+#[cfg(feature = "consul")]
+pub use hashicorp::{consul, consul::client::Consul};
+#[cfg(feature = "nomad")]
+pub use hashicorp::{nomad, nomad::client::Nomad};
+#[cfg(feature = "vault")]
+pub use hashicorp::{vault, vault::client::Vault};
+pub use identity::certificate::Certificate;
+pub use identity::generation::Generation;
+pub use identity::keyloader::{Changes, Keyloader};
+pub use identity::status::Status;
+pub use identity::traffic::HandshakeResult;
+pub use identity::validity::Validity;
+#[cfg(any(feature = "http", feature = "nomad"))]
+pub use net::options::Options;
+pub use refresh::health::Health;
+pub use refresh::requests::Reload;
 /// The rustls that this crate's API is written against.
 pub use rustls;
 /// The secrecy that this crate's API is written against.
 pub use secrecy;
-pub use timestamp::Timestamp;
-pub use token::{Token, TokenSender};
-#[cfg(feature = "vault")]
-pub use vault::client::Vault;
-#[cfg(any(feature = "consul", feature = "nomad"))]
-pub use watch::{Indexed, Watch};
-
-/// No lock here guards state that a panic could leave half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// The instant `span` from now. Adding to an instant can overflow, so "for ever" is 30 years.
-fn after(span: std::time::Duration) -> tokio::time::Instant {
-    tokio::time::Instant::now() + span.min(std::time::Duration::from_secs(30 * 365 * 86_400))
-}
+pub use source::files::builder::KeyloaderBuilder;
+pub use source::files::paths::Files;
+#[cfg(all(fuzzing, feature = "cli"))]
+#[doc(hidden)]
+pub use testing::fuzzing;
+pub use token::value::{Token, TokenSender};
+pub use util::time::Timestamp;
 
 #[cfg(all(doctest, feature = "consul", feature = "nomad"))]
 #[doc = include_str!("../README.md")]

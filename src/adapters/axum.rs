@@ -5,7 +5,8 @@ use axum::extract::connect_info::Connected;
 use axum::serve::IncomingStream;
 use tokio::net::TcpStream;
 
-use crate::tls::{Listener, Peer, ServerStream};
+use crate::tls::listener::Listener;
+use crate::tls::server_stream::{Peer, ServerStream};
 
 /// For `axum::serve`, which cannot retire single connections gracefully; [`Listener::serve`] can.
 impl axum::serve::Listener for Listener {

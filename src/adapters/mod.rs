@@ -1,10 +1,10 @@
 //! Fits the keyloader and the listener to other crates. Each file is one feature.
 
 #[cfg(feature = "axum")]
-mod axum;
+pub(crate) mod axum;
 #[cfg(feature = "reqwest")]
 pub mod reqwest;
 #[cfg(feature = "server")]
-mod serve;
+pub(crate) mod serve;
 #[cfg(feature = "tonic")]
-mod tonic;
+pub(crate) mod tonic;

@@ -6,7 +6,10 @@ use std::sync::{Arc, Mutex};
 use reqwest::ClientBuilder;
 use reqwest::redirect::Policy;
 
-use crate::{Error, Keyloader, lock};
+use crate::error::call::Error;
+use crate::identity::keyloader::Keyloader;
+use crate::tls::live::live_config;
+use crate::util::sync::lock;
 
 /// Hands out a `reqwest::Client` for the current generation. reqwest cannot empty its pool, so
 /// each rotation gets a new client, and requests in flight finish on the old one.
@@ -51,7 +54,7 @@ impl Client {
         if let Some((_, client)) = built.as_ref().filter(|(built_for, _)| *built_for == number) {
             return Ok(client.clone());
         }
-        let mut tls = crate::tls::live_config(&self.keys, None)?;
+        let mut tls = live_config(&self.keys, None)?;
         tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         let builder = (self.configure)(
             ClientBuilder::new().redirect(Policy::none()).no_proxy().https_only(true),

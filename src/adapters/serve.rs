@@ -11,7 +11,8 @@ use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
-use crate::tls::Listener;
+use crate::tls::listener::Listener;
+use crate::util::time::after;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -69,7 +70,7 @@ impl Listener {
                 let _ = connection.await;
             });
         }
-        let deadline = crate::after(self.acceptor.drain_deadline.unwrap_or(Duration::MAX));
+        let deadline = after(self.acceptor.drain_deadline.unwrap_or(Duration::MAX));
         drop(self);
         stopping.cancel();
         let drained = async { while connections.join_next().await.is_some() {} };

@@ -4,7 +4,8 @@ use futures_util::{Stream, stream};
 use tokio::net::TcpStream;
 use tonic::transport::server::Connected;
 
-use crate::tls::{Listener, Peer, ServerStream};
+use crate::tls::listener::Listener;
+use crate::tls::server_stream::{Peer, ServerStream};
 
 impl Listener {
     /// The verified connections, for tonic's `serve_with_incoming`. Give the acceptor the ALPN

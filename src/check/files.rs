@@ -3,14 +3,20 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::{Check, Margin, Report, Role};
-use crate::identity::{Material, certificates_in, default_provider};
-use crate::text::shell_word;
-use crate::tls::{nomad_name_fault, own_chain_fault, usage_fault};
-use crate::{Certificate, Fault, Finding, Generation, Severity, Timestamp};
+use super::builder::{Check, Margin};
+use super::report::{Report, Role};
+use crate::error::finding::{Fault, Finding, Severity};
+use crate::error::printable::shell_word;
+use crate::identity::certificate::Certificate;
+use crate::identity::chain::certificates_in;
+use crate::identity::generation::Generation;
+use crate::identity::material::Material;
+use crate::identity::provider::default_provider;
+use crate::tls::diagnosis::{nomad_name_fault, own_chain_fault, usage_fault};
+use crate::util::time::Timestamp;
 
 /// Blocks.
-pub(super) fn examine(check: &Check) -> (Report, Option<Generation>) {
+pub(super) fn examine_files(check: &Check) -> (Report, Option<Generation>) {
     let mut report = Report::default();
     let mut paths = check.files.paths();
     paths.dedup();

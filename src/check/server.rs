@@ -6,14 +6,21 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
+use super::builder::Check;
 use super::files::expiring;
-use super::{Check, Report, Role};
-use crate::http::Client;
-use crate::net::{Address, connect_tcp};
-use crate::nomad::{DEFAULT_PORT, TLS_FOLLOWS};
-use crate::timestamp::rough_span;
-use crate::tls::Connector;
-use crate::{Certificate, Error, ErrorKind, Fault, Finding, Keyloader, Nomad, Options, Timestamp};
+use super::report::{Report, Role};
+use crate::error::call::{Error, ErrorKind};
+use crate::error::finding::{Fault, Finding};
+use crate::hashicorp::nomad::client::Nomad;
+use crate::hashicorp::nomad::connection::{DEFAULT_PORT, TLS_FOLLOWS};
+use crate::http::client::Client;
+use crate::identity::certificate::Certificate;
+use crate::identity::keyloader::Keyloader;
+use crate::net::address::Address;
+use crate::net::dial::connect_tcp;
+use crate::net::options::Options;
+use crate::tls::connector::Connector;
+use crate::util::time::{Timestamp, rough_span};
 
 pub(super) enum Target {
     Https(Address),
@@ -34,7 +41,7 @@ impl Target {
     }
 }
 
-pub(super) async fn examine(
+pub(super) async fn examine_server(
     check: &Check,
     target: &Target,
     keys: &Keyloader,

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use super::client_settings::setting;
 use super::hcl::{self, Entry, Mistake, Value};
-use crate::Finding;
-use crate::reload::read_file;
-use crate::text::narrow;
+use crate::error::finding::Finding;
+use crate::refresh::read::{explain, read_file};
+use crate::util::text::narrow;
 
 #[derive(Clone, Default)]
 pub(crate) struct Agent {
@@ -33,8 +33,7 @@ impl Agent {
         }
         let listed = std::fs::read_dir(path)
             .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        let mut files: Vec<PathBuf> =
-            listed.map_err(|error| crate::reload::explain(path, &error))?;
+        let mut files: Vec<PathBuf> = listed.map_err(|error| explain(path, &error))?;
         files.retain(|file| {
             let name = file.file_name().unwrap_or_default().to_string_lossy();
             (name.ends_with(".hcl") || name.ends_with(".json"))

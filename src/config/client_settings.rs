@@ -3,10 +3,11 @@ use std::path::PathBuf;
 
 use secrecy::SecretString;
 
-use crate::net::Unparsed;
-use crate::redact::{Redacted, WITHHELD};
-use crate::reload::Roots;
-use crate::{Fault, Files, Finding};
+use super::pki::PkiSettings;
+use crate::error::finding::{Fault, Finding};
+use crate::error::redact::{Redacted, WITHHELD};
+use crate::net::address::{Address, Unparsed};
+use crate::source::files::paths::{Files, Roots};
 
 /// One of the three servers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +72,7 @@ pub struct ClientSettings {
     /// Has Vault issue the identity. `cert` and `key` are then unused, and `ca` is trusted besides
     /// the roots that Vault has.
     #[cfg(feature = "vault-pki")]
-    pub vault_pki: Option<super::PkiSettings>,
+    pub vault_pki: Option<PkiSettings>,
 }
 
 impl fmt::Debug for ClientSettings {
@@ -140,7 +141,7 @@ impl ClientSettings {
             || !self
                 .addresses
                 .iter()
-                .all(|address| crate::net::Address::url(address).is_ok_and(|address| !address.tls))
+                .all(|address| Address::url(address).is_ok_and(|address| !address.tls))
     }
 
     /// Fills what is unset from `lower`. Things that belong together come from one source.

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use super::agent::go_bool;
-use super::client_settings::setting;
-use super::{ClientSettings, Product, Settings};
-use crate::Finding;
+use super::client_settings::{ClientSettings, Product, setting};
+use super::settings::Settings;
+use crate::error::finding::Finding;
 
 impl Settings {
     pub(super) fn merge(&self, product: Product) -> Result<ClientSettings, Finding> {

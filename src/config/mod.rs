@@ -9,13 +9,13 @@
 //! # Ok(()) }
 //! ```
 
-mod agent;
-mod client_settings;
+pub(crate) mod agent;
+pub(crate) mod client_settings;
 pub(crate) mod hcl;
-mod layers;
+pub(crate) mod layers;
 #[cfg(feature = "vault-pki")]
-mod pki;
-mod settings;
+pub(crate) mod pki;
+pub(crate) mod settings;
 
 pub use client_settings::{ClientSettings, Product};
 #[cfg(feature = "vault-pki")]

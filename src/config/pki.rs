@@ -4,9 +4,11 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{ClientSettings, Product, Settings};
-use crate::redact::Redacted;
-use crate::{Error, Keyloader};
+use super::client_settings::{ClientSettings, Product};
+use super::settings::Settings;
+use crate::error::call::Error;
+use crate::error::redact::Redacted;
+use crate::identity::keyloader::Keyloader;
 
 /// What to ask Vault's PKI engine for.
 ///

@@ -6,11 +6,20 @@ use base64::Engine;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::agent::Agent;
-use super::client_settings::setting;
-use super::{ClientSettings, Product};
-use crate::http::api::sensitive;
-use crate::reload::Following;
-use crate::{Consul, Error, Files, Keyloader, LoadError, Nomad, Options, Token, Vault};
+use super::client_settings::{ClientSettings, Product, setting};
+use crate::error::call::Error;
+use crate::error::finding::LoadError;
+use crate::hashicorp::api::sensitive;
+use crate::hashicorp::consul::client::{Consul, ConsulBuilder};
+use crate::hashicorp::nomad::client::Nomad;
+use crate::hashicorp::vault::client::{Vault, VaultBuilder};
+use crate::http::client::{Client, ClientBuilder};
+use crate::identity::keyloader::Keyloader;
+use crate::net::options::Options;
+use crate::refresh::follow::Following;
+use crate::source::files::paths::Files;
+use crate::token::value::Token;
+use crate::util::time::parse_duration;
 
 /// Makes clients from explicit settings, then a Nomad agent's config, then the environment.
 ///
@@ -166,8 +175,7 @@ impl Settings {
     pub async fn consul(&self) -> Result<Consul, Error> {
         let settings = self.resolve(Product::Consul)?;
         let (keys, token) = self.load(Product::Consul.name(), &settings).await?;
-        let mut builder =
-            crate::consul::ConsulBuilder::new(settings.http(&keys, self.options.clone())?, token);
+        let mut builder = ConsulBuilder::new(settings.http(&keys, self.options.clone())?, token);
         if let Some(login) = self.agent.text("consul.auth").or_else(|| self.var("CONSUL_HTTP_AUTH"))
         {
             let login = base64::engine::general_purpose::STANDARD.encode(if login.contains(':') {
@@ -191,11 +199,8 @@ impl Settings {
         let settings = self.resolve(Product::Vault)?;
         let mut options = self.options.clone();
         if let Some(text) = self.var("VAULT_CLIENT_TIMEOUT").filter(|_| options.timeout.is_none()) {
-            let timeout = text
-                .parse()
-                .ok()
-                .map(Duration::from_secs)
-                .or_else(|| crate::timestamp::parse_duration(&text));
+            let timeout =
+                text.parse().ok().map(Duration::from_secs).or_else(|| parse_duration(&text));
             let wrong =
                 || setting("VAULT_CLIENT_TIMEOUT is not a duration", "write it as 30 or 30s");
             options.timeout =
@@ -203,8 +208,7 @@ impl Settings {
                     .filter(|limit| !limit.is_zero());
         }
         let (keys, token) = self.load(Product::Vault.name(), &settings).await?;
-        let vault =
-            crate::vault::VaultBuilder::new(settings.http(&keys, options)?, token).build()?;
+        let vault = VaultBuilder::new(settings.http(&keys, options)?, token).build()?;
         Ok(settings.namespace.iter().fold(vault, |vault, namespace| vault.in_namespace(namespace)))
     }
 
@@ -280,14 +284,10 @@ impl TryFrom<&ClientSettings> for Files {
 }
 
 impl ClientSettings {
-    pub(crate) fn http(
-        &self,
-        keys: &Keyloader,
-        options: Options,
-    ) -> Result<crate::http::ClientBuilder, Error> {
+    pub(crate) fn http(&self, keys: &Keyloader, options: Options) -> Result<ClientBuilder, Error> {
         let (first, others) =
             self.addresses.split_first().ok_or_else(|| Error::invalid("no address is given"))?;
-        let mut builder = crate::http::Client::builder(keys, first).options(options);
+        let mut builder = Client::builder(keys, first).options(options);
         builder = others.iter().fold(builder, |builder, address| builder.address(address));
         builder = self
             .allow_redirects

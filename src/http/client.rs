@@ -1,24 +1,30 @@
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use hyper::body::Body;
-
 use hyper::http::request::Parts;
 use hyper::{Request, Response, StatusCode, Uri};
 
-use super::body::BoxError;
-use super::connection::{Http, exchange};
+use super::connection::Http;
+use super::exchange::exchange;
+use super::request_body::{BoxError, Payload};
+use super::response_body::ResponseBody;
 use super::semantics::{blocking_wait, is_oversized, is_read, other_server};
-use super::{Payload, ResponseBody};
-use crate::net::{Address, Call, Checkout, Pool, Resend, Servers, Unparsed};
-use crate::redact::Redacted;
-use crate::tls::Connector;
-use crate::{Error, ErrorKind, Keyloader, Options};
+use crate::error::call::{Error, ErrorKind};
+use crate::error::redact::Redacted;
+use crate::identity::keyloader::Keyloader;
+use crate::net::address::{Address, Unparsed};
+use crate::net::options::Options;
+use crate::net::pool::{Checkout, Pool};
+use crate::net::retry::{Call, Resend};
+use crate::net::servers::Servers;
+use crate::tls::connector::Connector;
 
 /// An HTTP client for one service, which may have several servers. It is a tower `Service`.
 ///
@@ -261,7 +267,7 @@ impl ClientBuilder {
         let parse = |list: &[String]| {
             list.iter().map(|text| Address::url(text)).collect::<Result<Vec<_>, _>>()
         };
-        self.server_name.0.as_deref().map(crate::tls::server_name).transpose()?;
+        self.server_name.0.as_deref().map(crate::tls::names::server_name).transpose()?;
         let connector = Connector::new(&self.keys)
             .alpn(self.alpn.iter().copied())
             .handshake_timeout(self.options.handshake_timeout);

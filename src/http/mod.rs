@@ -1,18 +1,16 @@
 //! An HTTP/1.1 and HTTP/2 client for any mTLS server.
 
-#[cfg(any(feature = "consul", feature = "vault"))]
-pub(crate) mod api;
-mod body;
-mod client;
-mod connection;
-#[cfg(any(feature = "consul", feature = "vault"))]
-mod request;
-mod semantics;
+pub(crate) mod client;
+pub(crate) mod connection;
+pub(crate) mod exchange;
+pub(crate) mod failure;
+pub(crate) mod request_body;
+pub(crate) mod response_body;
+pub(crate) mod semantics;
 
-pub use body::ResponseBody;
-pub(crate) use body::{Outgoing, Payload};
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub use crate::hashicorp::request::{ApiReply, ApiRequest};
 pub use bytes::Bytes;
 pub use client::{Client, ClientBuilder};
 pub use hyper::{HeaderMap, Method, Request, Response, StatusCode};
-#[cfg(any(feature = "consul", feature = "vault"))]
-pub use request::{ApiReply, ApiRequest};
+pub use response_body::ResponseBody;

@@ -7,15 +7,17 @@ use hyper::http::request::Parts;
 use hyper::{Method, Response, Uri};
 use percent_encoding::percent_decode_str;
 
-use crate::net::{Address, Resend};
+use crate::net::address::Address;
+use crate::net::retry::Resend;
+use crate::util::time::parse_duration;
 
-pub(super) fn is_read(method: &Method) -> bool {
+pub(crate) fn is_read(method: &Method) -> bool {
     matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method == "LIST"
 }
 
 /// The origin in a redirect to the same path on another server, as a standby sends it. Any other
 /// redirect is the caller's business.
-pub(super) fn other_server<B>(response: &Response<B>, asked: &Uri) -> Option<Address> {
+pub(crate) fn other_server<B>(response: &Response<B>, asked: &Uri) -> Option<Address> {
     // Only a 307 or 308 is told which server it came from.
     let answered: &Address = response.extensions().get()?;
     let location: Uri = response.headers().get(LOCATION)?.as_bytes().try_into().ok()?;
@@ -28,7 +30,7 @@ pub(super) fn other_server<B>(response: &Response<B>, asked: &Uri) -> Option<Add
 }
 
 /// How long Consul or Nomad may hold the reply to a request for `uri`.
-pub(super) fn blocking_wait(uri: &Uri) -> Duration {
+pub(crate) fn blocking_wait(uri: &Uri) -> Duration {
     let index = parameter(uri, "index").or(parameter(uri, "hash"));
     if index.is_none_or(|index| index == "0") {
         return Duration::ZERO;
@@ -39,7 +41,7 @@ pub(super) fn blocking_wait(uri: &Uri) -> Duration {
 }
 
 /// The URI for sending a blocking query again, so that it ends when the first would have.
-pub(super) fn with_wait_left(uri: &Uri, resend: Resend) -> Option<Uri> {
+pub(crate) fn with_wait_left(uri: &Uri, resend: Resend) -> Option<Uri> {
     let left = resend.wait_left(|| stated_wait(uri).unwrap_or(DEFAULT_WAIT))?;
     let others: Vec<_> =
         uri.query()?.split('&').filter(|pair| !pair.starts_with("wait=")).collect();
@@ -48,7 +50,7 @@ pub(super) fn with_wait_left(uri: &Uri, resend: Resend) -> Option<Uri> {
 
 fn stated_wait(uri: &Uri) -> Option<Duration> {
     let text = percent_decode_str(parameter(uri, "wait")?).decode_utf8_lossy();
-    let wait = crate::timestamp::parse_duration(&text)?;
+    let wait = parse_duration(&text)?;
     (!wait.is_zero()).then_some(wait.min(MAX_WAIT))
 }
 
@@ -59,7 +61,7 @@ fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<&'a str> {
 
 /// Whether a server may close a whole HTTP/2 connection over this head, as nginx does when one
 /// of its fields outgrows a buffer of 8 KiB.
-pub(super) fn is_oversized(head: &Parts) -> bool {
+pub(crate) fn is_oversized(head: &Parts) -> bool {
     let target = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
     let fields = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
     target + fields.sum::<usize>() > MAX_SHARED_HEAD_BYTES

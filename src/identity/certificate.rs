@@ -12,10 +12,12 @@ use x509_parser::prelude::{
 };
 use x509_parser::public_key::PublicKey;
 
-use super::Validity;
-use super::material::{Item, Source};
-use crate::text::printable;
-use crate::{Fault, Finding, Timestamp};
+use super::parse::item::Item;
+use super::validity::Validity;
+use crate::error::finding::{Fault, Finding};
+use crate::error::printable::printable;
+use crate::util::named_bytes::Source;
+use crate::util::time::Timestamp;
 
 /// A parsed X.509 certificate. Cloning is cheap.
 #[derive(Clone)]

@@ -6,9 +6,13 @@ use std::sync::Arc;
 use rustls::crypto::CryptoProvider;
 use rustls::sign::CertifiedKey;
 
-use super::material::{Item, Kind, Material, Source};
-use super::{Certificate, key};
-use crate::{Fault, Finding, Timestamp};
+use super::certificate::Certificate;
+use super::material::Material;
+use super::parse::item::{Item, Kind};
+use super::parse::key;
+use crate::error::finding::{Fault, Finding};
+use crate::util::named_bytes::Source;
+use crate::util::time::Timestamp;
 
 /// A leaf with its key and the intermediates to send.
 pub(super) struct Chain {

@@ -7,9 +7,11 @@ use rustls::pki_types::CertificateRevocationListDer;
 use x509_parser::num_bigint::BigUint;
 use x509_parser::prelude::{ASN1Time, CertificateRevocationList, FromDer};
 
-use super::material::{Kind, Source};
-use crate::text::printable;
-use crate::{Fault, Finding, Timestamp};
+use super::parse::item::Kind;
+use crate::error::finding::{Fault, Finding};
+use crate::error::printable::printable;
+use crate::util::named_bytes::Source;
+use crate::util::time::Timestamp;
 
 #[derive(PartialEq, Eq)]
 pub(super) struct Crl {

@@ -5,11 +5,21 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::{Certificate, Generation, Store};
-use crate::Timestamp;
+use super::certificate::Certificate;
+use super::generation::Generation;
+use super::store::Store;
+use crate::util::task::spawn_logged;
+use crate::util::time::Timestamp;
+
+impl Store {
+    /// Logs from now on when the identity in use nears its expiry, or passes it.
+    pub(crate) fn log_expiries(self: &Arc<Self>) {
+        spawn_logged(log_expiries(Arc::downgrade(self), self.published.subscribe()));
+    }
+}
 
 /// Runs for as long as the store exists.
-pub(super) async fn log_expiries(store: Weak<Store>, mut published: watch::Receiver<u64>) {
+async fn log_expiries(store: Weak<Store>, mut published: watch::Receiver<u64>) {
     while let Some((name, generation)) = current(&store) {
         let log_then_rest = async {
             log_expiry(&name, &generation).await;

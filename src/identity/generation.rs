@@ -6,10 +6,13 @@ use std::sync::atomic::AtomicU64;
 use rustls::crypto::CryptoProvider;
 use rustls::sign::CertifiedKey;
 
+use super::certificate::Certificate;
 use super::chain::Chain;
+use super::material::Material;
 use super::trust::Trust;
-use super::{Certificate, Material};
-use crate::{Fault, Finding, Timestamp};
+use super::validity::Validity;
+use crate::error::finding::{Fault, Finding};
+use crate::util::time::Timestamp;
 
 /// One validated, immutable version of an identity: chain, key and trust roots.
 ///
@@ -235,38 +238,6 @@ impl fmt::Debug for Generation {
             .field("leaf", &self.leaf())
             .field("roots", &self.roots().count())
             .finish_non_exhaustive()
-    }
-}
-
-/// The span of time in which a certificate is valid.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Validity {
-    not_before: Timestamp,
-    not_after: Timestamp,
-}
-
-impl Validity {
-    pub(crate) fn new(not_before: Timestamp, not_after: Timestamp) -> Self {
-        Self { not_before, not_after }
-    }
-
-    /// When it begins.
-    pub fn not_before(self) -> Timestamp {
-        self.not_before
-    }
-
-    /// When it ends.
-    pub fn not_after(self) -> Timestamp {
-        self.not_after
-    }
-
-    /// The last second does not count, as Go servers refuse a certificate once it has begun.
-    pub(crate) fn contains(self, time: Timestamp) -> bool {
-        self.not_before <= time && time < self.not_after
-    }
-
-    fn overlap(self, other: Self) -> Self {
-        Self::new(self.not_before.max(other.not_before), self.not_after.min(other.not_after))
     }
 }
 

@@ -1,8 +1,11 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Generation, Store};
-use crate::{Health, Timestamp};
+use super::generation::Generation;
+use super::store::Store;
+use super::traffic::HandshakeResult;
+use crate::refresh::health::Health;
+use crate::util::time::Timestamp;
 
 /// A snapshot of one identity: everything that the metrics export, as plain values.
 #[derive(Clone, Debug)]
@@ -66,85 +69,5 @@ impl Status {
     /// How many handshakes ended with `result`.
     pub fn handshakes(&self, result: HandshakeResult) -> u64 {
         self.handshakes[result as usize]
-    }
-}
-
-/// How a TLS handshake ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum HandshakeResult {
-    /// Both sides accepted. Under TLS 1.3 a client learns this only from the first reply.
-    Ok,
-    /// The peer refused our certificate.
-    Refused,
-    /// We refused the peer's certificate.
-    Untrusted,
-    /// Anything else, such as a timeout or a reset.
-    Failed,
-}
-
-impl HandshakeResult {
-    pub(crate) const ALL: [Self; 4] = [Self::Ok, Self::Refused, Self::Untrusted, Self::Failed];
-
-    /// The value of the metrics' `result` label.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::Refused => "refused",
-            Self::Untrusted => "untrusted",
-            Self::Failed => "failed",
-        }
-    }
-}
-
-/// Counts of one identity's connections, across its generations.
-#[derive(Debug, Default)]
-pub(super) struct Traffic {
-    connections: AtomicU64,
-    handshakes: [AtomicU64; HandshakeResult::ALL.len()],
-}
-
-/// Counts one connection as open while it lives, and its handshake exactly once.
-#[derive(Debug)]
-pub(crate) struct OpenConnection {
-    traffic: Arc<Traffic>,
-    of_generation: Arc<AtomicU64>,
-    /// What to count on drop if nothing more is learned. `None` once counted.
-    presumed: Option<HandshakeResult>,
-}
-
-impl OpenConnection {
-    pub(crate) fn new(store: &Store, generation: &Generation) -> Self {
-        store.traffic.connections.fetch_add(1, Relaxed);
-        generation.connections.fetch_add(1, Relaxed);
-        Self {
-            traffic: store.traffic.clone(),
-            of_generation: generation.connections.clone(),
-            presumed: Some(HandshakeResult::Failed),
-        }
-    }
-
-    pub(crate) fn presume_ok(&mut self) {
-        self.presumed = self.presumed.and(Some(HandshakeResult::Ok));
-    }
-
-    pub(crate) fn is_counted(&self) -> bool {
-        self.presumed.is_none()
-    }
-
-    pub(crate) fn count(&mut self, result: HandshakeResult) {
-        if self.presumed.take().is_some() {
-            self.traffic.handshakes[result as usize].fetch_add(1, Relaxed);
-        }
-    }
-}
-
-impl Drop for OpenConnection {
-    fn drop(&mut self) {
-        if let Some(result) = self.presumed {
-            self.count(result);
-        }
-        self.traffic.connections.fetch_sub(1, Relaxed);
-        self.of_generation.fetch_sub(1, Relaxed);
     }
 }

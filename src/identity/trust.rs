@@ -11,10 +11,14 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 use x509_parser::asn1_rs::{Any, Class, FromDer, Oid, Tag, oid};
 
+use super::certificate::Certificate;
 use super::crl::{self, Crl};
-use super::material::{Item, Kind, Material, Source};
-use super::{Certificate, Validity};
-use crate::{Fault, Finding, Timestamp};
+use super::material::Material;
+use super::parse::item::{Item, Kind};
+use super::validity::Validity;
+use crate::error::finding::{Fault, Finding};
+use crate::util::named_bytes::Source;
+use crate::util::time::Timestamp;
 
 /// The side of a connection that a root may vouch for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use rustls::pki_types::ServerName;
 
 use super::host::Host;
-use crate::Error;
-use crate::redact::{Redacted, WITHHELD, holds_secret};
+use crate::error::call::Error;
+use crate::error::printable::printable;
+use crate::error::redact::{Redacted, WITHHELD, holds_secret};
 
 /// Where a server is, and whether it speaks TLS there.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,7 +81,7 @@ impl fmt::Display for Address {
                 write!(f, "[{}]:{port}", host.name())
             }
             Endpoint::Tcp { host, port } => write!(f, "{}:{port}", host.name()),
-            Endpoint::Unix(path) => write!(f, "unix://{}", crate::text::printable(path.display())),
+            Endpoint::Unix(path) => write!(f, "unix://{}", printable(path.display())),
         }
     }
 }

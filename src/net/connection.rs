@@ -3,7 +3,8 @@
 //! A connection takes calls until its generation is superseded, it is old or idle, or a
 //! certificate on it is about to expire. It closes when its last call ends.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -11,10 +12,11 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Capacity, Options, Pool, Protocol, TlsInfo};
-use crate::Timestamp;
-use crate::identity::Store;
-use crate::tls::Refusal;
+use super::options::Options;
+use super::protocol::{Capacity, Protocol, TlsInfo};
+use crate::identity::store::Store;
+use crate::tls::stream::Refusal;
+use crate::util::time::{Timestamp, after};
 
 pub(super) struct Connection<P: Protocol> {
     pub(super) sender: P::Sender,
@@ -71,9 +73,33 @@ impl<P: Protocol> Connection<P> {
     }
 }
 
+/// What the retry rule remembers of the connection that a call was sent on.
+pub(super) struct Trace {
+    pub(super) activity: Arc<Activity>,
+    pub(super) position: u64,
+    /// The connection was not dialled for this call.
+    pub(super) reused: bool,
+    /// The server speaks HTTP/2 or RPC.
+    pub(super) multiplexing: bool,
+}
+
+impl Trace {
+    pub(super) fn is_retired(&self) -> bool {
+        self.activity.retired.is_cancelled()
+    }
+
+    pub(super) async fn retired(&self) {
+        self.activity.retired.cancelled().await;
+    }
+
+    /// How many calls the connection took after this one.
+    pub(super) fn later_calls(&self) -> u64 {
+        self.activity.checkouts.load(Relaxed).saturating_sub(self.position + 1)
+    }
+}
+
 /// Retires one connection when its time has come. It holds nothing open.
 pub(super) struct Supervisor<P: Protocol> {
-    pub(super) pool: Weak<Pool<P>>,
     pub(super) connection: Weak<Connection<P>>,
     pub(super) activity: Arc<Activity>,
     pub(super) store: Arc<Store>,
@@ -83,7 +109,12 @@ pub(super) struct Supervisor<P: Protocol> {
 }
 
 impl<P: Protocol> Supervisor<P> {
-    pub(super) async fn run(self, mut driver: JoinHandle<()>, tls: Option<TlsInfo>) {
+    pub(super) async fn run(
+        self,
+        mut driver: JoinHandle<()>,
+        tls: Option<TlsInfo>,
+        on_retirement: impl FnOnce(),
+    ) {
         let lifetime =
             lifetime(self.options.max_connection_age, tls.as_ref().map(|tls| tls.expiry));
         let (generation, shutdown) =
@@ -92,13 +123,11 @@ impl<P: Protocol> Supervisor<P> {
             _ = &mut driver => true,
             () = self.activity.retired.cancelled() => false,
             () = self.store.superseded(generation) => false,
-            () = sleep_until(crate::after(lifetime)) => false,
+            () = sleep_until(after(lifetime)) => false,
             () = self.until_idle() => false,
         };
         self.activity.retired.cancel();
-        if let Some(pool) = self.pool.upgrade() {
-            pool.note_retirement();
-        }
+        on_retirement();
         if !closed && let Some((shutdown, deadline)) = shutdown.zip(self.options.drain_deadline) {
             let overdue = async {
                 self.store.superseded(generation).await;

@@ -11,8 +11,9 @@ use socket2::{SockRef, Socket, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Address, Endpoint, Options};
-use crate::{Error, ErrorKind};
+use super::address::{Address, Endpoint};
+use super::options::Options;
+use crate::error::call::{Error, ErrorKind};
 
 /// Resolves the host anew, and connects to the first of its addresses that answers.
 pub(crate) async fn connect_tcp(address: &Address, options: &Options) -> Result<TcpStream, Error> {

@@ -5,14 +5,32 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::checkout::Trace;
+use super::connection::Trace;
 use super::long_poll::LongPoll;
-use super::retry::{Failures, Losses, Verdict, blames_server, timed_out, verdict};
-use super::{Backoff, Call, Checkout, Pool, Protocol, Resend, Servers};
-use crate::{Error, ErrorKind};
+use super::pool::{Checkout, Pool};
+use super::protocol::Protocol;
+use super::retry::{Call, Failures, Losses, Resend, Verdict, blames_server, timed_out, verdict};
+use super::servers::Servers;
+use crate::error::call::{Error, ErrorKind};
+use crate::util::backoff::Backoff;
+use crate::util::time::after;
+
+impl<P: Protocol> Servers<P> {
+    /// Runs `attempt` on one server after another. Cancel safe.
+    pub(crate) async fn run<T, F>(
+        self: &Arc<Self>,
+        call: Call,
+        attempt: impl Fn(Checkout<P>, Resend) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        Run::new(self, call).finish(&attempt).await
+    }
+}
 
 /// One call on its way through the servers.
-pub(super) struct Run<'a, P: Protocol> {
+struct Run<'a, P: Protocol> {
     servers: &'a Arc<Servers<P>>,
     call: Call,
     limit: Duration,
@@ -40,13 +58,13 @@ enum Round<T> {
 }
 
 impl<'a, P: Protocol> Run<'a, P> {
-    pub(super) fn new(servers: &'a Arc<Servers<P>>, call: Call) -> Self {
+    fn new(servers: &'a Arc<Servers<P>>, call: Call) -> Self {
         let limit = servers.limit(call);
         Self {
             servers,
             call,
             limit,
-            deadline: crate::after(limit),
+            deadline: after(limit),
             first_sent: None,
             failures: Failures::default(),
             losses: Losses::default(),
@@ -54,7 +72,7 @@ impl<'a, P: Protocol> Run<'a, P> {
         }
     }
 
-    pub(super) async fn finish<T, F: Future<Output = Result<T, Error>>>(
+    async fn finish<T, F: Future<Output = Result<T, Error>>>(
         &mut self,
         attempt: &impl Fn(Checkout<P>, Resend) -> F,
     ) -> Result<T, Error> {
@@ -211,7 +229,7 @@ impl<'a, P: Protocol> Run<'a, P> {
     async fn wait_for_next_round(&mut self, generation: u64, may_pass: bool) -> bool {
         let (round_end, store) = (Instant::now(), self.servers.keys().store());
         let length = self.servers.options().retry_window.unwrap_or(DEFAULT_RETRY_WINDOW);
-        let window_end = crate::after(length);
+        let window_end = after(length);
         let fresh_start = self.discover().await || store.current_number() != generation;
         let window = self.window.get_or_insert_with(|| {
             let backoff = Backoff::quick();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use tokio::time::timeout;
 
-use crate::task::{SingleFlight, blocking};
+use crate::util::task::{SingleFlight, blocking};
 
 /// A DNS name or an IP address. Clones share their lookups.
 #[derive(Clone, Debug)]

@@ -10,10 +10,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::checkout::Trace;
-use super::{Checkout, Pool, Protocol, Resend};
-use crate::Error;
-use crate::identity::Store;
+use super::connection::Trace;
+use super::pool::{Checkout, Pool};
+use super::protocol::Protocol;
+use super::retry::Resend;
+use crate::error::call::Error;
+use crate::identity::store::Store;
 
 pub(super) struct LongPoll<'a, P: Protocol> {
     pub(super) pool: &'a Arc<Pool<P>>,

@@ -1,25 +1,13 @@
 //! The connection layer that HTTP and Nomad RPC share: addresses, pools, failover and retries.
 
-mod address;
-mod backoff;
-mod checkout;
-mod connection;
-mod dial;
-mod failover;
-mod host;
-mod long_poll;
-mod options;
-mod pool;
-mod protocol;
-mod retry;
-mod servers;
-
-pub(crate) use address::{Address, Endpoint, Unparsed};
-pub(crate) use backoff::Backoff;
-pub(crate) use checkout::Checkout;
-pub(crate) use dial::{ShutdownHandle, connect_tcp};
-pub use options::Options;
-pub(crate) use pool::Pool;
-pub(crate) use protocol::{Capacity, Opened, Protocol, TlsInfo};
-pub(crate) use retry::{Call, Resend};
-pub(crate) use servers::{Finder, Servers};
+pub(crate) mod address;
+pub(crate) mod connection;
+pub(crate) mod dial;
+pub(crate) mod failover;
+pub(crate) mod host;
+pub(crate) mod long_poll;
+pub(crate) mod options;
+pub(crate) mod pool;
+pub(crate) mod protocol;
+pub(crate) mod retry;
+pub(crate) mod servers;

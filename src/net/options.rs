@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use crate::tls::handshake::HANDSHAKE_TIMEOUT;
+
 /// Timeouts and limits, the same for every client.
 ///
 /// | Setting | Default |
@@ -30,7 +32,7 @@ impl Options {
         Self {
             timeout: None,
             connect_timeout: Duration::from_secs(5),
-            handshake_timeout: crate::tls::HANDSHAKE_TIMEOUT,
+            handshake_timeout: HANDSHAKE_TIMEOUT,
             retry_window: None,
             keepalive: Duration::from_secs(10),
             max_connection_age: Duration::from_secs(30 * 60),

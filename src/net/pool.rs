@@ -5,18 +5,23 @@
 //! opened, so long polls never make a short call wait.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
-use super::connection::{Connection, Supervisor};
-use super::{Address, Backoff, Capacity, Checkout, Opened, Options, Protocol};
-use crate::identity::Store;
-use crate::task::spawn_logged;
-use crate::{Error, ErrorKind, lock};
+use super::address::Address;
+use super::connection::{Connection, Supervisor, Trace};
+use super::options::Options;
+use super::protocol::{Capacity, Opened, Protocol};
+use crate::error::call::{Error, ErrorKind};
+use crate::identity::store::Store;
+use crate::util::backoff::Backoff;
+use crate::util::sync::lock;
+use crate::util::task::spawn_logged;
 
 pub(crate) struct Pool<P: Protocol> {
     address: Address,
@@ -194,7 +199,6 @@ impl<P: Protocol> Pool<P> {
         let connection = Connection::new(sender, capacity, tls.as_ref());
         let is_surplus = self.live.fetch_add(1, Relaxed) >= MAX_KEPT_IDLE;
         let supervisor = Supervisor {
-            pool: Arc::downgrade(self),
             connection: Arc::downgrade(&connection),
             activity: connection.activity.clone(),
             store: self.store.clone(),
@@ -204,7 +208,12 @@ impl<P: Protocol> Pool<P> {
         let driver = tokio::spawn(driver);
         // Before it can be retired, so that even the shortest life serves those who wait.
         self.offer(&connection, false);
-        tokio::spawn(supervisor.run(driver, tls));
+        let pool = Arc::downgrade(self);
+        tokio::spawn(supervisor.run(driver, tls, move || {
+            if let Some(pool) = pool.upgrade() {
+                pool.note_retirement();
+            }
+        }));
     }
 
     /// Passes a dial's error to the waiters that no other dial and no newer certificate can serve.
@@ -293,6 +302,78 @@ impl<P: Protocol> State<P> {
         while self.waiters.front().is_some_and(|waiter| waiter.reply.is_closed()) {
             self.waiters.pop_front();
         }
+    }
+}
+
+/// A place on a connection, which is given back when this is dropped.
+pub(crate) struct Checkout<P: Protocol> {
+    pool: Arc<Pool<P>>,
+    connection: Arc<Connection<P>>,
+    /// How many calls the connection had taken before.
+    position: u64,
+    reused: bool,
+    /// From when a caller has it until its call has ended in good order.
+    mid_call: bool,
+}
+
+impl<P: Protocol> Checkout<P> {
+    /// The caller holds the pool's lock.
+    pub(super) fn new(pool: &Arc<Pool<P>>, connection: Arc<Connection<P>>, reused: bool) -> Self {
+        connection.calls.fetch_add(1, Relaxed);
+        let position = connection.activity.checkouts.fetch_add(1, Relaxed);
+        Self { pool: pool.clone(), connection, position, reused, mid_call: false }
+    }
+
+    pub(super) fn begin(mut self) -> Self {
+        self.mid_call = true;
+        self
+    }
+
+    /// The call has ended in good order.
+    pub(crate) fn finish(mut self) {
+        self.mid_call = false;
+    }
+
+    pub(crate) fn sender(&self) -> &P::Sender {
+        &self.connection.sender
+    }
+
+    pub(crate) fn address(&self) -> &Address {
+        self.pool.address()
+    }
+
+    pub(super) fn is_older_than(&self, generation: u64) -> bool {
+        self.connection.is_older_than(generation)
+    }
+
+    pub(super) fn trace(&self) -> Trace {
+        Trace {
+            activity: self.connection.activity.clone(),
+            position: self.position,
+            reused: self.reused,
+            multiplexing: self.pool.is_multiplexing(),
+        }
+    }
+
+    /// Retires the connection, which failed with `error`. Returns the better explanation.
+    pub(crate) fn broke(&self, error: Error) -> Error {
+        self.connection.retire();
+        let refusal = self.connection.refusal.as_ref().and_then(|refusal| refusal.get());
+        let Some((refusal, generation)) = refusal.zip(self.connection.generation) else {
+            return error;
+        };
+        self.pool.note_failure(generation);
+        refusal.clone()
+    }
+}
+
+impl<P: Protocol> Drop for Checkout<P> {
+    fn drop(&mut self) {
+        if self.mid_call && !matches!(self.connection.capacity, Capacity::Multiplexed(_)) {
+            self.connection.retire();
+        }
+        self.connection.calls.fetch_sub(1, Relaxed);
+        self.pool.offer(&self.connection, true);
     }
 }
 

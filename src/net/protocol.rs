@@ -6,9 +6,12 @@ use std::sync::atomic::AtomicUsize;
 use futures_util::future::BoxFuture;
 use tokio::net::TcpStream;
 
-use super::{Address, Options, ShutdownHandle};
-use crate::tls::{ClientStream, Refusal};
-use crate::{Error, Timestamp};
+use super::address::Address;
+use super::dial::ShutdownHandle;
+use super::options::Options;
+use crate::error::call::Error;
+use crate::tls::stream::{ClientStream, Refusal};
+use crate::util::time::Timestamp;
 
 /// HTTP, Nomad RPC, or the bytes of a tunnel.
 pub(crate) trait Protocol: Send + Sync + Sized + 'static {

@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Address;
-use super::checkout::Trace;
-use crate::{Error, ErrorKind, Keyloader};
+use super::address::Address;
+use super::connection::Trace;
+use crate::error::call::{Error, ErrorKind};
+use crate::error::finding::Fault;
+use crate::identity::keyloader::Keyloader;
+use crate::util::time::after;
 
 /// What the retry rule must know of a call.
 #[derive(Clone, Copy, Debug)]
@@ -98,9 +101,7 @@ pub(super) fn verdict(error: &Error, call: Call) -> Verdict {
         }
         CertificateRefused | ServerUntrusted | RedirectRefused => Verdict::ThisServer,
         Unreachable
-            if error
-                .finding()
-                .is_some_and(|finding| finding.fault() == crate::Fault::Plaintext) =>
+            if error.finding().is_some_and(|finding| finding.fault() == Fault::Plaintext) =>
         {
             Verdict::ThisServer
         }
@@ -169,7 +170,7 @@ impl Failures {
             return;
         }
         known.map(|index| self.servers.remove(index));
-        let wait_until = error.0.retry_after.map(crate::after);
+        let wait_until = error.0.retry_after.map(after);
         self.servers.push((address.clone(), error, wait_until));
     }
 

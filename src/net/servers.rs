@@ -2,18 +2,23 @@
 //! them to try first.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 
-use super::failover::Run;
-use super::retry::timed_out;
-use super::{Address, Call, Checkout, Options, Pool, Protocol, Resend};
-use crate::task::SingleFlight;
-use crate::{Error, ErrorKind, Keyloader};
+use super::address::Address;
+use super::options::Options;
+use super::pool::Pool;
+use super::protocol::Protocol;
+use super::retry::{Call, timed_out};
+use crate::error::call::{Error, ErrorKind};
+use crate::identity::keyloader::Keyloader;
+use crate::util::task::SingleFlight;
+use crate::util::time::after;
 
 /// Looks for servers. An empty result is an error that says where it looked.
 pub(crate) type Finder =
@@ -109,18 +114,6 @@ impl<P: Protocol> Servers<P> {
         }
     }
 
-    /// Runs `attempt` on one server after another. Cancel safe.
-    pub(crate) async fn run<T, F>(
-        self: &Arc<Self>,
-        call: Call,
-        attempt: impl Fn(Checkout<P>, Resend) -> F,
-    ) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, Error>>,
-    {
-        Run::new(self, call).finish(&attempt).await
-    }
-
     /// Holds `steps`, which may be several runs, to the time of one call.
     pub(crate) async fn within<T>(
         &self,
@@ -129,7 +122,7 @@ impl<P: Protocol> Servers<P> {
     ) -> Result<T, Error> {
         let limit = self.limit(call);
         // A single run that times out says more, so it gets to end first.
-        let outcome = timeout_at(crate::after(limit) + Duration::from_millis(50), steps).await;
+        let outcome = timeout_at(after(limit) + Duration::from_millis(50), steps).await;
         outcome.map_err(|_| timed_out("no complete reply", limit).of(self.keys.store().name()))?
     }
 

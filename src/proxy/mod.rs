@@ -11,19 +11,12 @@
 //! # Ok(()) }
 //! ```
 
-mod forward;
-mod guard;
-mod listener;
-mod local;
-mod local_io;
-mod monitor;
-mod route;
-mod server;
-mod slots;
-mod splice;
-mod stream;
-mod tunnel;
+pub(crate) mod egress;
+pub(crate) mod ingress;
+pub(crate) mod monitor;
+pub(crate) mod route;
+pub(crate) mod supervisor;
 
 pub use monitor::{Monitor, RouteStatus};
 pub use route::Route;
-pub use server::Proxy;
+pub use supervisor::Proxy;

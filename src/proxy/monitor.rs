@@ -1,7 +1,8 @@
 //! What a running proxy tells of itself.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use hyper::StatusCode;
@@ -9,15 +10,17 @@ use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
 use tokio::time::Instant;
 
-use super::Route;
-use super::slots::Slots;
-use crate::metrics::{Collector, Families, Series};
-use crate::{Error, Status, lock};
+use super::ingress::slots::Slots;
+use super::route::Route;
+use crate::error::call::Error;
+use crate::identity::status::Status;
+use crate::metrics::collector::{Collector, Families, Series};
+use crate::util::sync::lock;
 
-/// A view of a [`Proxy`](super::Proxy). It is also a Prometheus collector for its routes and
+/// A view of a [`Proxy`](crate::proxy::Proxy). It is also a Prometheus collector for its routes and
 /// their identities.
 #[derive(Clone, Debug)]
-pub struct Monitor(pub(super) Vec<Arc<RouteState>>);
+pub struct Monitor(pub(crate) Vec<Arc<RouteState>>);
 
 /// A snapshot of one route.
 #[derive(Clone, Debug)]
@@ -58,7 +61,7 @@ impl Monitor {
     pub fn metrics(&self) -> String {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(self.clone()));
-        crate::metrics::encode(&registry)
+        crate::metrics::collector::encode(&registry)
     }
 }
 
@@ -92,10 +95,10 @@ impl prometheus_client::collector::Collector for Monitor {
 }
 
 #[derive(Debug)]
-pub(super) struct RouteState {
-    pub(super) route: Route,
+pub(crate) struct RouteState {
+    pub(crate) route: Route,
     listen: String,
-    pub(super) slots: Arc<Slots>,
+    pub(crate) slots: Arc<Slots>,
     requests: [AtomicU64; 5],
     failing: AtomicBool,
     /// The present failure, and when one was last logged.
@@ -103,7 +106,7 @@ pub(super) struct RouteState {
 }
 
 impl RouteState {
-    pub(super) fn new(route: Route, listen: String, slots: Arc<Slots>) -> Arc<Self> {
+    pub(crate) fn new(route: Route, listen: String, slots: Arc<Slots>) -> Arc<Self> {
         Arc::new(Self {
             route,
             listen,
@@ -114,11 +117,11 @@ impl RouteState {
         })
     }
 
-    pub(super) fn count(&self, status: StatusCode) {
+    pub(crate) fn count(&self, status: StatusCode) {
         self.requests[usize::from(status.as_u16() / 100).clamp(1, 5) - 1].fetch_add(1, Relaxed);
     }
 
-    pub(super) fn upstream_failed(&self, error: &Error) {
+    pub(crate) fn upstream_failed(&self, error: &Error) {
         let mut failure = lock(&self.failure);
         self.failing.store(true, Relaxed);
         failure.0 = Some(error.to_string());
@@ -130,7 +133,7 @@ impl RouteState {
         }
     }
 
-    pub(super) fn upstream_answered(&self) {
+    pub(crate) fn upstream_answered(&self) {
         if self.failing.load(Relaxed) {
             let mut failure = lock(&self.failure);
             self.failing.store(false, Relaxed);

@@ -1,31 +1,33 @@
 use std::time::Duration;
 
-use crate::net::Unparsed;
-use crate::redact::Redacted;
-use crate::{Keyloader, Options};
+use crate::error::printable::printable;
+use crate::error::redact::Redacted;
+use crate::identity::keyloader::Keyloader;
+use crate::net::address::Unparsed;
+use crate::net::options::Options;
 
 /// One local address, and the servers that it leads to.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Route {
-    pub(super) name: String,
-    pub(super) keys: Keyloader,
-    pub(super) listen: String,
-    pub(super) upstreams: Unparsed,
-    pub(super) server_name: Redacted<Option<String>>,
-    pub(super) alpn: Vec<String>,
-    pub(super) http1_only: bool,
-    pub(super) max_age: Option<Duration>,
-    pub(super) socket_mode: Option<u32>,
-    pub(super) socket_owner: Option<u32>,
-    pub(super) socket_group: Option<u32>,
-    pub(super) allow_remote: bool,
-    pub(super) hosts: Vec<String>,
-    pub(super) origins: Vec<String>,
-    pub(super) redirects: Unparsed,
-    pub(super) max_connections: u32,
-    pub(super) header_timeout: Duration,
-    pub(super) options: Options,
+    pub(crate) name: String,
+    pub(crate) keys: Keyloader,
+    pub(crate) listen: String,
+    pub(crate) upstreams: Unparsed,
+    pub(crate) server_name: Redacted<Option<String>>,
+    pub(crate) alpn: Vec<String>,
+    pub(crate) http1_only: bool,
+    pub(crate) max_age: Option<Duration>,
+    pub(crate) socket_mode: Option<u32>,
+    pub(crate) socket_owner: Option<u32>,
+    pub(crate) socket_group: Option<u32>,
+    pub(crate) allow_remote: bool,
+    pub(crate) hosts: Vec<String>,
+    pub(crate) origins: Vec<String>,
+    pub(crate) redirects: Unparsed,
+    pub(crate) max_connections: u32,
+    pub(crate) header_timeout: Duration,
+    pub(crate) options: Options,
 }
 
 impl Route {
@@ -40,7 +42,7 @@ impl Route {
         upstream: impl Into<String>,
     ) -> Self {
         Self {
-            name: crate::text::printable(name),
+            name: printable(name),
             keys: keys.clone(),
             listen: listen.into(),
             upstreams: Unparsed(vec![upstream.into()]),

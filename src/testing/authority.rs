@@ -12,7 +12,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 
-use crate::{Certificate, Timestamp};
+use crate::identity::certificate::Certificate;
+use crate::util::time::Timestamp;
 
 /// A certificate authority with a P-256 key: a root, or an intermediate below one.
 #[derive(Clone)]

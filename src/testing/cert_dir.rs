@@ -6,8 +6,9 @@ use std::sync::Mutex;
 
 use tempfile::TempDir;
 
-use super::Issued;
-use crate::{Files, lock};
+use super::authority::Issued;
+use crate::source::files::paths::Files;
+use crate::util::sync::lock;
 
 /// A temporary directory with `cert.pem`, `key.pem` and `ca.pem`, which it rewrites as a real
 /// writer would. It is removed when dropped.

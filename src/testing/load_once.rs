@@ -19,7 +19,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
 use super::authority::{certificates, provider, roots};
-use crate::nomad::channel::Channel;
+use crate::hashicorp::nomad::channel::Channel;
 
 /// The client that freshtls replaces: hyper-util and hyper-rustls with files that are read once.
 /// It works for as long as its connections last, even after its certificate has expired.

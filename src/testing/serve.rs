@@ -1,16 +1,21 @@
 //! The wire side of a stand-in.
 
 use std::convert::Infallible;
+use std::fmt;
 use std::future::{pending, poll_fn};
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use http_body_util::{BodyExt, Either, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::ServerConfig;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, BufWriter};
 use tokio::net::{TcpListener, TcpStream};
@@ -19,10 +24,30 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::compat::TokioAsyncReadCompatExt;
 use tokio_util::sync::CancellationToken;
 
-use super::stand_in::{Content, Shared};
-use super::{Answer, Seen, Speaks};
-use crate::nomad::channel::Channel;
-use crate::{Certificate, lock};
+use super::exchange::{Answer, Content, Seen, Speaks};
+use crate::hashicorp::nomad::channel::Channel;
+use crate::identity::certificate::Certificate;
+use crate::util::sync::lock;
+
+pub(super) struct Shared {
+    pub(super) speaks: Speaks,
+    pub(super) max_streams: u32,
+    pub(super) config: ArcSwap<ServerConfig>,
+    pub(super) handler: Handler,
+    pub(super) seen: Mutex<Vec<Seen>>,
+    pub(super) accepted: AtomicUsize,
+    pub(super) open: AtomicUsize,
+    /// The parent of every open connection's token.
+    pub(super) connections: Mutex<CancellationToken>,
+}
+
+type Handler = Box<dyn Fn(Seen) -> BoxFuture<'static, Answer> + Send + Sync>;
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.speaks.fmt(f)
+    }
+}
 
 pub(super) async fn accept(listener: TcpListener, shared: Arc<Shared>, stop: CancellationToken) {
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {

@@ -4,13 +4,20 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::diagnosis;
+use super::handshake::{HANDSHAKE_TIMEOUT, alpn_list, handshake_result};
+use super::names::Peers;
+use super::server_stream::ServerStream;
 use super::verify::ServerSide;
-use super::{Peers, ServerStream, diagnosis};
-use crate::identity::OpenConnection;
-use crate::{Certificate, Error, ErrorKind, Generation, HandshakeResult, Keyloader, Timestamp};
+use crate::error::call::{Error, ErrorKind};
+use crate::identity::certificate::Certificate;
+use crate::identity::generation::Generation;
+use crate::identity::keyloader::Keyloader;
+use crate::identity::traffic::HandshakeResult;
+use crate::util::time::Timestamp;
 
 /// Starts TLS as a server over any stream, with the keyloader's current certificate and client
-/// CAs. Every client must present a certificate. For TCP, see [`Listener`](super::Listener).
+/// CAs. Every client must present a certificate. For TCP, see [`Listener`](crate::tls::Listener).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Acceptor {
@@ -28,14 +35,14 @@ impl Acceptor {
             keys: keys.clone(),
             peers: Arc::new(peers),
             alpn: Vec::new(),
-            timeout: super::HANDSHAKE_TIMEOUT,
+            timeout: HANDSHAKE_TIMEOUT,
             drain_deadline: None,
         }
     }
 
     /// The ALPN protocols to accept, best first, such as `["h2", "http/1.1"]`. gRPC needs `h2`.
     pub fn alpn(self, protocols: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
-        Self { alpn: super::alpn_list(protocols), ..self }
+        Self { alpn: alpn_list(protocols), ..self }
     }
 
     /// How long a handshake may take. Default: 5 s.
@@ -64,7 +71,7 @@ impl Acceptor {
         let side = ServerSide::new(generation.clone(), self.peers.clone());
         let mut config = side.config().map_err(|error| error.of(store.name()))?;
         config.alpn_protocols.clone_from(&self.alpn);
-        let mut open = OpenConnection::new(store, &generation);
+        let mut open = store.open_connection(&generation);
         let handshake = tokio_rustls::TlsAcceptor::from(Arc::new(config)).accept(stream);
         let error =
             match (tokio::time::timeout(self.timeout, handshake).await, side.presented().first()) {
@@ -87,7 +94,7 @@ impl Acceptor {
                     "the client did not finish the TLS handshake in time",
                 ),
             };
-        open.count(super::handshake_result(&error));
+        open.count(handshake_result(&error));
         Err(error.of(store.name()))
     }
 }

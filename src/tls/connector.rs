@@ -4,10 +4,14 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::diagnosis;
+use super::handshake::{HANDSHAKE_TIMEOUT, alpn_list, handshake_result};
+use super::stream::ClientStream;
 use super::verify::{ClientSide, Identity};
-use super::{ClientStream, diagnosis};
-use crate::identity::OpenConnection;
-use crate::{Error, ErrorKind, Fault, Finding, Generation, Keyloader};
+use crate::error::call::{Error, ErrorKind};
+use crate::error::finding::{Fault, Finding};
+use crate::identity::generation::Generation;
+use crate::identity::keyloader::Keyloader;
 
 /// Starts TLS as a client over any stream, with the keyloader's current generation.
 ///
@@ -32,14 +36,14 @@ impl Connector {
         Self {
             keys: keys.clone(),
             alpn: Vec::new(),
-            timeout: super::HANDSHAKE_TIMEOUT,
+            timeout: HANDSHAKE_TIMEOUT,
             nomad_region: None,
         }
     }
 
     /// The ALPN protocols to offer, best first. Each is 1 to 255 bytes; others are left out.
     pub fn alpn(self, protocols: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
-        Self { alpn: super::alpn_list(protocols), ..self }
+        Self { alpn: alpn_list(protocols), ..self }
     }
 
     /// How long a handshake may take. Default: 5 s.
@@ -62,14 +66,14 @@ impl Connector {
         S: AsyncRead + AsyncWrite + Unpin,
     {
         let store = self.keys.store();
-        let name = super::server_name(server_name)?;
+        let name = crate::tls::names::server_name(server_name)?;
         let generation = store.current();
         let sni = name.sni();
         let side = ClientSide::new(Identity::Snapshot(generation.clone()), Some(name));
         let mut config = side.config()?;
         config.alpn_protocols.clone_from(&self.alpn);
 
-        let mut open = OpenConnection::new(store, &generation);
+        let mut open = store.open_connection(&generation);
         let handshake = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(sni, stream);
         let error = match tokio::time::timeout(self.timeout, handshake).await {
             Ok(Ok(stream)) => {
@@ -91,7 +95,7 @@ impl Connector {
                 .unprocessed()
             }
         };
-        open.count(super::handshake_result(&error));
+        open.count(handshake_result(&error));
         Err(error.of(store.name()))
     }
 

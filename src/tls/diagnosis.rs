@@ -3,8 +3,11 @@
 use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription as Alert, CertificateError};
 
-use crate::identity::date_fault;
-use crate::{Certificate, Error, ErrorKind, Fault, Finding, Generation, Severity, Timestamp};
+use crate::error::call::{Error, ErrorKind};
+use crate::error::finding::{Fault, Finding, Severity};
+use crate::identity::certificate::Certificate;
+use crate::identity::generation::{Generation, date_fault};
+use crate::util::time::Timestamp;
 
 /// What our certificate was presented as.
 #[derive(Clone, Copy)]

@@ -7,8 +7,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
-use super::{Acceptor, ServerStream};
-use crate::{Error, ErrorKind, descriptors};
+use super::acceptor::Acceptor;
+use super::server_stream::ServerStream;
+use crate::error::call::{Error, ErrorKind};
+use crate::util::descriptors;
 
 /// Accepts TCP connections, and yields those whose handshake worked.
 ///

@@ -1,8 +1,9 @@
 use rustls::ClientConfig;
 
-use super::server_name;
+use super::names::server_name;
 use super::verify::{ClientSide, Identity};
-use crate::{Error, Keyloader};
+use crate::error::call::Error;
+use crate::identity::keyloader::Keyloader;
 
 /// A long-lived rustls configuration for any other library, which takes the current certificate
 /// and CA at each handshake.

@@ -2,10 +2,11 @@
 
 use rustls::pki_types::ServerName;
 
-use crate::redact::holds_secret;
-use crate::{Certificate, Error};
+use crate::error::call::Error;
+use crate::error::redact::holds_secret;
+use crate::identity::certificate::Certificate;
 
-/// The clients that an [`Acceptor`](super::Acceptor) lets in.
+/// The clients that an [`Acceptor`](crate::tls::Acceptor) lets in.
 ///
 /// A valid chain is not authorisation: one CA usually issues to many services. Names are those
 /// of the subject alternative names and match exactly, so a wildcard certificate stands for none.

@@ -10,8 +10,11 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
-use crate::identity::{OpenConnection, Store};
-use crate::{Certificate, Generation, Timestamp};
+use crate::identity::certificate::Certificate;
+use crate::identity::generation::Generation;
+use crate::identity::store::Store;
+use crate::identity::traffic::OpenConnection;
+use crate::util::time::{Timestamp, after};
 
 /// A server's TLS connection. It keeps the generation that it was made with until it ends.
 pub struct ServerStream<S> {
@@ -31,7 +34,7 @@ pub struct ServerStream<S> {
 pub struct Peer {
     /// Its certificate.
     pub certificate: Certificate,
-    /// Its address, if a [`Listener`](super::Listener) accepted it.
+    /// Its address, if a [`Listener`](crate::tls::Listener) accepted it.
     pub address: Option<SocketAddr>,
 }
 
@@ -102,7 +105,7 @@ impl<S> ServerStream<S> {
 }
 
 async fn retirement(store: Arc<Store>, number: u64, expiry: Timestamp) {
-    let expires = crate::after(expiry.remaining().unwrap_or_default());
+    let expires = after(expiry.remaining().unwrap_or_default());
     let _ = tokio::time::timeout_at(expires, store.superseded(number)).await;
 }
 

@@ -7,8 +7,11 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::client::TlsStream;
 
 use super::diagnosis;
-use crate::identity::OpenConnection;
-use crate::{Certificate, Error, Generation, HandshakeResult, Timestamp};
+use crate::error::call::Error;
+use crate::identity::certificate::Certificate;
+use crate::identity::generation::Generation;
+use crate::identity::traffic::{HandshakeResult, OpenConnection};
+use crate::util::time::Timestamp;
 
 /// A client's TLS connection. It keeps the generation that it was made with until it ends.
 #[derive(Debug)]

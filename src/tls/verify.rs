@@ -14,9 +14,12 @@ use rustls::{
     SignatureScheme,
 };
 
-use super::{Peers, ServerId};
-use crate::identity::Purpose;
-use crate::{Certificate, Generation, Keyloader, Timestamp};
+use super::names::{Peers, ServerId};
+use crate::identity::certificate::Certificate;
+use crate::identity::generation::Generation;
+use crate::identity::keyloader::Keyloader;
+use crate::identity::trust::Purpose;
+use crate::util::time::Timestamp;
 
 /// The client's side of a handshake.
 #[derive(Debug)]
@@ -52,7 +55,7 @@ impl ClientSide {
         Arc::new(Self { identity, expected, algorithms, refused: OnceLock::new() })
     }
 
-    pub(super) fn config(self: &Arc<Self>) -> Result<ClientConfig, crate::Error> {
+    pub(super) fn config(self: &Arc<Self>) -> Result<ClientConfig, crate::error::call::Error> {
         let mut config =
             ClientConfig::builder_with_provider(self.identity.generation().provider().clone())
                 .with_safe_default_protocol_versions()
@@ -178,10 +181,12 @@ impl ServerSide {
         Arc::new(Self { generation, peers, algorithms, presented: OnceLock::new() })
     }
 
-    pub(super) fn config(self: &Arc<Self>) -> Result<ServerConfig, crate::Error> {
+    pub(super) fn config(self: &Arc<Self>) -> Result<ServerConfig, crate::error::call::Error> {
         let key = self.generation.certified_key().cloned();
         let key = key.ok_or_else(|| {
-            crate::Error::invalid("a server needs a certificate, and this identity has only roots")
+            crate::error::call::Error::invalid(
+                "a server needs a certificate, and this identity has only roots",
+            )
         })?;
         let mut config = ServerConfig::builder_with_provider(self.generation.provider().clone())
             .with_safe_default_protocol_versions()
@@ -244,8 +249,8 @@ fn parse_chain(
     chain.map_while(|der| Some(Certificate::parse(der)?.0)).collect()
 }
 
-fn unusable_provider(error: Error) -> crate::Error {
-    crate::Error::invalid(format!("the crypto provider cannot be used: {error}"))
+fn unusable_provider(error: Error) -> crate::error::call::Error {
+    crate::error::call::Error::invalid(format!("the crypto provider cannot be used: {error}"))
 }
 
 const MAX_DESCRIBED_CHAIN: usize = 8;

@@ -5,12 +5,14 @@ use std::sync::{Arc, OnceLock};
 
 use secrecy::ExposeSecret;
 
-use super::{Token, TokenSender, validate};
-use crate::health::Ledger;
-use crate::identity::Source;
-use crate::reload::{Follower, Following, Target, read_file};
-use crate::text::narrow;
-use crate::{Fault, Finding, LoadError, Reload};
+use super::value::{Token, TokenSender, validate};
+use crate::error::finding::{Fault, Finding, LoadError};
+use crate::refresh::follow::{Follower, Following, Target};
+use crate::refresh::health::Ledger;
+use crate::refresh::read::read_file;
+use crate::refresh::requests::Reload;
+use crate::util::named_bytes::Source;
+use crate::util::text::narrow;
 
 impl Token {
     /// A token that follows a file, by events and by a poll every second. White space around it

@@ -1,0 +1,195 @@
+use std::sync::Arc;
+
+use hyper::header::{HeaderMap, HeaderName};
+use hyper::{Method, StatusCode};
+use serde::de::DeserializeOwned;
+
+use crate::error::call::{Error, ErrorKind};
+use crate::hashicorp::api::{Api, Dialect};
+use crate::hashicorp::request::ApiRequest;
+use crate::http::client::{Client, ClientBuilder};
+use crate::identity::keyloader::Keyloader;
+use crate::net::options::Options;
+use crate::token::value::Token;
+
+/// A Consul client. Clones share their connections.
+///
+/// Every call is cancel safe, though a write that is dropped may still be applied. Every call
+/// fails with an [`Error`] whose [`kind`](Error::kind) tells why.
+///
+/// ```no_run
+/// # async fn run(keys: freshtls::Keyloader) -> Result<(), Box<dyn std::error::Error>> {
+/// use freshtls::{Consul, Token};
+///
+/// let consul = Consul::builder(&keys, "https://127.0.0.1:8501").token(Token::from_file("token").await?).build()?;
+/// consul.kv_put("app/mode", "fast").await?;
+/// let mut web = consul.healthy_service("web").watch();
+/// loop {
+///     match web.recv().await {
+///         Ok(instances) => println!("{} healthy", instances.value.len()),
+///         Err(error) => eprintln!("{error}"),
+///     }
+/// }
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Consul {
+    pub(super) api: Arc<Api>,
+    pub(super) datacenter: Option<Arc<str>>,
+    namespace: Option<Arc<str>>,
+}
+
+impl Consul {
+    /// Begins a client for `address`: `https://host:port`, or `http://` or `unix:///path` for
+    /// a local agent or proxy.
+    pub fn builder(keys: &Keyloader, address: impl Into<String>) -> ConsulBuilder {
+        ConsulBuilder::new(Client::builder(keys, address), None)
+    }
+
+    /// The identity that it connects with.
+    pub fn keyloader(&self) -> &Keyloader {
+        self.api.client.servers().keys()
+    }
+
+    /// The token that it sends.
+    pub fn token(&self) -> Option<&Token> {
+        self.api.token.as_ref()
+    }
+
+    /// A client on the same connections that sends another token.
+    pub fn with_token(&self, token: Token) -> Self {
+        Self { api: Arc::new(Api { token: Some(token), ..Api::clone(&self.api) }), ..self.clone() }
+    }
+
+    /// A client on the same connections whose calls go to another datacenter.
+    pub fn in_datacenter(&self, datacenter: &str) -> Self {
+        Self { datacenter: Some(datacenter.into()), ..self.clone() }
+    }
+
+    /// A client on the same connections whose calls name a namespace (Consul Enterprise).
+    pub fn in_namespace(&self, namespace: &str) -> Self {
+        Self { namespace: Some(namespace.into()), ..self.clone() }
+    }
+
+    /// Begins a request for any path. It may have a query, and `/v1/` may be left out.
+    pub fn request(&self, method: Method, path: &str) -> ApiRequest {
+        self.scoped(ApiRequest::typed_by_user(&self.api, method, path))
+    }
+
+    /// Reads any path as JSON.
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        self.request(Method::GET, path).send().await?.json()
+    }
+
+    /// A request for `endpoint` followed by a user's `name`, which has been escaped.
+    pub(super) fn named(
+        &self,
+        method: Method,
+        endpoint: &str,
+        name: Result<String, Error>,
+    ) -> ApiRequest {
+        self.scoped(ApiRequest::new(
+            &self.api,
+            method,
+            name.map(|name| format!("{endpoint}/{name}")),
+        ))
+    }
+
+    fn scoped(&self, request: ApiRequest) -> ApiRequest {
+        let scope = [("dc", &self.datacenter), ("ns", &self.namespace)];
+        scope.into_iter().fold(request, |request, (name, value)| {
+            value.iter().fold(request, |request, value| request.query(name, value))
+        })
+    }
+}
+
+/// Sets up a [`Consul`] client.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConsulBuilder {
+    client: ClientBuilder,
+    token: Option<Token>,
+    pub(crate) headers: HeaderMap,
+}
+
+impl ConsulBuilder {
+    pub(crate) fn new(client: ClientBuilder, token: Option<Token>) -> Self {
+        Self { client, token, headers: HeaderMap::new() }
+    }
+
+    /// Adds an agent to fail over to. Calls under `agent/` act on whichever agent answers.
+    pub fn address(self, address: impl Into<String>) -> Self {
+        Self { client: self.client.address(address), ..self }
+    }
+
+    /// The name to verify servers as, such as `server.dc1.consul`. Default: each address's host.
+    pub fn server_name(self, name: impl Into<String>) -> Self {
+        Self { client: self.client.server_name(name), ..self }
+    }
+
+    /// The ACL token. Default: none, so that the agent's default token applies.
+    pub fn token(self, token: Token) -> Self {
+        Self { token: Some(token), ..self }
+    }
+
+    /// Timeouts and limits.
+    pub fn options(self, options: Options) -> Self {
+        Self { client: self.client.options(options), ..self }
+    }
+
+    /// Makes the client. It connects at its first call.
+    ///
+    /// # Errors
+    /// When an address or the server name is not valid.
+    pub fn build(self) -> Result<Consul, Error> {
+        let api = Api {
+            client: self.client.build()?,
+            token: self.token,
+            headers: self.headers,
+            dialect: &DIALECT,
+        };
+        Ok(Consul { api: Arc::new(api), datacenter: None, namespace: None })
+    }
+}
+
+static DIALECT: Dialect = Dialect {
+    product: "Consul",
+    token_header: HeaderName::from_static("x-consul-token"),
+    message: String::from_utf8_lossy,
+    judge,
+};
+
+/// Consul answers 500 for almost anything, and prefixes what it forwards, so the words decide.
+fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
+    let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
+    Some(match status.as_u16() {
+        403 | 500 if words.ends_with("ACL not found") => ErrorKind::TokenDead,
+        500 | 503
+            if words.ends_with("No cluster leader")
+                || words.ends_with("No known Consul servers") =>
+        {
+            ErrorKind::Leaderless
+        }
+        500 if words.ends_with("Permission denied") => ErrorKind::TokenTooWeak,
+        500 if says(&["Unknown service", "Unknown check", "does not have associated TTL"]) => {
+            ErrorKind::NotFound
+        }
+        500 if says(&[
+            "leadership lost",
+            "not the leader",
+            "Not ready to serve",
+            "rpc error getting client",
+            "EOF",
+            "connection re",
+            "stream closed",
+            "i/o timeout",
+            "raft is already shutdown",
+            // For a moment after a start.
+            "currently in legacy mode",
+        ]) =>
+        {
+            ErrorKind::Unavailable
+        }
+        _ => return None,
+    })
+}

@@ -1,0 +1,165 @@
+//! Services and checks to register.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use crate::error::call::Error;
+use crate::util::text::narrow;
+
+/// A service to register, in the form of the agent API. `Debug` shows only its name and ID, as
+/// checks may carry credentials.
+#[derive(Clone, PartialEq, Eq, Serialize)]
+#[serde(transparent)]
+#[must_use]
+pub struct ServiceDefinition(Map<String, Value>);
+
+impl ServiceDefinition {
+    /// A service whose ID is its name.
+    pub fn new(name: &str) -> Self {
+        Self(Map::new()).field("Name", name)
+    }
+
+    /// From the JSON that `PUT /v1/agent/service/register` takes.
+    ///
+    /// # Errors
+    /// When it is not a JSON object with a `Name`.
+    pub fn from_json(json: &[u8]) -> Result<Self, Error> {
+        let fields = serde_json::from_slice(&narrow(json));
+        let service = match fields
+            .map_err(|error| Error::invalid(format!("the service is not valid JSON: {error}")))?
+        {
+            Value::Object(fields) => Self(fields),
+            _ => Self(Map::new()),
+        };
+        if service.text("Name").is_none() {
+            let hint = if service.get("Service").is_some() {
+                r#"; take it out of the "service" wrapper of agent config files"#
+            } else {
+                ""
+            };
+            return Err(Error::invalid(format!(
+                r#"a service is a JSON object with a "Name", such as {{"Name": "web", "Port": 80}}{hint}"#
+            )));
+        }
+        Ok(service)
+    }
+
+    /// An ID that is unique on the node.
+    pub fn id(self, id: &str) -> Self {
+        self.field("ID", id)
+    }
+
+    /// Its address, where that is not the node's.
+    pub fn address(self, address: &str) -> Self {
+        self.field("Address", address)
+    }
+
+    /// Its port.
+    pub fn port(self, port: u16) -> Self {
+        self.field("Port", port)
+    }
+
+    /// Adds a tag.
+    pub fn tag(self, tag: &str) -> Self {
+        self.append("Tags", tag.into())
+    }
+
+    /// Adds a check.
+    pub fn check(self, check: CheckDefinition) -> Self {
+        self.append("Checks", check.0.into())
+    }
+
+    /// Sets any other field of the agent API, such as `Meta` or `Connect`.
+    pub fn field(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.0.retain(|known, _| !known.eq_ignore_ascii_case(name));
+        self.0.insert(name.into(), value.into());
+        self
+    }
+
+    pub(super) fn service_name(&self) -> &str {
+        self.text("Name").unwrap_or_default()
+    }
+
+    pub(super) fn service_id(&self) -> &str {
+        self.text("ID").unwrap_or(self.service_name())
+    }
+
+    /// Consul matches field names in any case.
+    fn get(&self, name: &str) -> Option<&Value> {
+        self.0.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    }
+
+    fn text(&self, name: &str) -> Option<&str> {
+        self.get(name)?.as_str().filter(|text| !text.is_empty())
+    }
+
+    fn append(self, name: &str, item: Value) -> Self {
+        let mut list = self.get(name).and_then(Value::as_array).cloned().unwrap_or_default();
+        list.push(item);
+        self.field(name, list)
+    }
+}
+
+impl fmt::Debug for ServiceDefinition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServiceDefinition")
+            .field("name", &self.service_name())
+            .field("id", &self.service_id())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A health check to register, alone or as part of a [`ServiceDefinition`].
+#[derive(Clone, PartialEq, Eq)]
+#[must_use]
+pub struct CheckDefinition(Map<String, Value>);
+
+impl CheckDefinition {
+    /// Turns critical unless [`update_ttl`](crate::consul::Consul::update_ttl) is called within `ttl`.
+    pub fn ttl(id: &str, ttl: Duration) -> Self {
+        Self::new(id).field("TTL", go_duration(ttl))
+    }
+
+    /// Passes while a GET of `url` gives a 2xx.
+    pub fn http(id: &str, url: &str, interval: Duration) -> Self {
+        Self::new(id).field("HTTP", url).field("Interval", go_duration(interval))
+    }
+
+    /// Passes while `address` accepts connections.
+    pub fn tcp(id: &str, address: &str, interval: Duration) -> Self {
+        Self::new(id).field("TCP", address).field("Interval", go_duration(interval))
+    }
+
+    /// Sets any other field of the agent API, such as `ServiceID` or `Status`.
+    pub fn field(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.0.insert(name.into(), value.into());
+        self
+    }
+
+    fn new(id: &str) -> Self {
+        Self(Map::new()).field("CheckID", id).field("Name", id)
+    }
+
+    /// Outside a service, the ID goes by another name.
+    pub(super) fn standalone(&self) -> Value {
+        let mut fields = self.0.clone();
+        let id = fields.remove("CheckID");
+        fields.entry("ID").or_insert(json!(id));
+        fields.into()
+    }
+}
+
+impl fmt::Debug for CheckDefinition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CheckDefinition")
+            .field("id", &self.0.get("CheckID"))
+            .finish_non_exhaustive()
+    }
+}
+
+fn go_duration(duration: Duration) -> String {
+    format!("{}ms", duration.as_millis())
+}

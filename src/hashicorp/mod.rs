@@ -1,0 +1,16 @@
+//! The clients for Nomad, Consul and Vault, and what they share.
+
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod api;
+#[cfg(feature = "consul")]
+pub mod consul;
+#[cfg(feature = "nomad")]
+pub mod nomad;
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod request;
+#[cfg(feature = "vault")]
+pub mod vault;
+#[cfg(any(feature = "consul", feature = "nomad"))]
+pub(crate) mod watch;
+#[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
+pub(crate) mod wire;

@@ -1,0 +1,293 @@
+//! Nomad's event stream.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rmpv::Value;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
+
+use super::channel::Channel;
+use super::client::Nomad;
+use super::connection::{Mode, Rpc};
+use super::event_history::History;
+use super::request::{Acknowledgement, Fields, MAX_HEADER_BYTES, server_error};
+use crate::error::call::{Error, ErrorKind};
+use crate::hashicorp::watch::{Pace, Watch};
+use crate::hashicorp::wire::{record, undecodable};
+use crate::net::pool::Checkout;
+use crate::net::retry::Call;
+use crate::tls::stream::ClientStream;
+use crate::token::value::Secret;
+
+impl Nomad {
+    /// Begins a subscription to the events of the client's namespace.
+    pub fn events(&self) -> Subscription {
+        Subscription { nomad: self.clone(), topics: BTreeMap::new(), start: 0 }
+    }
+}
+
+/// Which events to stream.
+#[derive(Clone, Debug)]
+#[must_use = "a subscription does nothing until it is watched"]
+pub struct Subscription {
+    nomad: Nomad,
+    topics: BTreeMap<String, Vec<String>>,
+    start: u64,
+}
+
+impl Subscription {
+    /// Adds a topic such as `Job`, for one key or for `*`. With no topic, all are sent, which
+    /// needs a management token.
+    pub fn topic(mut self, topic: &str, key: &str) -> Self {
+        self.topics.entry(topic.into()).or_default().push(key.into());
+        self
+    }
+
+    /// Leaves out events before `index`. Default: all that the server still has.
+    pub fn starting_at(self, index: u64) -> Self {
+        Self { start: index, ..self }
+    }
+
+    /// Streams the events in order, each once. After a rotation or a lost connection it resumes
+    /// where it was.
+    ///
+    /// An error of the kind [`Unconfirmed`](ErrorKind::Unconfirmed) means that the state may have
+    /// changed with no event, as when a snapshot is restored. Read the state anew; the stream goes
+    /// on. Do the same after a long outage: a server keeps only its latest events
+    /// (`event_buffer_size`, by default 100), and does not say when it has dropped some.
+    pub fn watch(self) -> Watch<EventBatch> {
+        let reader = Reader {
+            pace: Pace::new(self.nomad.servers.keys()),
+            history: History::starting_at(self.start),
+            subscription: self,
+            feed: None,
+            held_back: None,
+        };
+        Watch::from_steps(reader, |mut reader| async move {
+            let item = reader.next().await.inspect_err(|_| reader.pace.failed());
+            (item, reader)
+        })
+    }
+
+    async fn read_until_rotation(&self, feed: &mut Feed) -> Option<Result<EventBatch, Error>> {
+        let (generation, keep_until) = (feed.generation, feed.opened + MIN_FEED_LIFE);
+        let rotated = async {
+            self.nomad.servers.keys().store().superseded(generation).await;
+            sleep_until(keep_until).await;
+        };
+        tokio::select! {
+            biased;
+            () = rotated => None,
+            batch = timeout(MAX_SILENCE, feed.read()) => batch.ok(),
+        }
+    }
+
+    async fn subscribe(&self, index: u64) -> Result<(Feed, EventBatch), Error> {
+        let nomad = &self.nomad;
+        let attempt = |secret: Option<Secret>| {
+            let open = move |checkout, _| self.open(checkout, index, secret.clone());
+            nomad.servers.run(Call::READ, open)
+        };
+        nomad.authorized(nomad.token.as_ref(), attempt).await
+    }
+
+    /// A stream takes a connection of its own, so the checkout only picks the server.
+    async fn open(
+        &self,
+        checkout: Checkout<Rpc>,
+        index: u64,
+        secret: Option<Secret>,
+    ) -> Result<(Feed, EventBatch), Error> {
+        let (servers, address) = (&self.nomad.servers, checkout.address().clone());
+        drop(checkout);
+        let tls = servers.protocol().dial(&address, servers.options(), Mode::Streaming).await?;
+        let generation = tls.generation().number();
+        let mut channel = Channel::new(tls.compat());
+        let keys = |keys: &[String]| keys.iter().map(String::as_str).collect::<Value>();
+        let mut topics: Vec<_> =
+            self.topics.iter().map(|(topic, list)| (topic.as_str().into(), keys(list))).collect();
+        if topics.is_empty() {
+            topics.push(("*".into(), keys(&["*".into()])));
+        }
+        let fields = Fields::default().with("Topics", Value::Map(topics)).with("Index", index);
+        channel
+            .send(
+                &fields.encode(
+                    &[("Method", METHOD.into())],
+                    &self.nomad.scope.common(secret.as_ref()),
+                ),
+            )
+            .await?;
+        let Acknowledgement { error } = channel.receive(MAX_HEADER_BYTES).await?;
+        if !error.is_empty() {
+            return Err(server_error(METHOD, &error, secret.as_ref()));
+        }
+        let limit = servers.options().max_reply_bytes;
+        let opened = Instant::now();
+        let mut feed = Feed { channel, generation, opened, limit, secret, ended_by_server: false };
+        // The token is judged only now: a heartbeat or an error comes at once.
+        let first = feed.read().await?;
+        Ok((feed, first))
+    }
+}
+
+/// A running subscription.
+struct Reader {
+    subscription: Subscription,
+    pace: Pace,
+    history: History,
+    feed: Option<Feed>,
+    /// Follows the error that announces it.
+    held_back: Option<EventBatch>,
+}
+
+impl Reader {
+    async fn next(&mut self) -> Result<EventBatch, Error> {
+        if let Some(batch) = self.held_back.take() {
+            return Ok(batch);
+        }
+        let mut died_young = false;
+        loop {
+            let Some(mut batch) = self.receive(&mut died_young).await? else { continue };
+            let reached = self.history.position();
+            self.history.keep_new(&mut batch);
+            // Heartbeats are empty too.
+            if batch.events.is_empty() {
+                continue;
+            }
+            self.pace.succeeded();
+            if batch.index >= reached {
+                return Ok(batch);
+            }
+            let cause =
+                format!("the events have gone back from index {reached} to {}", batch.index);
+            self.held_back = Some(batch);
+            return Err(possible_gap(&cause));
+        }
+    }
+
+    /// The next batch from the server, or `None` if the connection is to be replaced.
+    async fn receive(&mut self, died_young: &mut bool) -> Result<Option<EventBatch>, Error> {
+        let Some(mut feed) = self.feed.take() else {
+            self.pace.wait().await;
+            let (feed, first) = self.subscription.subscribe(self.history.position()).await?;
+            self.history.expect_repeats();
+            self.feed = Some(feed);
+            return Ok(Some(first));
+        };
+        let error = match self.subscription.read_until_rotation(&mut feed).await {
+            Some(Ok(batch)) => {
+                self.feed = Some(feed);
+                return Ok(Some(batch));
+            }
+            Some(Err(error)) => error,
+            None => return Ok(None),
+        };
+        match error.kind() {
+            // Subscribing again would only meet the same event.
+            ErrorKind::InvalidReply | ErrorKind::ReplyTooLarge => Err(error),
+            // A server also ends a stream whose token is gone, and that loses nothing.
+            ErrorKind::Unavailable if feed.ended_by_server && self.has_same_token_as(&feed) => {
+                Err(possible_gap(&format!("the server ended the stream ({error})")))
+            }
+            // A server that accepts and then drops us again and again must be heard of.
+            _ if feed.opened.elapsed() < MIN_FEED_LIFE && std::mem::replace(died_young, true) => {
+                Err(error)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn has_same_token_as(&self, feed: &Feed) -> bool {
+        match (&self.subscription.nomad.token, &feed.secret) {
+            (Some(token), Some(sent)) => Arc::ptr_eq(&token.secret(), sent),
+            _ => true,
+        }
+    }
+}
+
+fn possible_gap(cause: &str) -> Error {
+    let message = format!(
+        "{cause}, so the state may have changed with no event, as when a snapshot is restored. \
+         Fix: read the state anew; the stream goes on"
+    );
+    Error::new(ErrorKind::Unconfirmed, message)
+}
+
+struct Feed {
+    channel: Channel<Compat<ClientStream<TcpStream>>>,
+    generation: u64,
+    opened: Instant,
+    limit: usize,
+    secret: Option<Secret>,
+    ended_by_server: bool,
+}
+
+impl Feed {
+    async fn read(&mut self) -> Result<EventBatch, Error> {
+        let frame: Frame = self.channel.receive(self.limit).await?;
+        self.ended_by_server = frame.error.is_some();
+        match frame.error {
+            Some(failure) => Err(server_error(METHOD, &failure.message, self.secret.as_ref())),
+            None => serde_json::from_str(&frame.event.json).map_err(undecodable),
+        }
+    }
+}
+
+record! {
+    /// Events of one Raft index. An index can have several batches.
+    #[derive(Debug)]
+    pub struct EventBatch {
+        /// The index. To resume in another process, start at this same index, and expect repeats.
+        "Index" index: u64,
+        /// The events.
+        "Events" events: Vec<Event>,
+    }
+
+    /// One change. `Debug` leaves out the payload, which may hold secrets.
+    pub struct Event {
+        /// Such as `Job`.
+        "Topic" topic: String,
+        /// Such as `JobRegistered`.
+        "Type" kind: String,
+        /// The ID of what changed.
+        "Key" key: String,
+        /// Its namespace.
+        "Namespace" namespace: String,
+        /// The object after the change.
+        "Payload" payload: serde_json::Value,
+    }
+
+    struct Frame {
+        "Error" error: Option<Failure>,
+        "Event" event: Data,
+    }
+
+    struct Failure {
+        "Message" message: String,
+    }
+
+    struct Data {
+        "Data" json: String,
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event")
+            .field("topic", &self.topic)
+            .field("kind", &self.kind)
+            .field("key", &self.key)
+            .finish_non_exhaustive()
+    }
+}
+
+const METHOD: &str = "Event.Stream";
+/// Heartbeats come every 30 s.
+const MAX_SILENCE: Duration = Duration::from_secs(45);
+/// Rapid rotations must not keep a stream from ever delivering.
+const MIN_FEED_LIFE: Duration = Duration::from_millis(500);

@@ -1,0 +1,23 @@
+//! A client for Nomad's RPC port (4647): msgpack over yamux over TLS, as Nomad's own agents use it.
+//!
+//! HashiCorp treats this protocol as internal, so replies are decoded leniently.
+
+pub(crate) mod batch;
+pub(crate) mod calls;
+pub(crate) mod channel;
+pub(crate) mod client;
+pub(crate) mod connection;
+#[cfg(feature = "consul")]
+pub(crate) mod discovery;
+pub(crate) mod event_history;
+pub(crate) mod events;
+pub(crate) mod json;
+pub(crate) mod query;
+pub(crate) mod request;
+pub(crate) mod scanner;
+pub(crate) mod types;
+
+pub use client::NomadBuilder;
+pub use events::{Event, EventBatch, Subscription};
+pub use query::{Page, Query};
+pub use types::{Job, Member, NamespaceServices, Node, ServiceName, ServiceRegistration, Variable};

@@ -1,0 +1,58 @@
+//! What logins, leases and certificates share: Vault's grants, and the wait for one.
+
+use std::time::{Duration, SystemTime};
+
+use crate::error::call::{Error, ErrorKind};
+use crate::refresh::renewal::Renewed;
+use crate::token::value::{Secret, Token, TokenSender, validate};
+use crate::util::time::Timestamp;
+
+/// How long Vault has granted a token or a lease for.
+#[derive(Clone, Copy)]
+pub(super) struct Term {
+    /// Zero is for ever.
+    seconds: u64,
+    pub(super) renewable: bool,
+}
+
+impl Term {
+    pub(super) fn new(seconds: u64, renewable: bool) -> Self {
+        Self { seconds: seconds.min(u32::MAX.into()), renewable }
+    }
+
+    pub(super) fn length(self) -> Option<Duration> {
+        (self.seconds > 0).then(|| Duration::from_secs(self.seconds))
+    }
+
+    pub(super) fn end(self) -> Option<Timestamp> {
+        self.length().map(|length| (SystemTime::now() + length).into())
+    }
+
+    /// A renewal that is shorter than the first grant has met the maximum TTL.
+    pub(super) fn is_capped(self, first: Self) -> bool {
+        self.seconds < first.seconds
+    }
+
+    pub(super) fn publish(self, sender: &TokenSender, secret: Secret) -> Renewed {
+        Renewed { outcome: sender.publish(secret, self.end()), lifetime: self.length() }
+    }
+
+    /// Cut to what is left of the token that the lease depends on.
+    pub(super) fn within(self, parent: Option<&Token>) -> Self {
+        let left = parent.and_then(|parent| parent.health().expires_at()?.remaining());
+        let shorter = left.filter(|left| self.length().is_none_or(|own| *left < own));
+        shorter.map_or(self, |left| Self { seconds: left.as_secs().max(1), ..self })
+    }
+}
+
+pub(super) fn issued(token: &str) -> Result<Secret, Error> {
+    validate(token).map_err(|_| {
+        Error::new(
+            ErrorKind::InvalidReply,
+            "Vault's reply holds no token. Fix: check the mount's type",
+        )
+    })
+}
+
+/// A silent server must not use up the time that is left for renewing.
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(15);

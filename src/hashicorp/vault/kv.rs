@@ -1,0 +1,148 @@
+//! The KV secrets engine, version 2.
+
+use std::fmt;
+
+use hyper::Method;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::client::Vault;
+use crate::error::call::{Error, ErrorKind};
+use crate::hashicorp::api::escape_name;
+use crate::hashicorp::wire::record;
+
+impl Vault {
+    /// The KV version 2 engine at `mount`, such as `secret`.
+    pub fn kv(&self, mount: &str) -> Kv {
+        Kv { vault: self.clone(), mount: mount.trim_matches('/').to_owned() }
+    }
+}
+
+/// One mount of the KV version 2 engine.
+#[derive(Clone, Debug)]
+pub struct Kv {
+    vault: Vault,
+    mount: String,
+}
+
+impl Kv {
+    /// The latest version. `None` if there is none, or it was deleted.
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        path: &str,
+    ) -> Result<Option<Versioned<T>>, Error> {
+        self.get_version(path, 0).await
+    }
+
+    /// One version. `None` if there is no such version, or it was deleted.
+    pub async fn get_version<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        version: u64,
+    ) -> Result<Option<Versioned<T>>, Error> {
+        let request = self
+            .vault
+            .escaped(Method::GET, escape_name(&self.path("data", path)))
+            .query("version", version);
+        let stored = self.vault.optional::<Stored<T>>(request).await?.map(|secret| secret.data);
+        Ok(stored.and_then(|stored| {
+            Some(Versioned {
+                data: stored.data?,
+                version: stored.metadata.unwrap_or_default().version,
+            })
+        }))
+    }
+
+    /// Writes a new version, and returns its number.
+    pub async fn put(&self, path: &str, data: &(impl Serialize + ?Sized)) -> Result<u64, Error> {
+        self.write(path, Update { data, options: None }).await
+    }
+
+    /// Writes only if the latest version is still `version`; with 0, only if there is none.
+    /// Returns the new version's number, or `None` if it did not write.
+    pub async fn put_cas(
+        &self,
+        path: &str,
+        data: &(impl Serialize + ?Sized),
+        version: u64,
+    ) -> Result<Option<u64>, Error> {
+        match self.write(path, Update { data, options: Some(Condition { cas: version }) }).await {
+            Err(error)
+                if error.status() == Some(400)
+                    && error.to_string().contains("did not match the current version") =>
+            {
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// The names in a folder; `""` is the top. Folders end in `/`.
+    pub async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
+        self.vault.list(&self.path("metadata", folder)).await
+    }
+
+    /// Marks the latest version as deleted.
+    pub async fn delete(&self, path: &str) -> Result<(), Error> {
+        self.vault.delete(&self.path("data", path)).await
+    }
+
+    async fn write<T: Serialize + ?Sized>(
+        &self,
+        path: &str,
+        update: Update<'_, T>,
+    ) -> Result<u64, Error> {
+        let written = self.vault.write::<Metadata>(&self.path("data", path), &update).await?;
+        let not_v2 = || {
+            Error::new(
+                ErrorKind::InvalidReply,
+                format!("{} gave no version, so it is not a KV version 2 mount", self.mount),
+            )
+        };
+        Ok(written.ok_or_else(not_v2)?.data.version)
+    }
+
+    fn path(&self, kind: &str, path: &str) -> String {
+        format!("{}/{kind}/{}", self.mount, path.trim_start_matches('/'))
+    }
+}
+
+/// One version of a KV secret. `Debug` leaves out the data.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Versioned<T> {
+    /// The secret.
+    pub data: T,
+    /// Its version, for check-and-set.
+    pub version: u64,
+}
+
+impl<T> fmt::Debug for Versioned<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Versioned").field("version", &self.version).finish_non_exhaustive()
+    }
+}
+
+#[derive(Deserialize)]
+struct Stored<T> {
+    data: Option<T>,
+    metadata: Option<Metadata>,
+}
+
+#[derive(Serialize)]
+struct Update<'a, T: ?Sized> {
+    data: &'a T,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    options: Option<Condition>,
+}
+
+#[derive(Serialize)]
+struct Condition {
+    cas: u64,
+}
+
+record! {
+    struct Metadata {
+        "version" version: u64,
+    }
+}

@@ -1,0 +1,98 @@
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use super::connection::Http;
+use super::failure::{explain, lost};
+use crate::error::call::{Error, ErrorKind};
+use crate::net::pool::Checkout;
+
+/// The streaming body of a response. Its connection stays open until it ends or is dropped,
+/// whatever rotates meanwhile.
+pub struct ResponseBody {
+    incoming: Incoming,
+    checkout: Option<Checkout<Http>>,
+}
+
+impl ResponseBody {
+    pub(crate) fn new(incoming: Incoming, checkout: Option<Checkout<Http>>) -> Self {
+        let mut body = Self { incoming, checkout };
+        body.finish_if(body.incoming.is_end_stream());
+        body
+    }
+
+    /// Reads the whole body, if it has at most `limit` bytes.
+    ///
+    /// # Errors
+    /// When it is longer, or the connection breaks.
+    pub async fn bytes(mut self, limit: usize) -> Result<Bytes, Error> {
+        let too_large = || {
+            Error::new(
+                ErrorKind::ReplyTooLarge,
+                format!("the reply is larger than the limit of {limit} bytes"),
+            )
+        };
+        if self.size_hint().lower() > limit as u64 {
+            return Err(too_large());
+        }
+        let mut whole = Vec::new();
+        while let Some(frame) = self.frame().await {
+            let Ok(chunk) = frame?.into_data() else { continue };
+            if whole.len() + chunk.len() > limit {
+                return Err(too_large());
+            }
+            if whole.is_empty() && self.is_end_stream() {
+                return Ok(chunk);
+            }
+            whole.extend_from_slice(&chunk);
+        }
+        Ok(whole.into())
+    }
+
+    fn finish_if(&mut self, ended: bool) {
+        if let Some(checkout) = self.checkout.take_if(|_| ended) {
+            checkout.finish();
+        }
+    }
+}
+
+impl Body for ResponseBody {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let frame = ready!(Pin::new(&mut self.incoming).poll_frame(cx));
+        let ended = match &frame {
+            Some(Ok(frame)) => frame.is_trailers() || self.incoming.is_end_stream(),
+            Some(Err(_)) => false,
+            None => true,
+        };
+        self.finish_if(ended);
+        let explained = |failure| match &self.checkout {
+            Some(checkout) => explain(checkout, failure, false),
+            None => lost(failure),
+        };
+        Poll::Ready(frame.map(|frame| frame.map_err(explained)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.incoming.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.incoming.size_hint()
+    }
+}
+
+impl fmt::Debug for ResponseBody {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseBody").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,59 @@
+//! Tells what a binary file holds, since DER carries no label.
+
+use pkcs8::EncryptedPrivateKeyInfoRef;
+use rustls::pki_types::PrivateKeyDer;
+use x509_parser::asn1_rs::{Any, FromDer, Tag};
+use x509_parser::prelude::{CertificateRevocationList, X509Certificate, X509CertificationRequest};
+use zeroize::Zeroizing;
+
+use super::item::{CHECK_THE_WRITER, Item, Kind};
+use crate::error::finding::{Fault, Finding};
+
+/// Whether the bytes open a DER sequence. Text may begin with `0` too, but not go on like this.
+pub(crate) fn looks_binary(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x30, 0x80..=0x84, ..] | [0x30, _, 0x02, 0x01, ..])
+}
+
+pub(crate) fn items(mut bytes: &[u8]) -> Result<Vec<Item>, Finding> {
+    let mut items = Vec::new();
+    // Editors and `echo` add a newline even to binary files.
+    while !bytes.trim_ascii().is_empty() {
+        // Windows and Java write PKCS#12 with lengths left open, which a DER parser refuses.
+        if matches!(bytes, [0x30, 0x80, 2, 1, 3, ..] | [0x30, 0x82, _, _, 2, 1, 3, 0x30, ..]) {
+            items.push(Item { kind: Kind::Pkcs12, der: Zeroizing::default(), line: None });
+            break;
+        }
+        let (rest, value) = Any::from_der(bytes).map_err(|_| {
+            Finding::critical(Fault::Truncated, "the DER content is cut short", CHECK_THE_WRITER)
+        })?;
+        let der = &bytes[..bytes.len() - rest.len()];
+        let kind = kind(der, &value).ok_or_else(|| {
+            Finding::critical(
+                Fault::Malformed,
+                "the DER content is no certificate, key or CRL",
+                CHECK_THE_WRITER,
+            )
+        })?;
+        items.push(Item { kind, der: Zeroizing::new(der.to_vec()), line: None });
+        bytes = rest;
+    }
+    Ok(items)
+}
+
+fn kind(der: &[u8], value: &Any<'_>) -> Option<Kind> {
+    Some(if X509Certificate::from_der(der).is_ok() {
+        Kind::Certificate
+    } else if CertificateRevocationList::from_der(der).is_ok() {
+        Kind::Crl
+    } else if X509CertificationRequest::from_der(der).is_ok() {
+        Kind::SigningRequest
+    } else if PrivateKeyDer::try_from(der).is_ok() {
+        Kind::Key
+    } else if EncryptedPrivateKeyInfoRef::try_from(der).is_ok() {
+        Kind::EncryptedKey
+    } else if Any::from_der(value.data).ok()?.1.tag() == Tag::Oid {
+        Kind::Pkcs7
+    } else {
+        return None;
+    })
+}

@@ -1,0 +1,116 @@
+//! The one place where generations are admitted and published.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use tokio::sync::watch;
+
+use super::generation::Generation;
+use super::traffic::{OpenConnection, Traffic};
+use crate::error::finding::Finding;
+use crate::error::printable::printable;
+use crate::refresh::health::Ledger;
+use crate::refresh::requests::Reload;
+
+/// Whether all of a source was usable, or an older part had to stand in.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SourceHealth {
+    Sound,
+    Faulty,
+}
+
+/// The state that one writer publishes to and that handshakes read.
+#[derive(Debug)]
+pub(crate) struct Store {
+    name: Arc<str>,
+    current: ArcSwap<Generation>,
+    pub(super) published: watch::Sender<u64>,
+    ledger: Ledger,
+    pub(super) traffic: Arc<Traffic>,
+}
+
+impl Store {
+    pub(crate) fn new(name: &str, first: Generation) -> Arc<Self> {
+        first.trust().prepare(first.trust());
+        let store = Self {
+            name: printable(name).into(),
+            published: watch::Sender::new(first.number),
+            ledger: Ledger::new(Self::subject(name), Some(first.not_after())),
+            current: ArcSwap::from_pointee(first),
+            traffic: Arc::default(),
+        };
+        store.log(&store.current(), &[]);
+        Arc::new(store)
+    }
+
+    /// How messages call the identity of this name.
+    pub(crate) fn subject(name: &str) -> String {
+        format!("identity \"{}\"", printable(name))
+    }
+
+    pub(crate) fn name(&self) -> &Arc<str> {
+        &self.name
+    }
+
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub(crate) fn current(&self) -> Arc<Generation> {
+        self.current.load_full()
+    }
+
+    pub(crate) fn current_number(&self) -> u64 {
+        self.current.load().number
+    }
+
+    /// Waits until a generation later than `number` is in use.
+    pub(crate) async fn superseded(&self, number: u64) {
+        let _ = self.published.subscribe().wait_for(|published| *published > number).await;
+    }
+
+    /// Counts a connection that uses `generation`.
+    pub(crate) fn open_connection(&self, generation: &Generation) -> OpenConnection {
+        OpenConnection::new(&self.traffic, generation)
+    }
+
+    /// Only the one task that owns this store's source may call this. With revocation lists it
+    /// blocks.
+    pub(crate) fn publish(&self, mut next: Generation, source: SourceHealth) -> Reload {
+        let previous = self.current();
+        if next.same_content(&previous) {
+            if source == SourceHealth::Sound {
+                self.ledger.unchanged();
+            }
+            return Reload::Unchanged;
+        }
+        next.trust().prepare(previous.trust());
+        next.number = previous.number + 1;
+        let next = Arc::new(next);
+        self.current.store(next.clone());
+        match source {
+            SourceHealth::Sound => self.ledger.changed(Some(next.not_after())),
+            SourceHealth::Faulty => self.ledger.changed_despite_fault(Some(next.not_after())),
+        }
+        self.log(&next, previous.notes());
+        self.published.send_replace(next.number);
+        Reload::Changed
+    }
+
+    fn log(&self, generation: &Generation, known_notes: &[Finding]) {
+        let identity = &*self.name;
+        if let Some(leaf) = generation.leaf() {
+            let (serial, not_after) = (leaf.serial(), generation.not_after());
+            tracing::info!(identity, generation = generation.number, serial, %not_after, "loaded a certificate");
+        } else if generation.roots().next().is_some() {
+            tracing::info!(
+                identity,
+                generation = generation.number,
+                "loaded trust roots, and no client certificate"
+            );
+        }
+        for note in generation.notes().iter().filter(|note| !known_notes.contains(note)) {
+            tracing::warn!(identity, "{note}");
+        }
+    }
+}

@@ -1,0 +1,289 @@
+use std::fmt;
+use std::sync::Arc;
+
+use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+use crate::hashicorp::consul::registration::Registration;
+use crate::hashicorp::consul::service_identity::manager::ServiceIdentities;
+use crate::identity::keyloader::Keyloader;
+use crate::identity::status::Status;
+use crate::identity::traffic::HandshakeResult;
+use crate::identity::validity::Validity;
+use crate::refresh::health::{Health, Ledger};
+use crate::token::value::Token;
+use crate::util::time::Timestamp;
+
+/// Exports identities and tokens. Each needs a name of its own, which is its `identity` label;
+/// of several with one name, only the first is exported.
+///
+/// ```
+/// # fn run(keys: freshtls::Keyloader) {
+/// let mut registry = prometheus_client::registry::Registry::default();
+/// registry.register_collector(Box::new(freshtls::metrics::Collector::new().keyloader(&keys)));
+/// # }
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Collector {
+    keyloaders: Vec<Keyloader>,
+    tokens: Vec<Token>,
+    /// Kind, name and record of whatever else renews itself.
+    others: Vec<(&'static str, String, Arc<Ledger>)>,
+}
+
+impl Collector {
+    /// A collector with nothing in it.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an identity.
+    pub fn keyloader(mut self, keys: &Keyloader) -> Self {
+        if self.keyloaders.iter().all(|known| known.name() != keys.name()) {
+            self.keyloaders.push(keys.clone());
+        }
+        self
+    }
+
+    /// Adds a token.
+    pub fn token(mut self, token: &Token) -> Self {
+        if self.tokens.iter().all(|known| known.name() != token.name()) {
+            self.tokens.push(token.clone());
+        }
+        self
+    }
+
+    /// Adds a Consul registration, under its service's ID.
+    #[cfg(feature = "consul")]
+    pub fn registration(self, registration: &Registration) -> Self {
+        self.other("registration", registration.id(), &registration.ledger)
+    }
+
+    /// Adds a manager of service identities, under its cluster's ID.
+    #[cfg(feature = "consul")]
+    pub fn service_identities(self, identities: &ServiceIdentities) -> Self {
+        self.other("service_identities", &identities.cluster, &identities.ledger)
+    }
+
+    /// One scrape in Prometheus's text format, for a program that has no registry.
+    pub fn text(&self) -> String {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(self.clone()));
+        encode(&registry)
+    }
+
+    fn other(mut self, kind: &'static str, name: &str, ledger: &Arc<Ledger>) -> Self {
+        if self.others.iter().all(|known| (known.0, known.1.as_str()) != (kind, name)) {
+            self.others.push((kind, name.into(), ledger.clone()));
+        }
+        self
+    }
+
+    pub(crate) fn encode_identities(&self, out: &mut Families<'_, '_>) -> fmt::Result {
+        let all: Vec<_> = self.keyloaders.iter().map(Keyloader::status).collect();
+        let each = |series: &dyn Fn(&Status) -> Vec<Series>| -> Vec<Series> {
+            all.iter()
+                .flat_map(|status| {
+                    series(status).into_iter().map(|series| series.of(status.name()))
+                })
+                .collect()
+        };
+        let by_role = |status: &Status, edge: fn(Validity) -> Timestamp| {
+            let generation = status.generation();
+            let roles = [
+                ("leaf", generation.leaf().map(|leaf| leaf.validity())),
+                ("chain", generation.chain_validity()),
+                ("ca", generation.ca_validity()),
+            ];
+            roles
+                .into_iter()
+                .filter_map(|(role, span)| {
+                    Some(Series::new(edge(span?).unix()).label("role", role))
+                })
+                .collect()
+        };
+        let info = |status: &Status| {
+            let leaf = status.generation().leaf();
+            Vec::from_iter(leaf.map(|leaf| {
+                Series::new(1)
+                    .label("serial", leaf.serial())
+                    .label("fingerprint", leaf.fingerprint())
+                    .label("subject", leaf.subject())
+                    .label("issuer", leaf.issuer())
+            }))
+        };
+        let connections = |status: &Status| {
+            let states = [
+                ("current", status.current_connections()),
+                ("draining", status.draining_connections()),
+            ];
+            states.map(|(state, count)| Series::new(count).label("state", state)).into()
+        };
+        let handshakes = |status: &Status| {
+            HandshakeResult::ALL
+                .map(|result| Series::new(status.handshakes(result)).label("result", result.name()))
+                .into()
+        };
+        out.gauge(
+            "cert_not_after_timestamp_seconds",
+            "When the certificate in use expires.",
+            each(&|status| by_role(status, Validity::not_after)),
+        )?;
+        out.gauge(
+            "cert_not_before_timestamp_seconds",
+            "When the certificate in use became valid.",
+            each(&|status| by_role(status, Validity::not_before)),
+        )?;
+        out.gauge(
+            "cert_expires_in_seconds",
+            "Time until the identity stops working.",
+            each(&|status| vec![Series::new(status.expires_in_seconds())]),
+        )?;
+        let crl = |status: &Status| {
+            Vec::from_iter(
+                status.generation().crl_next_update().map(|time| Series::new(time.unix())),
+            )
+        };
+        out.gauge(
+            "crl_next_update_timestamp_seconds",
+            "When the first revocation list is due for an update.",
+            each(&crl),
+        )?;
+        out.gauge("cert_info", "The certificate in use.", each(&info))?;
+        out.gauge(
+            "generation",
+            "Goes up with each change of the identity.",
+            each(&|status| vec![Series::new(status.generation().number())]),
+        )?;
+        out.counter(
+            "reloads",
+            "Reloads that changed the identity, or failed.",
+            each(&|status| outcomes(status.health())),
+        )?;
+        out.gauge(
+            "last_reload_successful",
+            "Whether the latest reload worked.",
+            each(&|status| vec![successful(status.health())]),
+        )?;
+        out.gauge(
+            "connections",
+            "Open connections on the current and on older certificates.",
+            each(&connections),
+        )?;
+        out.counter("handshakes", "TLS handshakes by their result.", each(&handshakes))
+    }
+
+    fn encode_renewals(&self, out: &mut Families<'_, '_>) -> fmt::Result {
+        let tokens = self.tokens.iter().map(|token| ("token", token.name(), token.health()));
+        let others =
+            self.others.iter().map(|(kind, name, ledger)| (*kind, name.as_str(), ledger.health()));
+        let all: Vec<_> = tokens.chain(others).collect();
+        let each = |series: &dyn Fn(&Health) -> Vec<Series>| -> Vec<Series> {
+            let labelled = |(kind, name, health): &(&str, &str, Health)| {
+                series(health)
+                    .into_iter()
+                    .map(|series| series.of(name).label("kind", *kind))
+                    .collect::<Vec<_>>()
+            };
+            all.iter().flat_map(labelled).collect()
+        };
+        let expiry = |health: &Health| {
+            Vec::from_iter(health.expires_at().map(|time| Series::new(time.unix())))
+        };
+        out.gauge(
+            "token_not_after_timestamp_seconds",
+            "When the token in use expires, where that is known.",
+            each(&expiry),
+        )?;
+        out.counter("renewals", "Renewals that worked, or failed.", each(&outcomes))?;
+        out.gauge(
+            "last_renewal_successful",
+            "Whether the latest renewal worked.",
+            each(&|health| vec![successful(health)]),
+        )
+    }
+}
+
+impl prometheus_client::collector::Collector for Collector {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let mut out = Families(&mut encoder);
+        self.encode_identities(&mut out)?;
+        self.encode_renewals(&mut out)
+    }
+}
+
+pub(crate) fn encode(registry: &Registry) -> String {
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = prometheus_text::encode(&mut text, registry);
+    text
+}
+
+fn outcomes(health: &Health) -> Vec<Series> {
+    [("changed", health.changes()), ("failed", health.failures())]
+        .map(|(result, count)| Series::new(count).label("result", result))
+        .into()
+}
+
+fn successful(health: &Health) -> Series {
+    Series::new(u8::from(health.last_error().is_none()))
+}
+
+pub(crate) struct Series {
+    labels: Vec<(&'static str, String)>,
+    value: i64,
+}
+
+impl Series {
+    pub(crate) fn new(value: impl TryInto<i64>) -> Self {
+        Self { labels: Vec::new(), value: value.try_into().unwrap_or(i64::MAX) }
+    }
+
+    pub(crate) fn label(mut self, name: &'static str, value: impl Into<String>) -> Self {
+        self.labels.push((name, value.into()));
+        self
+    }
+
+    pub(crate) fn of(mut self, identity: &str) -> Self {
+        self.labels.insert(0, ("identity", identity.into()));
+        self
+    }
+}
+
+pub(crate) struct Families<'a, 'b>(pub(crate) &'a mut DescriptorEncoder<'b>);
+
+impl Families<'_, '_> {
+    pub(crate) fn gauge(&mut self, name: &str, help: &str, all: Vec<Series>) -> fmt::Result {
+        self.family(name, help, MetricType::Gauge, all)
+    }
+
+    /// The encoder adds `_total`.
+    pub(crate) fn counter(&mut self, name: &str, help: &str, all: Vec<Series>) -> fmt::Result {
+        self.family(name, help, MetricType::Counter, all)
+    }
+
+    fn family(
+        &mut self,
+        name: &str,
+        help: &str,
+        kind: MetricType,
+        all: Vec<Series>,
+    ) -> fmt::Result {
+        if all.is_empty() {
+            return Ok(());
+        }
+        let name = format!("freshtls_{name}");
+        let mut family = self.0.encode_descriptor(&name, help, None, kind)?;
+        for Series { labels, value } in all {
+            let mut series = family.encode_family(&labels)?;
+            match kind {
+                MetricType::Counter => series
+                    .encode_counter::<Vec<(&str, String)>, _, u64>(&value.unsigned_abs(), None)?,
+                _ => series.encode_gauge(&value)?,
+            }
+        }
+        Ok(())
+    }
+}

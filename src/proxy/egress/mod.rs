@@ -1,0 +1,5 @@
+//! The side of a route that leads to its upstreams.
+
+pub(crate) mod forward;
+pub(crate) mod splice;
+pub(crate) mod tunnel;

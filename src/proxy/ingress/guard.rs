@@ -1,0 +1,62 @@
+//! Keeps web pages out of a TCP route. A browser on this machine reaches loopback for any site,
+//! directly or under a name that the site has pointed at 127.0.0.1.
+
+use std::net::IpAddr;
+
+use hyper::Request;
+use hyper::header::{HOST, ORIGIN};
+
+pub(crate) struct Guard {
+    pub(crate) listening_on: IpAddr,
+    pub(crate) hosts: Vec<String>,
+    pub(crate) origins: Vec<String>,
+}
+
+impl Guard {
+    /// Why the request is refused, if it is.
+    pub(crate) fn objection<B>(&self, request: &Request<B>) -> Option<&'static str> {
+        let texts = |name| {
+            request.headers().get_all(name).iter().map(|value| value.to_str().unwrap_or("?"))
+        };
+        let target = request.uri().authority().map(|authority| authority.as_str());
+        if !texts(HOST).chain(target).all(|host| self.is_ours(host)) {
+            return Some(
+                "the Host of this request is not this proxy's. Fix: use localhost, or allow it with --allow-host",
+            );
+        }
+        let listed = |origin: &str| {
+            self.origins
+                .iter()
+                .any(|allowed| allowed.trim_end_matches('/').eq_ignore_ascii_case(origin))
+        };
+        // A page that the upstream served through this proxy, such as Consul's UI.
+        let own_page =
+            |origin: &str| texts(HOST).any(|host| origin.strip_prefix("http://") == Some(host));
+        let foreign = match request.headers().get(ORIGIN) {
+            Some(_) => !texts(ORIGIN).all(|origin| listed(origin) || own_page(origin)),
+            // Images and scripts are fetched without an Origin.
+            None => request
+                .headers()
+                .get("sec-fetch-site")
+                .is_some_and(|site| site != "same-origin" && site != "none"),
+        };
+        foreign.then_some("this request comes from a web page of another Origin. Fix: allow it with --allow-origin")
+    }
+
+    fn is_ours(&self, authority: &str) -> bool {
+        let host = match authority.rsplit_once(':') {
+            Some((host, port)) if port.bytes().all(|byte| byte.is_ascii_digit()) => host,
+            _ => authority,
+        };
+        // No site can point an IP address elsewhere, so on a wildcard listener each is its own.
+        let own_ip = |ip: IpAddr| {
+            ip.is_loopback() || ip == self.listening_on || self.listening_on.is_unspecified()
+        };
+        host.is_empty()
+            || host.eq_ignore_ascii_case("localhost")
+            || host.trim_matches(['[', ']']).parse().is_ok_and(own_ip)
+            || self.hosts.iter().any(|allowed| {
+                allowed.eq_ignore_ascii_case(host) || allowed.eq_ignore_ascii_case(authority)
+            })
+    }
+}

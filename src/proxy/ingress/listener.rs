@@ -1,0 +1,156 @@
+//! The local end of a route.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::IpAddr;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, lchown};
+use std::path::{Path, PathBuf};
+
+use socket2::{Domain, SockAddr, Socket, Type};
+use tokio::net::{TcpListener, TcpSocket, UnixListener, lookup_host};
+use tokio_util::either::Either;
+
+use super::stream::Stream;
+use crate::error::printable::printable;
+use crate::proxy::route::Route;
+
+pub(crate) enum Listener {
+    Tcp(TcpListener),
+    /// The file goes first, so that it is never removed after a successor has found it stale.
+    Unix(SocketFile, UnixListener),
+}
+
+impl Listener {
+    /// The error says why, and what to do.
+    pub(crate) async fn bind(route: &Route) -> Result<Self, String> {
+        if let Some(path) =
+            route.listen.strip_prefix("unix://").or_else(|| route.listen.strip_prefix("unix:"))
+        {
+            return bind_unix(Path::new(path), route);
+        }
+        if route.socket_mode.or(route.socket_owner).or(route.socket_group).is_some() {
+            return Err(
+                "a mode, owner or group protects only a Unix socket. Fix: listen on unix:PATH"
+                    .into(),
+            );
+        }
+        let found = lookup_host(&route.listen)
+            .await
+            .map_err(|error| format!("{error}. Fix: give unix:PATH or HOST:PORT"))?;
+        let address =
+            found.min_by_key(|address| address.is_ipv6()).ok_or("the name has no address")?;
+        if !address.ip().to_canonical().is_loopback() && !route.allow_remote {
+            return Err(
+                "it is not a loopback address, so anyone on the network could use our identity. \
+                Fix: use unix:PATH or 127.0.0.1, or accept that with --allow-remote"
+                    .into(),
+            );
+        }
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            // Accepted connections inherit these, which saves two calls for each.
+            socket.set_nodelay(true)?;
+            socket.set_keepalive(true)?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG.into())
+        };
+        bind().map(Self::Tcp).map_err(|error| format!("{error}. Fix: choose a free port"))
+    }
+
+    pub(crate) fn address(&self) -> String {
+        match self {
+            Self::Tcp(listener) => {
+                listener.local_addr().map(|address| address.to_string()).unwrap_or_default()
+            }
+            Self::Unix(file, _) => format!("unix:{}", printable(file.path.display())),
+        }
+    }
+
+    /// `None` for a Unix socket.
+    pub(crate) fn ip(&self) -> Option<IpAddr> {
+        match self {
+            Self::Tcp(listener) => listener.local_addr().ok().map(|address| address.ip()),
+            Self::Unix(..) => None,
+        }
+    }
+
+    pub(crate) async fn accept(&self) -> io::Result<Stream> {
+        Ok(match self {
+            Self::Tcp(listener) => Either::Left(listener.accept().await?.0),
+            Self::Unix(_, listener) => Either::Right(listener.accept().await?.0),
+        })
+    }
+}
+
+fn bind_unix(path: &Path, route: &Route) -> Result<Listener, String> {
+    let mode = route.socket_mode.unwrap_or(0o600);
+    if mode > 0o777 || path.as_os_str().is_empty() {
+        return Err("a Unix socket needs a path, and a mode of at most 0777".into());
+    }
+    let address = SockAddr::unix(path)
+        .map_err(|error| format!("{error}. Fix: use a path of under 100 bytes"))?;
+    remove_if_stale(path, &address)?;
+    // /run is empty after a boot. If this fails and matters, binding says so.
+    let _ = path.parent().map(|directory| fs::DirBuilder::new().mode(0o755).create(directory));
+    let bind = || {
+        let socket = unix_socket()?;
+        // Linux gives the file this mode from its first moment. Elsewhere the call fails, but
+        // nobody can connect before `listen` below.
+        let _ = rustix::fs::fchmod(&socket, rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR);
+        socket.bind(&address)?;
+        Ok((socket, SocketFile { path: path.to_owned(), inode: path.symlink_metadata()?.ino() }))
+    };
+    let (socket, file) = bind().map_err(|error: io::Error| {
+        format!("{error}. Fix: make its directory, writable by this user")
+    })?;
+    lchown(path, route.socket_owner, route.socket_group)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+        .map_err(|error| format!("cannot set its owner, group and mode: {error}. Fix: run as root, or name one of this user's groups"))?;
+    let listener =
+        socket.listen(BACKLOG.into()).and_then(|()| UnixListener::from_std(socket.into()));
+    Ok(Listener::Unix(file, listener.map_err(|error| error.to_string())?))
+}
+
+fn remove_if_stale(path: &Path, address: &SockAddr) -> Result<(), String> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    if !found.file_type().is_socket() {
+        return Err(
+            "something that is not a socket is there. Fix: choose another path, or remove it"
+                .into(),
+        );
+    }
+    match unix_socket().and_then(|probe| probe.connect(address)) {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path)
+            .map_err(|error| format!("cannot remove the stale socket: {error}")),
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(format!(
+            "cannot tell whether the socket there is in use: {error}. Fix: remove it if it is not"
+        )),
+        _ => Err("another process is listening there. Fix: stop it, or choose another path".into()),
+    }
+}
+
+fn unix_socket() -> io::Result<Socket> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    socket.set_nonblocking(true).map(|()| socket)
+}
+
+/// Removes our socket's file when dropped, unless a successor has replaced it.
+pub(crate) struct SocketFile {
+    path: PathBuf,
+    inode: u64,
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if self
+            .path
+            .symlink_metadata()
+            .is_ok_and(|found| found.ino() == self.inode && found.file_type().is_socket())
+        {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+const BACKLOG: u16 = 4096;

@@ -1,0 +1,226 @@
+//! Serves one local HTTP/1.1 connection.
+//!
+//! When the client pauses, the connection is taken back from hyper. An idle client then costs
+//! little in place of two buffers, and may stay idle for ever while a slow head is timed.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::header::{CONNECTION, TRAILER, UPGRADE};
+use hyper::server::conn::http1;
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
+use tokio::time::{Sleep, sleep};
+
+use super::local_io::{Local, LocalIo, Phase, RequestTraits};
+use super::slots::Slot;
+use super::stream::{Stream, poll_closed, poll_readable};
+use crate::proxy::egress::forward::{Forwarder, ReplyBody};
+
+pub(crate) async fn serve(stream: Stream, forwarder: &Forwarder, slot: &Slot) {
+    let io = LocalIo::new(stream);
+    // Boxed, so that the idle task has no room for it.
+    while Box::pin(serve_until_idle(&io, forwarder, slot)).await == Next::Detach {
+        // The start of the next request may have come with the last one.
+        if !io.lock().unread.is_empty() {
+            continue;
+        }
+        tokio::select! {
+            biased;
+            _ = poll_fn(|cx| poll_readable(&io.lock().stream, cx)) => {}
+            () = slot.draining().cancelled() => return,
+            () = slot.evicted() => return,
+        }
+    }
+}
+
+/// What is to become of the connection.
+#[derive(PartialEq)]
+enum Next {
+    /// It is idle, so take it back from hyper.
+    Detach,
+    Close,
+}
+
+async fn serve_until_idle(io: &LocalIo, forwarder: &Forwarder, slot: &Slot) -> Next {
+    let service = hyper::service::service_fn(|request| answer(request, io, forwarder, slot));
+    let mut connection = http1::Builder::new()
+        .half_close(true)
+        .header_read_timeout(None)
+        .max_header_size(MAX_HEAD_BYTES)
+        .max_buf_size(MAX_BUFFER_BYTES)
+        .serve_connection(TokioIo::new(io.clone()), service)
+        .with_upgrades();
+    let mut watchdog = Watchdog::new(slot, forwarder.header_timeout);
+    let mut draining = false;
+    loop {
+        // The phase changes only while hyper runs, so the branches after it are always up to date.
+        let drain = async {
+            slot.draining().cancelled().await;
+            let has_head = |_: &mut Context<'_>| match io.lock().phase {
+                Phase::Head => Poll::Pending,
+                _ => Poll::Ready(()),
+            };
+            poll_fn(has_head).await;
+        };
+        let next = tokio::select! {
+            biased;
+            _ = &mut connection => Next::Close,
+            next = poll_fn(|cx| watchdog.poll(&mut io.lock(), cx)) => next,
+            () = drain, if !draining => {
+                Pin::new(&mut connection).graceful_shutdown();
+                draining = true;
+                continue;
+            }
+        };
+        if next == Next::Detach
+            && let Some(parts) = connection.into_parts()
+        {
+            io.lock().unread = parts.read_buf;
+            return Next::Detach;
+        }
+        return Next::Close;
+    }
+}
+
+fn answer(
+    request: Request<Incoming>,
+    io: &LocalIo,
+    forwarder: &Forwarder,
+    slot: &Slot,
+) -> impl Future<Output = Result<Response<TrackedBody>, Infallible>> {
+    let is_upgrade = request.headers().contains_key(UPGRADE);
+    let asks_close = request.headers().get(CONNECTION).is_some_and(|value| value == "close");
+    let mut local = io.lock();
+    local.phase = Phase::Forwarding;
+    local.request = RequestTraits {
+        is_read: request.method().is_safe(),
+        is_upgrade,
+        has_body: !request.body().is_end_stream(),
+        is_last: asks_close && !is_upgrade,
+    };
+    async move {
+        let response = forwarder.forward(request, slot).await;
+        io.lock().phase = Phase::Responding;
+        let has_trailers = response.headers().contains_key(TRAILER);
+        let io = io.clone();
+        Ok(response.map(|body| TrackedBody { body, has_trailers, unfinished: false, io }))
+    }
+}
+
+/// The time limits of a connection while hyper has it.
+struct Watchdog<'a> {
+    slot: &'a Slot,
+    header_timeout: Duration,
+    head: Timer,
+    silence: Timer,
+    /// Not reset by requests: a busy client is detached once in a while, not each time.
+    linger: Timer,
+    evicted: Option<BoxFuture<'a, ()>>,
+}
+
+type Timer = Option<Pin<Box<Sleep>>>;
+
+impl<'a> Watchdog<'a> {
+    fn new(slot: &'a Slot, header_timeout: Duration) -> Self {
+        Self { slot, header_timeout, head: None, silence: None, linger: None, evicted: None }
+    }
+
+    fn poll(&mut self, local: &mut Local, cx: &mut Context<'_>) -> Poll<Next> {
+        let phase = if local.is_unflushed() { Phase::Responding } else { local.phase };
+        match phase {
+            Phase::Head => elapsed(&mut self.head, self.header_timeout, cx).map(|()| Next::Close),
+            Phase::Forwarding | Phase::Responding => {
+                (self.head, self.evicted) = (None, None);
+                self.poll_departed(local, cx).map(|()| Next::Close)
+            }
+            // Only hyper knows where such a request ends, so it keeps the connection.
+            Phase::Idle if local.request.has_body || local.request.is_upgrade => {
+                let evicted = self.evicted.get_or_insert_with(|| self.slot.evicted());
+                evicted.as_mut().poll(cx).map(|()| Next::Close)
+            }
+            Phase::Idle => elapsed(&mut self.linger, LINGER, cx).map(|()| Next::Detach),
+        }
+    }
+
+    /// A client that has closed its sending half may have left, or may be waiting for the reply.
+    /// It always gets the reply to a write. Otherwise it counts as gone after a silence.
+    fn poll_departed(&mut self, local: &mut Local, cx: &mut Context<'_>) -> Poll<()> {
+        if ready!(poll_closed(&local.stream, cx)).is_err() {
+            return Poll::Ready(());
+        }
+        let awaits_outcome = local.phase == Phase::Forwarding && !local.request.is_read;
+        if std::mem::take(&mut local.has_written) {
+            self.silence = None;
+        }
+        // A client that has left cannot be slow to read.
+        if awaits_outcome || local.is_unflushed() {
+            return Poll::Pending;
+        }
+        elapsed(&mut self.silence, MAX_SILENCE, cx)
+    }
+}
+
+/// Starts the timer if it is not running.
+fn elapsed(timer: &mut Timer, span: Duration, cx: &mut Context<'_>) -> Poll<()> {
+    timer.get_or_insert_with(|| Box::pin(sleep(span))).as_mut().poll(cx)
+}
+
+/// A response's body, which tells the connection how it ended.
+struct TrackedBody {
+    body: ReplyBody,
+    has_trailers: bool,
+    /// hyper has begun to send it, and has not reached its end.
+    unfinished: bool,
+    io: LocalIo,
+}
+
+impl Body for TrackedBody {
+    type Data = Bytes;
+    type Error = <ReplyBody as Body>::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        self.unfinished = true;
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        self.unfinished = match &frame {
+            Some(Ok(frame)) => !frame.is_trailers() && !self.body.is_end_stream(),
+            Some(Err(_)) => true,
+            None => false,
+        };
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    /// HTTP/1.1 has trailers only after chunks, which hyper uses when it knows no length.
+    fn size_hint(&self) -> SizeHint {
+        if self.has_trailers { SizeHint::default() } else { self.body.size_hint() }
+    }
+}
+
+impl Drop for TrackedBody {
+    fn drop(&mut self) {
+        let mut local = self.io.lock();
+        local.phase = Phase::Idle;
+        // hyper stops at the length that was announced, and the client can count that far too.
+        if self.unfinished && self.body.size_hint().exact().is_none() {
+            local.break_off();
+        }
+    }
+}
+
+const LINGER: Duration = Duration::from_millis(5);
+const MAX_SILENCE: Duration = Duration::from_secs(1);
+const MAX_HEAD_BYTES: usize = 64 << 10;
+const MAX_BUFFER_BYTES: usize = 256 << 10;

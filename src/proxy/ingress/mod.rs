@@ -1,0 +1,8 @@
+//! The side of a route that local clients connect to.
+
+pub(crate) mod guard;
+pub(crate) mod listener;
+pub(crate) mod local;
+pub(crate) mod local_io;
+pub(crate) mod slots;
+pub(crate) mod stream;

@@ -1,0 +1,284 @@
+//! Follows files: decides when to read them, when they have settled, and when a fault has lasted.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::deadline::ReadDeadline;
+use super::health::Ledger;
+use super::requests::{Reload, Reloader, Request, Requests};
+use super::watcher::Watch;
+use crate::error::finding::{Fault, Finding, LoadError};
+use crate::util::task::{blocking, spawn_logged};
+use crate::util::time::{Timestamp, after};
+
+/// Something that is kept equal to files: an identity or a token. The methods may block.
+pub(crate) trait Target: Send + Sync + 'static {
+    type Content: PartialEq + Send + Sync + 'static;
+
+    /// Completes "cannot load ...".
+    fn subject(&self) -> String;
+
+    fn paths(&self) -> Vec<PathBuf>;
+
+    fn read(&self) -> Result<Self::Content, Finding>;
+
+    /// Validates and publishes. While `patient`, it may refuse content that is valid but looks
+    /// unfinished; it is asked again without patience once the content has lasted.
+    fn apply(&self, content: &Self::Content, patient: bool) -> Result<Reload, Finding>;
+
+    /// `None` until the first content was applied.
+    fn ledger(&self) -> Option<&Ledger>;
+}
+
+/// When to look at the files.
+#[derive(Clone, Debug)]
+pub(crate) struct Following {
+    pub(crate) file_events: bool,
+    pub(crate) sighup: bool,
+    pub(crate) poll_interval: Duration,
+    pub(crate) settle_time: Duration,
+    pub(crate) wait_for_files: Duration,
+}
+
+impl Default for Following {
+    fn default() -> Self {
+        Self {
+            file_events: true,
+            sighup: false,
+            poll_interval: Duration::from_secs(1),
+            settle_time: Duration::from_millis(40),
+            wait_for_files: Duration::ZERO,
+        }
+    }
+}
+
+pub(crate) struct Follower<T: Target> {
+    target: Arc<T>,
+    following: Following,
+    watch: Option<Arc<Mutex<Watch>>>,
+    events: Arc<Notify>,
+    deadline: ReadDeadline,
+    /// The content that was last applied or refused.
+    seen: Option<Seen<T>>,
+    trouble: Option<Trouble>,
+}
+
+type Seen<T> = Arc<Result<<T as Target>::Content, Finding>>;
+
+/// The files have been unusable since `since`.
+struct Trouble {
+    since: Instant,
+    fault: Fault,
+    reported: bool,
+}
+
+impl Trouble {
+    /// New content gets its own time to be finished.
+    fn restart_if_reported(&mut self) {
+        if self.reported {
+            (self.since, self.reported) = (Instant::now(), false);
+        }
+    }
+
+    /// These two verdicts change with time alone.
+    fn is_worth_a_try(&self) -> bool {
+        !self.reported || matches!(self.fault, Fault::NotYetValid | Fault::MissingIntermediate)
+    }
+}
+
+impl<T: Target> Follower<T> {
+    /// Loads the target for the first time, then follows it until the reloader is dropped.
+    pub(crate) async fn start(target: Arc<T>, following: Following) -> Result<Reloader, LoadError> {
+        let failed = |finding| LoadError::new(target.subject(), finding);
+        let (reloader, mut requests) = Reloader::channel();
+        if following.sighup {
+            requests.include_sighup().map_err(failed)?;
+        }
+        let events = Arc::new(Notify::new());
+        let watch = following.file_events.then(|| Arc::new(Mutex::new(Watch::new(events.clone()))));
+        let mut follower = Self {
+            target: target.clone(),
+            following,
+            watch,
+            events,
+            deadline: ReadDeadline::default(),
+            seen: None,
+            trouble: None,
+        };
+        follower.first_load().await.map_err(failed)?;
+        spawn_logged(follower.run(requests));
+        Ok(reloader)
+    }
+
+    async fn first_load(&mut self) -> Result<(), Finding> {
+        let give_up = after(self.following.wait_for_files);
+        let mut waiting_for = None;
+        loop {
+            let mut content = self.read().await;
+            let paths = self.target.paths();
+            // Files that nobody has touched lately need not settle, which spares short commands.
+            let fresh =
+                self.deadline.run(&paths.clone(), move || changed_within(&paths, GRACE)).await;
+            let fresh = fresh.unwrap_or(false);
+            if fresh {
+                content = self.settle(content).await;
+            }
+            let Err(finding) = self.apply(content, false).await else { return Ok(()) };
+            let mid_write =
+                matches!(finding.fault(), Fault::KeyMismatch | Fault::Empty | Fault::Truncated)
+                    && fresh
+                    && self.trouble.as_ref().is_some_and(|trouble| trouble.since.elapsed() < GRACE);
+            if Instant::now() >= give_up && !mid_write {
+                return Err(finding);
+            }
+            if !mid_write && waiting_for.replace(finding.fault()) != Some(finding.fault()) {
+                tracing::warn!("waiting for {}: {finding}", self.target.subject());
+            }
+            let pause = self.following.poll_interval.min(FIRST_LOAD_POLL);
+            let _ = tokio::time::timeout(pause, self.events.notified()).await;
+        }
+    }
+
+    async fn run(mut self, mut requests: Requests) {
+        let mut rest = Duration::ZERO;
+        loop {
+            let poll_at = after(self.following.poll_interval);
+            let next_look = self.due().map_or(poll_at, |due| due.min(poll_at));
+            let event = async {
+                if !rest.is_zero() {
+                    sleep(rest).await;
+                }
+                self.events.notified().await;
+            };
+            let (request, by_event) = tokio::select! {
+                biased;
+                request = requests.next() => match request {
+                    Some(request) => (Some(request), false),
+                    None => return,
+                },
+                () = sleep_until(next_look) => (None, false),
+                () = event => (None, true),
+            };
+            let found_change = self.look(request).await;
+            // Other files in a busy directory must not keep us reading.
+            rest = if by_event && !found_change {
+                (rest * 2).clamp(MIN_REST, MAX_REST)
+            } else {
+                Duration::ZERO
+            };
+        }
+    }
+
+    /// When files deserve another look though nothing has told of a change.
+    fn due(&self) -> Option<Instant> {
+        let trouble = self.trouble.as_ref()?;
+        let in_a_second = Instant::now() + Duration::from_secs(1);
+        match trouble.fault {
+            Fault::NotYetValid => {
+                let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+                Some(in_a_second - Duration::from_nanos(now.subsec_nanos().into()))
+            }
+            _ if !trouble.reported => Some(trouble.since + GRACE),
+            // No event tells that descriptors are free again, or that a mount is back.
+            Fault::Unreadable => Some(in_a_second),
+            _ => None,
+        }
+    }
+
+    /// Reads the files, and applies them if there is reason to. Returns whether they had changed.
+    async fn look(&mut self, request: Option<Request>) -> bool {
+        if request.is_some() {
+            self.deadline.try_early();
+        }
+        let mut content = self.read().await;
+        let changed = self.seen.as_ref() != Some(&content);
+        if changed {
+            content = self.settle(content).await;
+            if let Some(trouble) = &mut self.trouble {
+                trouble.restart_if_reported();
+            }
+        }
+        let awaited = matches!(request, Some(Request::Reload(_)));
+        if !changed && !awaited && !self.trouble.as_ref().is_some_and(Trouble::is_worth_a_try) {
+            return false;
+        }
+        let may_be_mid_write = !self.deadline.has_passed()
+            && self.trouble.as_ref().is_none_or(|trouble| trouble.since.elapsed() < GRACE);
+        let patient = may_be_mid_write && !awaited;
+        let outcome = self.apply(content, patient).await;
+        let outcome = outcome.map_err(|finding| LoadError::new(self.target.subject(), finding));
+        if !patient && let Err(error) = &outcome {
+            self.report(error);
+        }
+        if let Some(request) = request {
+            request.answer(outcome);
+        }
+        changed
+    }
+
+    /// Shows the present trouble, once.
+    fn report(&mut self, error: &LoadError) {
+        if let (Some(trouble), Some(ledger)) = (&mut self.trouble, self.target.ledger())
+            && !trouble.reported
+        {
+            trouble.reported = true;
+            ledger.failed(error);
+        }
+    }
+
+    /// A half-written set can parse, so content counts only once two reads agree.
+    async fn settle(&mut self, mut content: Seen<T>) -> Seen<T> {
+        let give_up = after(GRACE);
+        loop {
+            sleep(self.following.settle_time).await;
+            let again = self.read().await;
+            // Files that never rest are judged as they are, rather than never.
+            if again == content || Instant::now() >= give_up {
+                return again;
+            }
+            content = again;
+        }
+    }
+
+    async fn read(&mut self) -> Seen<T> {
+        let (target, watch) = (self.target.clone(), self.watch.clone());
+        let read = move || {
+            // Armed first, so that no write falls between the read and the watch. A read that
+            // hangs may hold the lock, and then the poll must do.
+            if let Some(mut watch) = watch.as_ref().and_then(|watch| watch.try_lock().ok()) {
+                watch.arm(&target.paths());
+            }
+            target.read()
+        };
+        Arc::new(self.deadline.run(&self.target.paths(), read).await.flatten())
+    }
+
+    async fn apply(&mut self, content: Seen<T>, patient: bool) -> Result<Reload, Finding> {
+        self.seen = Some(content.clone());
+        let target = self.target.clone();
+        let outcome =
+            blocking(move || target.apply((*content).as_ref().map_err(Finding::clone)?, patient))
+                .await;
+        self.trouble = outcome.as_ref().err().map(|finding| {
+            let new = Trouble { since: Instant::now(), fault: finding.fault(), reported: false };
+            Trouble { fault: finding.fault(), ..self.trouble.take().unwrap_or(new) }
+        });
+        outcome
+    }
+}
+
+fn changed_within(paths: &[PathBuf], span: Duration) -> bool {
+    let since = Timestamp::from(SystemTime::now() - span).unix();
+    paths.iter().filter_map(|path| path.metadata().ok()).any(|file| file.ctime() >= since)
+}
+
+/// A fault that lasts this long is no longer a write in progress.
+const GRACE: Duration = Duration::from_secs(2);
+const FIRST_LOAD_POLL: Duration = Duration::from_millis(200);
+const MIN_REST: Duration = Duration::from_millis(2);
+const MAX_REST: Duration = Duration::from_millis(40);

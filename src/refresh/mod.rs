@@ -1,0 +1,10 @@
+//! What keeps anything current: requests, SIGHUP, the schedule, file events, and its health.
+
+pub(crate) mod deadline;
+pub(crate) mod follow;
+pub(crate) mod health;
+pub(crate) mod read;
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod renewal;
+pub(crate) mod requests;
+pub(crate) mod watcher;

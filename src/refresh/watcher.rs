@@ -1,0 +1,221 @@
+//! Turns file system events into "look again".
+//!
+//! A watch on a file dies with the first rename over it, and a Kubernetes swap never names the
+//! file. So we watch the directory of every link on the way, and filter no names.
+
+use std::collections::{BTreeSet, HashMap};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
+
+use notify::{Config, Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use tokio::sync::Notify;
+
+use crate::error::printable::printable;
+use crate::util::sync::lock;
+
+/// One follower's share of the watcher.
+pub(super) struct Watch {
+    hub: Option<Arc<Hub>>,
+    wake: Arc<Notify>,
+    directories: BTreeSet<PathBuf>,
+    warned: bool,
+}
+
+impl Watch {
+    pub(super) fn new(wake: Arc<Notify>) -> Self {
+        let hub = Hub::shared()
+            .inspect_err(|error| tracing::warn!("cannot watch files, so polling only: {error}"));
+        Self { hub: hub.ok(), wake, directories: BTreeSet::new(), warned: false }
+    }
+
+    /// Watches the directories that `paths` lead through now. Blocks.
+    pub(super) fn arm(&mut self, paths: &[PathBuf]) {
+        let Some(hub) = &self.hub else { return };
+        let mut wanted = BTreeSet::new();
+        for hop in paths.iter().flat_map(|path| resolve(path)) {
+            // A directory that is gone comes back in the nearest one that is left.
+            wanted.extend(
+                hop.ancestors()
+                    .find(|above| above.is_dir() && !above.is_symlink())
+                    .map(Path::to_owned),
+            );
+        }
+        for directory in self.directories.difference(&wanted) {
+            hub.leave(directory, &self.wake);
+        }
+        for directory in &wanted {
+            let Err(error) = hub.join(directory, &self.wake) else { continue };
+            if directory.exists() && !std::mem::replace(&mut self.warned, true) {
+                tracing::warn!(
+                    "cannot watch {}, so polling only: {}",
+                    printable(directory.display()),
+                    printable(error)
+                );
+            }
+        }
+        self.directories = wanted;
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.arm(&[]);
+    }
+}
+
+/// Every link that is followed on the way to `path`, then the place where it ends.
+pub(super) fn resolve(path: &Path) -> Vec<PathBuf> {
+    let mut hops = Vec::new();
+    let mut pending = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    'links: while hops.len() < MAX_LINKS {
+        let mut reached = PathBuf::new();
+        let mut components = pending.components();
+        while let Some(component) = components.next() {
+            if component == Component::ParentDir {
+                reached.pop();
+                continue;
+            }
+            let next = reached.join(component);
+            if let Ok(target) = next.read_link() {
+                hops.push(next);
+                pending = reached.join(target).join(components.as_path());
+                continue 'links;
+            }
+            reached = next;
+        }
+        hops.push(reached);
+        break;
+    }
+    hops
+}
+
+/// The process's one watcher. Linux grants a user 128 inotify instances, so keyloaders share.
+///
+/// Adding a watch hangs on a dead mount, so a thread does that and nobody waits for it long.
+struct Hub {
+    changes: mpsc::Sender<Change>,
+    directories: Directories,
+}
+
+type Directories = Arc<Mutex<HashMap<PathBuf, Directory>>>;
+
+#[derive(Default)]
+struct Directory {
+    followers: Vec<Arc<Notify>>,
+    /// Device and inode of what is being watched under this path.
+    watched: Option<(u64, u64)>,
+}
+
+enum Change {
+    Watch { path: PathBuf, asker: Arc<Notify>, reply: mpsc::Sender<notify::Result<()>> },
+    Unwatch(PathBuf),
+}
+
+impl Hub {
+    fn shared() -> notify::Result<Arc<Self>> {
+        static SHARED: Mutex<Weak<Hub>> = Mutex::new(Weak::new());
+        let mut shared = lock(&SHARED);
+        if let Some(hub) = shared.upgrade() {
+            return Ok(hub);
+        }
+        let directories = Directories::default();
+        let (routes, watched) = (directories.clone(), directories.clone());
+        // The default mask reports opens too, so that each look would cause the next.
+        let config = Config::default().with_event_kinds(EventKindMask::CORE);
+        let watcher =
+            RecommendedWatcher::new(move |event| route(&mut lock(&routes), event), config)?;
+        let (changes, queue) = mpsc::channel();
+        let thread = std::thread::Builder::new().name("freshtls-watches".into());
+        thread.spawn(move || apply_changes(watcher, queue, &watched)).map_err(notify::Error::io)?;
+        let hub = Arc::new(Self { changes, directories });
+        *shared = Arc::downgrade(&hub);
+        Ok(hub)
+    }
+
+    fn join(&self, path: &Path, wake: &Arc<Notify>) -> notify::Result<()> {
+        let identity =
+            path.metadata().map(|found| (found.dev(), found.ino())).map_err(notify::Error::io)?;
+        let (reply, outcome) = mpsc::channel();
+        {
+            let mut directories = lock(&self.directories);
+            let directory = directories.entry(path.to_owned()).or_default();
+            if !directory.followers.iter().any(|known| Arc::ptr_eq(known, wake)) {
+                directory.followers.push(wake.clone());
+            }
+            if directory.watched.replace(identity) == Some(identity) {
+                return Ok(());
+            }
+            // Queued under the lock, so that changes to one directory keep their order.
+            let _ =
+                self.changes.send(Change::Watch { path: path.into(), asker: wake.clone(), reply });
+        }
+        let late = |_| Err(notify::Error::generic("the watcher is held up by a file system"));
+        outcome.recv_timeout(MAX_WAIT).unwrap_or_else(late)
+    }
+
+    fn leave(&self, path: &Path, wake: &Arc<Notify>) {
+        let mut directories = lock(&self.directories);
+        let Some(directory) = directories.get_mut(path) else { return };
+        directory.followers.retain(|known| !Arc::ptr_eq(known, wake));
+        if directory.followers.is_empty() {
+            directories.remove(path);
+            let _ = self.changes.send(Change::Unwatch(path.into()));
+        }
+    }
+}
+
+/// Calls into the watcher wait for its thread, which takes `directories`: never hold that across
+/// one.
+fn apply_changes(
+    mut watcher: RecommendedWatcher,
+    queue: mpsc::Receiver<Change>,
+    directories: &Directories,
+) {
+    for change in queue {
+        let (Change::Watch { path, .. } | Change::Unwatch(path)) = &change;
+        let _ = watcher.unwatch(path);
+        let Change::Watch { path, asker, reply } = change else { continue };
+        let outcome = watcher.watch(&path, RecursiveMode::NonRecursive);
+        let mut directories = lock(directories);
+        let Some(directory) = directories.get_mut(&path) else { continue };
+        if outcome.is_err() {
+            directory.watched = None;
+            let _ = reply.send(outcome);
+            continue;
+        }
+        // All may have missed an event meanwhile, but for an asker that is about to read.
+        let asker_waits = reply.send(outcome).is_ok();
+        for follower in &directory.followers {
+            if !(asker_waits && Arc::ptr_eq(follower, &asker)) {
+                follower.notify_one();
+            }
+        }
+    }
+}
+
+fn route(directories: &mut HashMap<PathBuf, Directory>, event: notify::Result<Event>) {
+    let wake = |directory: &Directory| {
+        directory.followers.iter().for_each(|follower| follower.notify_one())
+    };
+    let Some(event) = event.ok().filter(|event| !event.need_rescan()) else {
+        // Events were lost, so anything may have happened.
+        for directory in directories.values_mut() {
+            directory.watched = None;
+            wake(directory);
+        }
+        return;
+    };
+    for path in &event.paths {
+        // A directory that was removed and made again can get its old inode number.
+        if let Some(itself) = directories.get_mut(path) {
+            itself.watched = None;
+            wake(itself);
+        }
+        path.parent().and_then(|parent| directories.get(parent)).map(wake);
+    }
+}
+
+const MAX_LINKS: usize = 40;
+const MAX_WAIT: Duration = Duration::from_secs(1);

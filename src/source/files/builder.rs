@@ -1,0 +1,115 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::crypto::CryptoProvider;
+
+use super::paths::Files;
+use super::target::IdentityFiles;
+use crate::error::finding::LoadError;
+use crate::identity::generation::Generation;
+use crate::identity::keyloader::Keyloader;
+use crate::identity::provider::default_provider;
+use crate::identity::store::Store;
+use crate::refresh::follow::{Follower, Following};
+use crate::refresh::requests::Reloader;
+
+impl Keyloader {
+    /// An identity with nothing in it, for a client whose addresses need no TLS.
+    pub(crate) fn empty(name: &str) -> Self {
+        Self::fixed(name, Generation::empty(default_provider()))
+    }
+
+    /// An identity that never changes.
+    pub(crate) fn fixed(name: &str, generation: Generation) -> Self {
+        Self::new(Store::new(name, generation), Reloader::channel().0)
+    }
+
+    /// Begins a keyloader that follows `files`.
+    pub fn builder(files: Files) -> KeyloaderBuilder {
+        KeyloaderBuilder {
+            files,
+            name: "default".into(),
+            following: Following::default(),
+            provider: default_provider(),
+        }
+    }
+}
+
+/// Sets up a [`Keyloader`]. By default it watches its files, also reads them once a second, and
+/// leaves signals alone.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct KeyloaderBuilder {
+    files: Files,
+    name: String,
+    pub(crate) following: Following,
+    provider: Arc<CryptoProvider>,
+}
+
+impl KeyloaderBuilder {
+    /// The name in logs, errors and the metrics' `identity` label. Default: `default`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// Also reloads on SIGHUP. One signal reloads every keyloader that asked for it.
+    ///
+    /// This is off by default because a handler is process-wide and cannot be taken back:
+    /// SIGHUP no longer ends the process, even after the keyloader is dropped.
+    pub fn reload_on_sighup(mut self) -> Self {
+        self.following.sighup = true;
+        self
+    }
+
+    /// Does not ask the system for file events, which leaves the poll, SIGHUP and
+    /// [`Keyloader::reload`].
+    pub fn without_file_events(mut self) -> Self {
+        self.following.file_events = false;
+        self
+    }
+
+    /// How often to read the files even without an event, for file systems that send none, such
+    /// as NFS. Default: 1 s. At least 10 ms.
+    pub fn poll_interval(mut self, interval: Duration) -> Self {
+        self.following.poll_interval = interval.max(Duration::from_millis(10));
+        self
+    }
+
+    /// How long new content must stay the same before it is used, since a half-written set of
+    /// files can look valid. Default: 40 ms. At most 1 min.
+    pub fn settle_time(mut self, time: Duration) -> Self {
+        self.following.settle_time = time.min(Duration::from_secs(60));
+        self
+    }
+
+    /// Lets [`start`](Self::start) wait this long for files that do not exist or are not usable
+    /// yet, as when their writer starts at the same time. Default: no waiting.
+    pub fn wait_for_files(mut self, limit: Duration) -> Self {
+        self.following.wait_for_files = limit;
+        self
+    }
+
+    /// The cryptography for this identity's key and handshakes. Default: aws-lc-rs, preferring
+    /// X25519MLKEM768, X25519, P-256 and P-384. The process-wide default is neither read nor set.
+    pub fn crypto_provider(mut self, provider: Arc<CryptoProvider>) -> Self {
+        self.provider = provider;
+        self
+    }
+
+    /// Loads the identity, and follows its files in a task on the current Tokio runtime.
+    ///
+    /// Cancel safe.
+    ///
+    /// # Errors
+    /// When the files are not usable. If they look as if they were being written just now, that
+    /// is given two seconds to finish.
+    pub async fn start(self) -> Result<Keyloader, LoadError> {
+        let Self { files, name, following, provider } = self;
+        let target = Arc::new(IdentityFiles::new(files, name, provider));
+        let reloader = Follower::start(target.clone(), following).await?;
+        let store = target.loaded_store();
+        store.log_expiries();
+        Ok(Keyloader::new(store, reloader))
+    }
+}

@@ -1,0 +1,7 @@
+//! An identity on disk.
+
+pub(crate) mod builder;
+pub(crate) mod ca_directory;
+pub(crate) mod crls;
+pub(crate) mod paths;
+pub(crate) mod target;

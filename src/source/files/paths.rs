@@ -1,0 +1,149 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use super::ca_directory::read_roots;
+use super::crls::read_crl;
+use crate::error::finding::{Fault, Finding};
+use crate::error::redact::{Redacted, WITHHELD};
+use crate::identity::material::Material;
+use crate::refresh::read::read_file;
+use crate::util::named_bytes::Source;
+
+/// Where an identity is on disk.
+///
+/// Each file may be PEM or DER, and may hold up to 4 MiB. One file may serve several parts.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Files {
+    cert: Option<PathBuf>,
+    key: Option<PathBuf>,
+    key_password: Option<PathBuf>,
+    roots: Roots,
+    crls: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Roots {
+    Path(PathBuf),
+    /// PEM text, and the name of the setting that holds it.
+    Inline(&'static str, String),
+}
+
+impl Files {
+    /// A certificate with its intermediates, its key, and a CA file or directory.
+    /// If the certificate's file holds the key, name it twice.
+    pub fn new(cert: impl Into<PathBuf>, key: impl Into<PathBuf>, ca: impl Into<PathBuf>) -> Self {
+        Self { cert: Some(cert.into()), key: Some(key.into()), ..Self::trust_only(ca) }
+    }
+
+    /// A CA file or directory, and no client certificate.
+    pub fn trust_only(ca: impl Into<PathBuf>) -> Self {
+        Self {
+            cert: None,
+            key: None,
+            key_password: None,
+            roots: Roots::Path(ca.into()),
+            crls: Vec::new(),
+        }
+    }
+
+    /// A file whose first line is the password of an encrypted PKCS#8 key.
+    pub fn key_password_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { key_password: Some(path.into()), ..self }
+    }
+
+    /// Adds a file of revocation lists, which is reloaded with the rest. Peers that they list are
+    /// refused, as servers and as clients. An issuer with no list here is not checked.
+    ///
+    /// It may hold up to 64 MiB. If it goes bad, its last good content stays in force and the
+    /// fault shows in the status, while the other files are still followed.
+    pub fn crl(mut self, path: impl Into<PathBuf>) -> Self {
+        self.crls.push(path.into());
+        self
+    }
+
+    pub(crate) fn with_roots(self, roots: Roots) -> Self {
+        Self { roots, ..self }
+    }
+
+    pub(crate) fn key(&self) -> Option<&Path> {
+        self.key.as_deref()
+    }
+
+    pub(crate) fn paths(&self) -> Vec<PathBuf> {
+        let ca = if let Roots::Path(path) = &self.roots { Some(path) } else { None };
+        [&self.cert, &self.key, &self.key_password]
+            .into_iter()
+            .flatten()
+            .chain(ca)
+            .chain(&self.crls)
+            .cloned()
+            .collect()
+    }
+
+    pub(crate) fn crls(&self) -> &[PathBuf] {
+        &self.crls
+    }
+
+    /// Blocks.
+    pub(crate) fn read(&self) -> Result<Material, Finding> {
+        let material = self.read_without_crls()?;
+        let crls = self.crls.iter().map(|path| read_crl(path)).collect::<Result<_, _>>()?;
+        Ok(Material { crls, ..material })
+    }
+
+    /// Why each file that cannot be read cannot. Blocks.
+    pub(crate) fn read_faults(&self) -> Vec<Finding> {
+        let mut paths = self.paths();
+        paths.dedup();
+        let fault = |path: &PathBuf| {
+            if self.crls.contains(path) {
+                read_crl(path).err()
+            } else if self.key_password.as_ref() == Some(path) {
+                read_password(path).err()
+            } else {
+                read_file(path).err()
+            }
+        };
+        paths.iter().filter(|path| !path.is_dir()).filter_map(fault).collect()
+    }
+
+    pub(crate) fn read_without_crls(&self) -> Result<Material, Finding> {
+        let cert = self.cert.as_deref().map(read_file).transpose()?;
+        // A file that serves several parts is read once, so that they cannot disagree.
+        let same_as_cert = |path: &Path| cert.clone().filter(|cert: &Source| cert.path == path);
+        let read = |path: &Path| same_as_cert(path).map_or_else(|| read_file(path), Ok);
+        let key = self.key.as_deref().map(read).transpose()?;
+        let key_password = self.key_password.as_deref().map(read_password).transpose()?;
+        let mut notes = Vec::new();
+        let roots = match &self.roots {
+            Roots::Path(path) if path.is_dir() => read_roots(path, &mut notes)?,
+            Roots::Path(path) => vec![read(path)?],
+            Roots::Inline(name, pem) => vec![Source::new(name, pem.as_str())],
+        };
+        Ok(Material { cert, key, key_password, roots, crls: Vec::new(), notes })
+    }
+}
+
+impl fmt::Debug for Files {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Files")
+            .field("cert", &Redacted(&self.cert))
+            .field("key", &Redacted(&self.key))
+            .field("key_password", &self.key_password.as_ref().map(|_| WITHHELD))
+            .field("roots", &Redacted(&self.roots))
+            .field("crls", &Redacted(&self.crls))
+            .finish()
+    }
+}
+
+/// A password has no form to be known by, so a name that leads to no file is not repeated.
+fn read_password(path: &Path) -> Result<Source, Finding> {
+    read_file(path).map_err(|finding| {
+        if finding.fault() != Fault::Missing || path.is_symlink() {
+            return finding;
+        }
+        let cause = "the key's password file does not exist; its name is not shown, in case it \
+            is the password";
+        Finding::critical(Fault::Missing, cause, "give the name of a file that holds the password")
+    })
+}

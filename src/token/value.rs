@@ -1,0 +1,232 @@
+use std::fmt;
+use std::sync::Arc;
+
+use secrecy::{ExposeSecret, SecretString};
+use tokio::sync::watch;
+
+use crate::error::call::{Error, ErrorKind};
+use crate::error::finding::{Fault, Finding, LoadError};
+use crate::error::printable::printable;
+use crate::refresh::health::{Health, Ledger};
+use crate::refresh::requests::{Reload, Reloader};
+use crate::util::time::Timestamp;
+
+/// An ACL token, which clients read anew for each request. A change retires no connection.
+///
+/// Clones share one value. It appears in no log, error, metric or `Debug` output.
+#[derive(Clone)]
+pub struct Token {
+    state: Arc<State>,
+    /// Asks the token's source to look again, and keeps that source running.
+    reloader: Option<Reloader>,
+}
+
+struct State {
+    name: String,
+    secret: watch::Sender<Secret>,
+    ledger: Ledger,
+}
+
+pub(crate) type Secret = Arc<SecretString>;
+
+impl Token {
+    /// A token that never changes. White space around it is dropped.
+    ///
+    /// # Errors
+    /// When it is empty, longer than 16 KiB, or not one word of printable ASCII.
+    pub fn fixed(secret: impl Into<SecretString>) -> Result<Self, LoadError> {
+        Ok(Self::pushed("fixed", secret)?.0)
+    }
+
+    /// A token that the program replaces through the returned sender. `name` is for logs and
+    /// metrics.
+    ///
+    /// # Errors
+    /// As for [`fixed`](Self::fixed).
+    pub fn pushed(
+        name: &str,
+        first: impl Into<SecretString>,
+    ) -> Result<(Self, TokenSender), LoadError> {
+        let first = validate(first.into().expose_secret())
+            .map_err(|finding| LoadError::new(subject(name), finding))?;
+        let sender = TokenSender::new(name, first, None);
+        Ok((sender.token(None), sender))
+    }
+
+    /// The name in logs and metrics. For a file, its path.
+    pub fn name(&self) -> &str {
+        &self.state.name
+    }
+
+    /// The secret in use, for a program that passes it on.
+    pub fn current(&self) -> SecretString {
+        SecretString::clone(&self.secret())
+    }
+
+    /// How its reloads or renewals have gone, and when it expires.
+    pub fn health(&self) -> Health {
+        self.state.ledger.health()
+    }
+
+    pub(crate) fn secret(&self) -> Secret {
+        self.state.secret.borrow().clone()
+    }
+
+    pub(crate) fn subscribe(&self) -> watch::Receiver<Secret> {
+        self.state.secret.subscribe()
+    }
+
+    /// Waits for a change of the token, if there is one to watch. Cancel safe.
+    pub(crate) async fn changed(changes: Option<&mut watch::Receiver<Secret>>) {
+        if async { changes?.changed().await.ok() }.await.is_none() {
+            std::future::pending().await
+        }
+    }
+
+    /// Whether a call that sent `sent` and failed with `error` should be made again: once, if
+    /// the token was dead and a fresh look finds another.
+    pub(crate) async fn earns_retry(
+        token: Option<&Self>,
+        sent: Option<&Secret>,
+        error: &Error,
+        used: &mut bool,
+    ) -> bool {
+        let (Some(token), Some(sent)) = (token, sent) else { return false };
+        if error.kind() != ErrorKind::TokenDead || std::mem::replace(used, true) {
+            return false;
+        }
+        let replaced = || !Arc::ptr_eq(&token.secret(), sent);
+        if let Some(reloader) = token.reloader.as_ref().filter(|_| !replaced()) {
+            // Its failure is in the token's own health; the caller reports the dead token.
+            let _ = tokio::time::timeout(
+                LOOK_AGAIN_TIMEOUT,
+                reloader.reload(token.state.ledger.subject()),
+            )
+            .await;
+        }
+        replaced()
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Token").field("name", &self.name()).finish_non_exhaustive()
+    }
+}
+
+/// Replaces the value of a [`Token::pushed`].
+#[derive(Clone)]
+pub struct TokenSender(Arc<State>);
+
+impl TokenSender {
+    /// Makes `secret` the token of every later request. `expires_at` is for the metrics.
+    ///
+    /// # Errors
+    /// As for [`Token::fixed`]. The last good token stays in use.
+    pub fn set(
+        &self,
+        secret: impl Into<SecretString>,
+        expires_at: Option<Timestamp>,
+    ) -> Result<Reload, LoadError> {
+        let secret = validate(secret.into().expose_secret())
+            .map_err(|finding| LoadError::new(self.ledger().subject(), finding));
+        Ok(self.publish(secret.inspect_err(|error| self.ledger().failed(error))?, expires_at))
+    }
+
+    pub(crate) fn new(name: &str, first: Secret, expires_at: Option<Timestamp>) -> Self {
+        let ledger = Ledger::new(subject(name), expires_at);
+        Self(Arc::new(State { name: printable(name), secret: watch::Sender::new(first), ledger }))
+    }
+
+    pub(crate) fn token(&self, reloader: Option<Reloader>) -> Token {
+        Token { state: self.0.clone(), reloader }
+    }
+
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.0.ledger
+    }
+
+    pub(crate) fn publish(&self, secret: Secret, expires_at: Option<Timestamp>) -> Reload {
+        let changed = self.0.secret.send_if_modified(|current| {
+            let differs = current.expose_secret() != secret.expose_secret();
+            if differs {
+                *current = secret;
+            }
+            differs
+        });
+        if changed {
+            tracing::info!("{} has changed", self.ledger().subject());
+        }
+        if changed || expires_at != self.ledger().health().expires_at() {
+            self.ledger().changed(expires_at);
+        } else {
+            self.ledger().unchanged();
+        }
+        if changed { Reload::Changed } else { Reload::Unchanged }
+    }
+}
+
+impl fmt::Debug for TokenSender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TokenSender").field("name", &self.0.name).finish_non_exhaustive()
+    }
+}
+
+fn subject(name: &str) -> String {
+    format!("token \"{}\"", printable(name))
+}
+
+pub(crate) fn validate(text: &str) -> Result<Secret, Finding> {
+    let text = text.trim();
+    if text.is_empty() {
+        return Err(Finding::critical(
+            Fault::Empty,
+            "the token is empty",
+            "check whatever provides it",
+        ));
+    }
+    if text.len() > MAX_TOKEN_BYTES || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        let cause = "a token is one word of printable ASCII, up to 16 KiB, and this is not";
+        return Err(Finding::critical(
+            Fault::Malformed,
+            cause,
+            "give the secret alone, with nothing around it",
+        ));
+    }
+    Ok(Arc::new(text.into()))
+}
+
+/// What to add to a server's error of this kind.
+pub(crate) fn advice(kind: ErrorKind, token: Option<&Token>) -> String {
+    match (kind, token) {
+        (ErrorKind::TokenDead, Some(token)) => {
+            format!(
+                ". Fix: replace {}, which has expired, was revoked or is for another cluster",
+                token.state.ledger.subject()
+            )
+        }
+        (ErrorKind::TokenTooWeak, Some(token)) => {
+            format!(". Fix: give {} a policy that allows this", token.state.ledger.subject())
+        }
+        (ErrorKind::TokenDead | ErrorKind::TokenTooWeak, None) => {
+            ". Fix: send a token (--token-file)".into()
+        }
+        _ => String::new(),
+    }
+}
+
+/// What a server said, fit for an error: short, and without the token that it may have quoted.
+pub(crate) fn scrub(text: &str, secret: Option<&Secret>) -> String {
+    let text = secret
+        .filter(|secret| !secret.expose_secret().is_empty())
+        .map_or_else(|| text.to_owned(), |secret| text.replace(secret.expose_secret(), "<token>"));
+    let mut short = text.split_whitespace().take(MAX_QUOTED_CHARS).collect::<Vec<_>>().join(" ");
+    if let Some((end, _)) = short.char_indices().nth(MAX_QUOTED_CHARS) {
+        short.replace_range(end.., "...");
+    }
+    short
+}
+
+const MAX_TOKEN_BYTES: usize = 16 << 10;
+const MAX_QUOTED_CHARS: usize = 400;
+const LOOK_AGAIN_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);

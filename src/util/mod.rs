@@ -1,0 +1,10 @@
+//! Small helpers that know nothing of certificates.
+
+#[cfg(any(feature = "http", feature = "nomad"))]
+pub(crate) mod backoff;
+pub(crate) mod descriptors;
+pub(crate) mod named_bytes;
+pub(crate) mod sync;
+pub(crate) mod task;
+pub(crate) mod text;
+pub(crate) mod time;
