@@ -8,7 +8,7 @@ use super::client_settings::setting;
 use super::hcl::{self, Entry, Mistake, Value};
 use crate::error::finding::Finding;
 use crate::refresh::read::{explain, read_file};
-use crate::util::text::narrow;
+use crate::util::text::to_utf8;
 
 #[derive(Clone, Default)]
 pub(crate) struct Agent {
@@ -78,7 +78,7 @@ impl Agent {
     }
 
     pub(crate) fn merge_bytes(&mut self, bytes: &[u8], file: &Path) -> Result<(), Finding> {
-        let text = narrow(bytes);
+        let text = to_utf8(bytes);
         let merged =
             hcl::parse(&String::from_utf8_lossy(&text)).and_then(|top| self.merge_top(&top, file));
         let fix = "correct that line; `nomad config validate` checks the whole file";

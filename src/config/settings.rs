@@ -16,7 +16,7 @@ use crate::hashicorp::vault::client::{Vault, VaultBuilder};
 use crate::http::client::{Client, ClientBuilder};
 use crate::identity::keyloader::Keyloader;
 use crate::net::options::Options;
-use crate::refresh::follow::Following;
+use crate::refresh::follow::FollowOptions;
 use crate::source::files::paths::Files;
 use crate::token::value::Token;
 use crate::util::time::parse_duration;
@@ -32,7 +32,7 @@ pub struct Settings {
     /// By [`Product`].
     pub(super) explicit: [ClientSettings; 3],
     options: Options,
-    pub(super) following: Following,
+    pub(super) following: FollowOptions,
 }
 
 /// The three clients of an agent, each with its own identity.
@@ -71,7 +71,7 @@ impl Settings {
             agent: Agent::default(),
             explicit: Default::default(),
             options: Options::new(),
-            following: Following::default(),
+            following: FollowOptions::default(),
         }
     }
 

@@ -16,7 +16,7 @@ use super::parse::item::Item;
 use super::validity::Validity;
 use crate::error::finding::{Fault, Finding};
 use crate::error::printable::printable;
-use crate::util::named_bytes::Source;
+use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
 /// A parsed X.509 certificate. Cloning is cheap.
@@ -106,7 +106,7 @@ impl Certificate {
 
     pub(super) fn from_item<'a>(
         item: &'a Item,
-        source: &Source,
+        source: &NamedBytes,
     ) -> Result<(Self, &'a [u8]), Finding> {
         Self::parse(&item.der).ok_or_else(|| {
             let cause = format!("holds {item} that is not valid X.509");

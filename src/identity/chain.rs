@@ -11,7 +11,7 @@ use super::material::Material;
 use super::parse::item::{Item, Kind};
 use super::parse::key;
 use crate::error::finding::{Fault, Finding};
-use crate::util::named_bytes::Source;
+use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
 /// A leaf with its key and the intermediates to send.
@@ -23,7 +23,7 @@ pub(super) struct Chain {
 
 impl Chain {
     pub(super) fn new(
-        cert: &Source,
+        cert: &NamedBytes,
         material: &Material,
         provider: &CryptoProvider,
         now: Timestamp,
@@ -104,11 +104,11 @@ impl Chain {
 }
 
 /// For describing a file that does not load.
-pub(crate) fn certificates_in(source: &Source) -> Vec<Certificate> {
+pub(crate) fn certificates_in(source: &NamedBytes) -> Vec<Certificate> {
     source.items(&mut Vec::new()).and_then(|items| certificates(source, &items)).unwrap_or_default()
 }
 
-fn certificates(source: &Source, items: &[Item]) -> Result<Vec<Certificate>, Finding> {
+fn certificates(source: &NamedBytes, items: &[Item]) -> Result<Vec<Certificate>, Finding> {
     let found: Vec<_> = items.iter().filter(|item| item.kind.is_certificate()).collect();
     match found.len() {
         0 => Err(source.lacks("certificate", items)),
@@ -145,7 +145,7 @@ fn issuers(leaf: &Certificate, pool: &[Certificate], now: Timestamp) -> Vec<Cert
     chain.split_off(1)
 }
 
-fn note_strangers(source: &Source, items: &[Item], notes: &mut Vec<Finding>) {
+fn note_strangers(source: &NamedBytes, items: &[Item], notes: &mut Vec<Finding>) {
     let belongs = |item: &&Item| {
         item.kind.is_certificate() || item.kind.is_key() || item.kind == Kind::EcParameters
     };
@@ -158,7 +158,7 @@ fn note_strangers(source: &Source, items: &[Item], notes: &mut Vec<Finding>) {
 /// With two files, keys come only from one and certificates only from the other. A copy of what
 /// is used loses nothing.
 fn note_misplaced(
-    source: &Source,
+    source: &NamedBytes,
     items: &[Item],
     is_misplaced: fn(&Kind) -> bool,
     used: &[Item],
@@ -175,7 +175,7 @@ fn presumed_leaf(certificates: &[Certificate]) -> &Certificate {
     certificates.iter().find(|certificate| !certificate.is_ca()).unwrap_or(&certificates[0])
 }
 
-fn unusable_key(key: &Source, leaf: &Certificate) -> Finding {
+fn unusable_key(key: &NamedBytes, leaf: &Certificate) -> Finding {
     let fix = "issue a new certificate for an ECDSA P-256, P-384 or P-521, Ed25519, or RSA 2048 to 8192 key";
     if leaf.has_weak_key() {
         return key.fault(
@@ -191,7 +191,7 @@ fn unusable_key(key: &Source, leaf: &Certificate) -> Finding {
     key.fault(Fault::Unsupported, cause, fix)
 }
 
-fn mismatch(cert: &Source, key: &Source, leaf: &Certificate) -> Finding {
+fn mismatch(cert: &NamedBytes, key: &NamedBytes, leaf: &Certificate) -> Finding {
     let cause = format!(
         "the certificate ({}, serial {}) does not match the key in {}",
         leaf.subject(),

@@ -10,7 +10,7 @@ use x509_parser::prelude::{ASN1Time, CertificateRevocationList, FromDer};
 use super::parse::item::Kind;
 use crate::error::finding::{Fault, Finding};
 use crate::error::printable::printable;
-use crate::util::named_bytes::Source;
+use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
 #[derive(PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub(super) struct Crl {
 
 /// The content of one file of lists. It is parsed only once, however many generations use it.
 pub(crate) struct CrlFile {
-    source: Source,
+    source: NamedBytes,
     parsed: OnceLock<Result<Parsed, Finding>>,
 }
 
@@ -34,7 +34,7 @@ struct Parsed {
 }
 
 impl CrlFile {
-    pub(crate) fn new(source: Source) -> Self {
+    pub(crate) fn new(source: NamedBytes) -> Self {
         Self { source, parsed: OnceLock::new() }
     }
 
@@ -78,7 +78,7 @@ pub(super) fn load(
     Ok(crls)
 }
 
-fn parse(source: &Source) -> Result<Parsed, Finding> {
+fn parse(source: &NamedBytes) -> Result<Parsed, Finding> {
     let mut notes = Vec::new();
     let (items, others): (Vec<_>, Vec<_>) =
         source.items(&mut notes)?.into_iter().partition(|item| item.kind == Kind::Crl);

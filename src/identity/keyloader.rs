@@ -46,7 +46,7 @@ impl Keyloader {
     /// When the new content is not usable, or reading it hangs for 10 s. The last good generation
     /// stays in use. If only a revocation list is at fault, the other files have been taken.
     pub async fn reload(&self) -> Result<Reload, LoadError> {
-        self.reloader.reload(self.store.ledger().subject()).await
+        self.reloader.reload(self.store.record().subject()).await
     }
 
     /// Tells of each generation after the present one.

@@ -24,7 +24,7 @@ impl Status {
         let current_connections = generation.connections.load(Relaxed);
         Self {
             name: store.name().clone(),
-            health: store.ledger().health(),
+            health: store.record().health(),
             current_connections,
             draining_connections: store
                 .traffic

@@ -9,7 +9,7 @@ use super::generation::Generation;
 use super::traffic::{OpenConnection, Traffic};
 use crate::error::finding::Finding;
 use crate::error::printable::printable;
-use crate::refresh::health::Ledger;
+use crate::refresh::health::HealthRecord;
 use crate::refresh::requests::Reload;
 
 /// Whether all of a source was usable, or an older part had to stand in.
@@ -25,7 +25,7 @@ pub(crate) struct Store {
     name: Arc<str>,
     current: ArcSwap<Generation>,
     pub(super) published: watch::Sender<u64>,
-    ledger: Ledger,
+    record: HealthRecord,
     pub(super) traffic: Arc<Traffic>,
 }
 
@@ -35,7 +35,7 @@ impl Store {
         let store = Self {
             name: printable(name).into(),
             published: watch::Sender::new(first.number),
-            ledger: Ledger::new(Self::subject(name), Some(first.not_after())),
+            record: HealthRecord::new(Self::subject(name), Some(first.not_after())),
             current: ArcSwap::from_pointee(first),
             traffic: Arc::default(),
         };
@@ -52,8 +52,8 @@ impl Store {
         &self.name
     }
 
-    pub(crate) fn ledger(&self) -> &Ledger {
-        &self.ledger
+    pub(crate) fn record(&self) -> &HealthRecord {
+        &self.record
     }
 
     pub(crate) fn current(&self) -> Arc<Generation> {
@@ -80,7 +80,7 @@ impl Store {
         let previous = self.current();
         if next.same_content(&previous) {
             if source == SourceHealth::Sound {
-                self.ledger.unchanged();
+                self.record.unchanged();
             }
             return Reload::Unchanged;
         }
@@ -89,8 +89,8 @@ impl Store {
         let next = Arc::new(next);
         self.current.store(next.clone());
         match source {
-            SourceHealth::Sound => self.ledger.changed(Some(next.not_after())),
-            SourceHealth::Faulty => self.ledger.changed_despite_fault(Some(next.not_after())),
+            SourceHealth::Sound => self.record.changed(Some(next.not_after())),
+            SourceHealth::Faulty => self.record.changed_despite_fault(Some(next.not_after())),
         }
         self.log(&next, previous.notes());
         self.published.send_replace(next.number);

@@ -17,7 +17,7 @@ use super::material::Material;
 use super::parse::item::{Item, Kind};
 use super::validity::Validity;
 use crate::error::finding::{Fault, Finding};
-use crate::util::named_bytes::Source;
+use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
 /// The side of a connection that a root may vouch for.
@@ -205,7 +205,7 @@ impl PartialEq for Trust {
 impl Root {
     fn new(
         item: &Item,
-        source: &Source,
+        source: &NamedBytes,
         notes: &mut Vec<Finding>,
     ) -> Result<Option<Self>, Finding> {
         if !item.kind.is_certificate() {
@@ -277,7 +277,7 @@ fn purposes(mut list: &[u8]) -> Option<Vec<Oid<'_>>> {
     Some(purposes)
 }
 
-fn no_roots(source: &Source, items: &[Item]) -> Finding {
+fn no_roots(source: &NamedBytes, items: &[Item]) -> Finding {
     if !items.iter().any(|item| item.kind.is_certificate()) {
         return source.lacks("CA certificate", items);
     }

@@ -11,7 +11,7 @@ use crate::identity::keyloader::Keyloader;
 use crate::identity::status::Status;
 use crate::identity::traffic::HandshakeResult;
 use crate::identity::validity::Validity;
-use crate::refresh::health::{Health, Ledger};
+use crate::refresh::health::{Health, HealthRecord};
 use crate::token::value::Token;
 use crate::util::time::Timestamp;
 
@@ -30,7 +30,7 @@ pub struct Collector {
     keyloaders: Vec<Keyloader>,
     tokens: Vec<Token>,
     /// Kind, name and record of whatever else renews itself.
-    others: Vec<(&'static str, String, Arc<Ledger>)>,
+    others: Vec<(&'static str, String, Arc<HealthRecord>)>,
 }
 
 impl Collector {
@@ -58,13 +58,13 @@ impl Collector {
     /// Adds a Consul registration, under its service's ID.
     #[cfg(feature = "consul")]
     pub fn registration(self, registration: &Registration) -> Self {
-        self.other("registration", registration.id(), &registration.ledger)
+        self.other("registration", registration.id(), &registration.record)
     }
 
     /// Adds a manager of service identities, under its cluster's ID.
     #[cfg(feature = "consul")]
     pub fn service_identities(self, identities: &ServiceIdentities) -> Self {
-        self.other("service_identities", &identities.cluster, &identities.ledger)
+        self.other("service_identities", &identities.cluster, &identities.record)
     }
 
     /// One scrape in Prometheus's text format, for a program that has no registry.
@@ -74,9 +74,9 @@ impl Collector {
         encode(&registry)
     }
 
-    fn other(mut self, kind: &'static str, name: &str, ledger: &Arc<Ledger>) -> Self {
+    fn other(mut self, kind: &'static str, name: &str, record: &Arc<HealthRecord>) -> Self {
         if self.others.iter().all(|known| (known.0, known.1.as_str()) != (kind, name)) {
-            self.others.push((kind, name.into(), ledger.clone()));
+            self.others.push((kind, name.into(), record.clone()));
         }
         self
     }
@@ -178,7 +178,7 @@ impl Collector {
     fn encode_renewals(&self, out: &mut Families<'_, '_>) -> fmt::Result {
         let tokens = self.tokens.iter().map(|token| ("token", token.name(), token.health()));
         let others =
-            self.others.iter().map(|(kind, name, ledger)| (*kind, name.as_str(), ledger.health()));
+            self.others.iter().map(|(kind, name, record)| (*kind, name.as_str(), record.health()));
         let all: Vec<_> = tokens.chain(others).collect();
         let each = |series: &dyn Fn(&Health) -> Vec<Series>| -> Vec<Series> {
             let labelled = |(kind, name, health): &(&str, &str, Health)| {

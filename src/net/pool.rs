@@ -111,12 +111,12 @@ impl<P: Protocol> Pool<P> {
         })
     }
 
-    /// A place on an open connection of the current generation, if there is one.
+    /// A slot on an open connection of the current generation, if there is one.
     pub(super) fn try_acquire(self: &Arc<Self>) -> Option<Checkout<P>> {
         self.take_available(&mut lock(&self.state)).map(Checkout::begin)
     }
 
-    /// A place on an open connection, or else on a new one. Cancel safe.
+    /// A slot on an open connection, or else on a new one. Cancel safe.
     pub(crate) async fn acquire(self: &Arc<Self>) -> Result<Checkout<P>, Error> {
         let mut checkout = self.wait_in_queue().await?;
         // The caller may not have been polled for a long time. Only one more turn, so that rapid
@@ -305,7 +305,7 @@ impl<P: Protocol> State<P> {
     }
 }
 
-/// A place on a connection, which is given back when this is dropped.
+/// A stream slot on a pooled connection, which is given back when this is dropped.
 pub(crate) struct Checkout<P: Protocol> {
     pool: Arc<Pool<P>>,
     connection: Arc<Connection<P>>,

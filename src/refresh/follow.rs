@@ -9,15 +9,15 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::deadline::ReadDeadline;
-use super::health::Ledger;
+use super::health::HealthRecord;
 use super::requests::{Reload, Reloader, Request, Requests};
-use super::watcher::Watch;
+use super::watcher::DirectoryWatch;
 use crate::error::finding::{Fault, Finding, LoadError};
 use crate::util::task::{blocking, spawn_logged};
 use crate::util::time::{Timestamp, after};
 
 /// Something that is kept equal to files: an identity or a token. The methods may block.
-pub(crate) trait Target: Send + Sync + 'static {
+pub(crate) trait Followed: Send + Sync + 'static {
     type Content: PartialEq + Send + Sync + 'static;
 
     /// Completes "cannot load ...".
@@ -32,12 +32,12 @@ pub(crate) trait Target: Send + Sync + 'static {
     fn apply(&self, content: &Self::Content, patient: bool) -> Result<Reload, Finding>;
 
     /// `None` until the first content was applied.
-    fn ledger(&self) -> Option<&Ledger>;
+    fn record(&self) -> Option<&HealthRecord>;
 }
 
 /// When to look at the files.
 #[derive(Clone, Debug)]
-pub(crate) struct Following {
+pub(crate) struct FollowOptions {
     pub(crate) file_events: bool,
     pub(crate) sighup: bool,
     pub(crate) poll_interval: Duration,
@@ -45,7 +45,7 @@ pub(crate) struct Following {
     pub(crate) wait_for_files: Duration,
 }
 
-impl Default for Following {
+impl Default for FollowOptions {
     fn default() -> Self {
         Self {
             file_events: true,
@@ -57,10 +57,10 @@ impl Default for Following {
     }
 }
 
-pub(crate) struct Follower<T: Target> {
+pub(crate) struct Follower<T: Followed> {
     target: Arc<T>,
-    following: Following,
-    watch: Option<Arc<Mutex<Watch>>>,
+    following: FollowOptions,
+    watch: Option<Arc<Mutex<DirectoryWatch>>>,
     events: Arc<Notify>,
     deadline: ReadDeadline,
     /// The content that was last applied or refused.
@@ -68,7 +68,7 @@ pub(crate) struct Follower<T: Target> {
     trouble: Option<Trouble>,
 }
 
-type Seen<T> = Arc<Result<<T as Target>::Content, Finding>>;
+type Seen<T> = Arc<Result<<T as Followed>::Content, Finding>>;
 
 /// The files have been unusable since `since`.
 struct Trouble {
@@ -91,16 +91,21 @@ impl Trouble {
     }
 }
 
-impl<T: Target> Follower<T> {
+impl<T: Followed> Follower<T> {
     /// Loads the target for the first time, then follows it until the reloader is dropped.
-    pub(crate) async fn start(target: Arc<T>, following: Following) -> Result<Reloader, LoadError> {
+    pub(crate) async fn start(
+        target: Arc<T>,
+        following: FollowOptions,
+    ) -> Result<Reloader, LoadError> {
         let failed = |finding| LoadError::new(target.subject(), finding);
         let (reloader, mut requests) = Reloader::channel();
         if following.sighup {
             requests.include_sighup().map_err(failed)?;
         }
         let events = Arc::new(Notify::new());
-        let watch = following.file_events.then(|| Arc::new(Mutex::new(Watch::new(events.clone()))));
+        let watch = following
+            .file_events
+            .then(|| Arc::new(Mutex::new(DirectoryWatch::new(events.clone()))));
         let mut follower = Self {
             target: target.clone(),
             following,
@@ -223,11 +228,11 @@ impl<T: Target> Follower<T> {
 
     /// Shows the present trouble, once.
     fn report(&mut self, error: &LoadError) {
-        if let (Some(trouble), Some(ledger)) = (&mut self.trouble, self.target.ledger())
+        if let (Some(trouble), Some(record)) = (&mut self.trouble, self.target.record())
             && !trouble.reported
         {
             trouble.reported = true;
-            ledger.failed(error);
+            record.failed(error);
         }
     }
 

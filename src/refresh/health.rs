@@ -39,13 +39,13 @@ impl Health {
 
 /// Keeps a [`Health`], and logs each lasting failure and each recovery once.
 #[derive(Debug)]
-pub(crate) struct Ledger {
+pub(crate) struct HealthRecord {
     /// Such as `identity "consul"`.
     subject: String,
     health: Mutex<Health>,
 }
 
-impl Ledger {
+impl HealthRecord {
     pub(crate) fn new(subject: String, expires_at: Option<Timestamp>) -> Self {
         Self { subject, health: Mutex::new(Health { expires_at, ..Health::default() }) }
     }

@@ -11,13 +11,13 @@ use rustix::process::{getegid, geteuid, getgroups};
 
 use super::watcher::resolve;
 use crate::error::finding::{Fault, Finding};
-use crate::util::named_bytes::Source;
+use crate::util::named_bytes::NamedBytes;
 
-pub(crate) fn read_file(path: &Path) -> Result<Source, Finding> {
+pub(crate) fn read_file(path: &Path) -> Result<NamedBytes, Finding> {
     read_file_up_to(path, MAX_FILE_MIB)
 }
 
-pub(crate) fn read_file_up_to(path: &Path, limit_mib: u64) -> Result<Source, Finding> {
+pub(crate) fn read_file_up_to(path: &Path, limit_mib: u64) -> Result<NamedBytes, Finding> {
     let limit = limit_mib << 20;
     let explain = |error| explain(path, &error);
     // Looked at before opening, since opening a device can have effects, and again after.
@@ -29,7 +29,7 @@ pub(crate) fn read_file_up_to(path: &Path, limit_mib: u64) -> Result<Source, Fin
     let metadata = file.metadata().map_err(explain)?;
     check_kind(path, &metadata, limit_mib)?;
     // Sized up front, so that growing leaves no copy of a key behind.
-    let mut source = Source::new(path, Vec::with_capacity(metadata.len() as usize + 1));
+    let mut source = NamedBytes::new(path, Vec::with_capacity(metadata.len() as usize + 1));
     if file.take(limit + 1).read_to_end(&mut source.bytes).map_err(explain)? as u64 > limit {
         return Err(too_large(path, limit_mib));
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::health::Ledger;
+use super::health::HealthRecord;
 use super::requests::{Reload, Reloader, Requests};
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding, LoadError};
@@ -16,7 +16,7 @@ pub(crate) trait Renewal: Send + 'static {
     /// Whether requests come from calls that a server refused, rather than from an operator.
     const IS_ASKED_BY_REFUSALS: bool = false;
 
-    fn ledger(&self) -> &Ledger;
+    fn record(&self) -> &HealthRecord;
 
     /// Renews and publishes. With `replace`, what is in use is known to be no good.
     fn renew(&mut self, replace: bool) -> impl Future<Output = Result<Renewed, Error>> + Send;
@@ -58,7 +58,7 @@ pub(crate) async fn run<R: Renewal>(
         };
         if R::IS_ASKED_BY_REFUSALS
             && request.is_some()
-            && !refusals.wait_for_turn(renewal.ledger()).await
+            && !refusals.wait_for_turn(renewal.record()).await
             && let Some(refused) = request.take()
         {
             refused.answer(Ok(Reload::Unchanged));
@@ -78,8 +78,8 @@ pub(crate) async fn run<R: Renewal>(
                 Ok(renewed.outcome)
             }
             Err(error) => {
-                let subject = renewal.ledger().subject();
-                renewal.ledger().failed(&format_args!("cannot renew {subject}: {error}"));
+                let subject = renewal.record().subject();
+                renewal.record().failed(&format_args!("cannot renew {subject}: {error}"));
                 next = last + backoff.next_pause().min(longest_pause(lifetime, last - renewed_at));
                 let fix = "restore what issues it; retries go on";
                 Err(LoadError::new(subject, Finding::critical(Fault::Renewal, error, fix)))
@@ -105,7 +105,7 @@ struct Refusals {
 
 impl Refusals {
     /// Returns false at once if the turn is too far off for a call to wait for.
-    async fn wait_for_turn(&mut self, ledger: &Ledger) -> bool {
+    async fn wait_for_turn(&mut self, record: &HealthRecord) -> bool {
         let now = Instant::now();
         let turn = self.next_turn.unwrap_or(now);
         if now > turn + MAX_REFUSAL_GAP {
@@ -116,7 +116,7 @@ impl Refusals {
                 tracing::warn!(
                     "{} is refused again after each replacement, so it is replaced less often. \
                      Fix: check that its issuer and the server belong to the same cluster",
-                    ledger.subject()
+                    record.subject()
                 );
             }
             return false;

@@ -15,15 +15,15 @@ use tokio::sync::Notify;
 use crate::error::printable::printable;
 use crate::util::sync::lock;
 
-/// One follower's share of the watcher.
-pub(super) struct Watch {
+/// The directories that one follower watches.
+pub(super) struct DirectoryWatch {
     hub: Option<Arc<Hub>>,
     wake: Arc<Notify>,
     directories: BTreeSet<PathBuf>,
     warned: bool,
 }
 
-impl Watch {
+impl DirectoryWatch {
     pub(super) fn new(wake: Arc<Notify>) -> Self {
         let hub = Hub::shared()
             .inspect_err(|error| tracing::warn!("cannot watch files, so polling only: {error}"));
@@ -59,7 +59,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for DirectoryWatch {
     fn drop(&mut self) {
         self.arm(&[]);
     }

@@ -9,13 +9,13 @@ use crate::identity::generation::Generation;
 use crate::identity::material::Material;
 use crate::identity::provider::default_provider;
 use crate::net::address::{Address, Endpoint};
-use crate::util::named_bytes::Source;
+use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
 /// A file either loads or is named in the finding.
 pub fn identity(bytes: &[u8]) {
     let provider = default_provider();
-    let file = Source::new("input", bytes);
+    let file = NamedBytes::new("input", bytes);
     for cert in [None, Some(file.clone())] {
         let material = Material { cert, roots: vec![file.clone()], ..Material::default() };
         match Generation::undated(&material, provider.clone(), Timestamp::from_unix(1 << 31)) {

@@ -7,12 +7,12 @@ use secrecy::ExposeSecret;
 
 use super::value::{Token, TokenSender, validate};
 use crate::error::finding::{Fault, Finding, LoadError};
-use crate::refresh::follow::{Follower, Following, Target};
-use crate::refresh::health::Ledger;
+use crate::refresh::follow::{FollowOptions, Followed, Follower};
+use crate::refresh::health::HealthRecord;
 use crate::refresh::read::read_file;
 use crate::refresh::requests::Reload;
-use crate::util::named_bytes::Source;
-use crate::util::text::narrow;
+use crate::util::named_bytes::NamedBytes;
+use crate::util::text::to_utf8;
 
 impl Token {
     /// A token that follows a file, by events and by a poll every second. White space around it
@@ -21,10 +21,10 @@ impl Token {
     /// # Errors
     /// When the file cannot be read now, or holds no token.
     pub async fn from_file(path: impl Into<PathBuf>) -> Result<Self, LoadError> {
-        Self::follow(path.into(), Following::default()).await
+        Self::follow(path.into(), FollowOptions::default()).await
     }
 
-    pub(crate) async fn follow(path: PathBuf, following: Following) -> Result<Self, LoadError> {
+    pub(crate) async fn follow(path: PathBuf, following: FollowOptions) -> Result<Self, LoadError> {
         let file = Arc::new(TokenFile { path, sender: OnceLock::new() });
         let reloader = Follower::start(file.clone(), following).await?;
         Ok(file.sender.wait().token(Some(reloader)))
@@ -37,8 +37,8 @@ struct TokenFile {
     sender: OnceLock<TokenSender>,
 }
 
-impl Target for TokenFile {
-    type Content = Source;
+impl Followed for TokenFile {
+    type Content = NamedBytes;
 
     fn subject(&self) -> String {
         "the token".into()
@@ -48,12 +48,12 @@ impl Target for TokenFile {
         vec![self.path.clone()]
     }
 
-    fn read(&self) -> Result<Source, Finding> {
+    fn read(&self) -> Result<NamedBytes, Finding> {
         read_file(&self.path)
     }
 
-    fn apply(&self, source: &Source, _patient: bool) -> Result<Reload, Finding> {
-        let secret = validate(&String::from_utf8_lossy(&narrow(&source.bytes)))
+    fn apply(&self, source: &NamedBytes, _patient: bool) -> Result<Reload, Finding> {
+        let secret = validate(&String::from_utf8_lossy(&to_utf8(&source.bytes)))
             .map_err(|finding| finding.at(&self.path))?;
         let Some(sender) = self.sender.get() else {
             self.sender
@@ -71,8 +71,8 @@ impl Target for TokenFile {
         Ok(sender.publish(secret, None))
     }
 
-    fn ledger(&self) -> Option<&Ledger> {
-        self.sender.get().map(TokenSender::ledger)
+    fn record(&self) -> Option<&HealthRecord> {
+        self.sender.get().map(TokenSender::record)
     }
 }
 

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use crate::error::call::{Error, ErrorKind};
 use crate::error::finding::{Fault, Finding, LoadError};
 use crate::error::printable::printable;
-use crate::refresh::health::{Health, Ledger};
+use crate::refresh::health::{Health, HealthRecord};
 use crate::refresh::requests::{Reload, Reloader};
 use crate::util::time::Timestamp;
 
@@ -24,7 +24,7 @@ pub struct Token {
 struct State {
     name: String,
     secret: watch::Sender<Secret>,
-    ledger: Ledger,
+    record: HealthRecord,
 }
 
 pub(crate) type Secret = Arc<SecretString>;
@@ -65,7 +65,7 @@ impl Token {
 
     /// How its reloads or renewals have gone, and when it expires.
     pub fn health(&self) -> Health {
-        self.state.ledger.health()
+        self.state.record.health()
     }
 
     pub(crate) fn secret(&self) -> Secret {
@@ -100,7 +100,7 @@ impl Token {
             // Its failure is in the token's own health; the caller reports the dead token.
             let _ = tokio::time::timeout(
                 LOOK_AGAIN_TIMEOUT,
-                reloader.reload(token.state.ledger.subject()),
+                reloader.reload(token.state.record.subject()),
             )
             .await;
         }
@@ -129,21 +129,21 @@ impl TokenSender {
         expires_at: Option<Timestamp>,
     ) -> Result<Reload, LoadError> {
         let secret = validate(secret.into().expose_secret())
-            .map_err(|finding| LoadError::new(self.ledger().subject(), finding));
-        Ok(self.publish(secret.inspect_err(|error| self.ledger().failed(error))?, expires_at))
+            .map_err(|finding| LoadError::new(self.record().subject(), finding));
+        Ok(self.publish(secret.inspect_err(|error| self.record().failed(error))?, expires_at))
     }
 
     pub(crate) fn new(name: &str, first: Secret, expires_at: Option<Timestamp>) -> Self {
-        let ledger = Ledger::new(subject(name), expires_at);
-        Self(Arc::new(State { name: printable(name), secret: watch::Sender::new(first), ledger }))
+        let record = HealthRecord::new(subject(name), expires_at);
+        Self(Arc::new(State { name: printable(name), secret: watch::Sender::new(first), record }))
     }
 
     pub(crate) fn token(&self, reloader: Option<Reloader>) -> Token {
         Token { state: self.0.clone(), reloader }
     }
 
-    pub(crate) fn ledger(&self) -> &Ledger {
-        &self.0.ledger
+    pub(crate) fn record(&self) -> &HealthRecord {
+        &self.0.record
     }
 
     pub(crate) fn publish(&self, secret: Secret, expires_at: Option<Timestamp>) -> Reload {
@@ -155,12 +155,12 @@ impl TokenSender {
             differs
         });
         if changed {
-            tracing::info!("{} has changed", self.ledger().subject());
+            tracing::info!("{} has changed", self.record().subject());
         }
-        if changed || expires_at != self.ledger().health().expires_at() {
-            self.ledger().changed(expires_at);
+        if changed || expires_at != self.record().health().expires_at() {
+            self.record().changed(expires_at);
         } else {
-            self.ledger().unchanged();
+            self.record().unchanged();
         }
         if changed { Reload::Changed } else { Reload::Unchanged }
     }
@@ -202,11 +202,11 @@ pub(crate) fn advice(kind: ErrorKind, token: Option<&Token>) -> String {
         (ErrorKind::TokenDead, Some(token)) => {
             format!(
                 ". Fix: replace {}, which has expired, was revoked or is for another cluster",
-                token.state.ledger.subject()
+                token.state.record.subject()
             )
         }
         (ErrorKind::TokenTooWeak, Some(token)) => {
-            format!(". Fix: give {} a policy that allows this", token.state.ledger.subject())
+            format!(". Fix: give {} a policy that allows this", token.state.record.subject())
         }
         (ErrorKind::TokenDead | ErrorKind::TokenTooWeak, None) => {
             ". Fix: send a token (--token-file)".into()

@@ -5,19 +5,19 @@ use zeroize::Zeroizing;
 
 /// The content of one file.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Source {
+pub(crate) struct NamedBytes {
     pub(crate) path: PathBuf,
     pub(crate) bytes: Zeroizing<Vec<u8>>,
 }
 
-impl Source {
+impl NamedBytes {
     pub(crate) fn new(path: impl Into<PathBuf>, bytes: impl Into<Vec<u8>>) -> Self {
         Self { path: path.into(), bytes: Zeroizing::new(bytes.into()) }
     }
 }
 
-impl fmt::Debug for Source {
+impl fmt::Debug for NamedBytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Source").field("path", &self.path).finish_non_exhaustive()
+        f.debug_struct("NamedBytes").field("path", &self.path).finish_non_exhaustive()
     }
 }

@@ -3,7 +3,7 @@
 use zeroize::Zeroizing;
 
 /// A file as UTF-8 with no byte order mark. Windows PowerShell writes UTF-16.
-pub(crate) fn narrow(bytes: &[u8]) -> Zeroizing<Vec<u8>> {
+pub(crate) fn to_utf8(bytes: &[u8]) -> Zeroizing<Vec<u8>> {
     let from_pairs = |pairs: &[u8], unit: fn([u8; 2]) -> u16| {
         let mut text = Zeroizing::new(Vec::with_capacity(pairs.len() * 2));
         for character in char::decode_utf16(pairs.as_chunks().0.iter().copied().map(unit)) {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::error::call::Error;
-use crate::util::text::narrow;
+use crate::util::text::to_utf8;
 
 /// A service to register, in the form of the agent API. `Debug` shows only its name and ID, as
 /// checks may carry credentials.
@@ -27,7 +27,7 @@ impl ServiceDefinition {
     /// # Errors
     /// When it is not a JSON object with a `Name`.
     pub fn from_json(json: &[u8]) -> Result<Self, Error> {
-        let fields = serde_json::from_slice(&narrow(json));
+        let fields = serde_json::from_slice(&to_utf8(json));
         let service = match fields
             .map_err(|error| Error::invalid(format!("the service is not valid JSON: {error}")))?
         {

@@ -17,7 +17,7 @@ use super::definition::ServiceDefinition;
 use crate::error::call::{Error, ErrorKind};
 use crate::error::printable::printable;
 use crate::hashicorp::api::escape_name;
-use crate::refresh::health::{Health, Ledger};
+use crate::refresh::health::{Health, HealthRecord};
 use crate::refresh::renewal::{self, Renewal, Renewed};
 use crate::refresh::requests::{Reload, Reloader};
 use crate::token::value::{Secret, Token};
@@ -59,18 +59,18 @@ impl RegistrationBuilder {
     pub async fn start(self) -> Result<Registration, Error> {
         let registrar = self.0;
         let name = printable(registrar.service.service_id());
-        let ledger = Arc::new(Ledger::new(format!("registration \"{name}\""), None));
-        let mut keeper = Keeper {
+        let record = Arc::new(HealthRecord::new(format!("registration \"{name}\""), None));
+        let mut renewal = RegistrationRenewal {
             token_changes: registrar.consul.token().map(Token::subscribe),
             registrar: registrar.clone(),
-            ledger: ledger.clone(),
+            record: record.clone(),
             registered_with: None,
             rounds: 0,
         };
-        keeper.register(&registrar.live_client().await?.0).await?;
+        renewal.register(&registrar.live_client().await?.0).await?;
         let (running, requests) = Reloader::channel();
-        let task = spawn_logged(renewal::run(keeper, Some(LOOK_EVERY), requests));
-        Ok(Registration { name, registrar, ledger, running, task })
+        let task = spawn_logged(renewal::run(renewal, Some(LOOK_EVERY), requests));
+        Ok(Registration { name, registrar, record, running, task })
     }
 }
 
@@ -79,7 +79,7 @@ impl RegistrationBuilder {
 pub struct Registration {
     name: String,
     registrar: Registrar,
-    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) record: Arc<HealthRecord>,
     running: Reloader,
     task: JoinHandle<()>,
 }
@@ -92,7 +92,7 @@ impl Registration {
 
     /// How often it was registered again, and whether that is failing.
     pub fn health(&self) -> Health {
-        self.ledger.health()
+        self.record.health()
     }
 
     /// Removes the service, even if the token that registered it is dead, and waits until the
@@ -140,20 +140,20 @@ async fn dead_token(consul: &Consul) -> Option<Error> {
     asked.err().filter(|error| error.kind() == ErrorKind::TokenDead)
 }
 
-struct Keeper {
+struct RegistrationRenewal {
     registrar: Registrar,
-    ledger: Arc<Ledger>,
+    record: Arc<HealthRecord>,
     token_changes: Option<watch::Receiver<Secret>>,
     registered_with: Option<Secret>,
     rounds: u64,
 }
 
-impl Keeper {
+impl RegistrationRenewal {
     async fn register(&mut self, consul: &Consul) -> Result<(), Error> {
         let secret = consul.token().map(Token::secret);
         self.registrar.register(consul).await?;
         self.registered_with = secret;
-        tracing::info!("made the {}", self.ledger.subject());
+        tracing::info!("made the {}", self.record.subject());
         Ok(())
     }
 
@@ -165,16 +165,16 @@ impl Keeper {
     }
 }
 
-impl Renewal for Keeper {
-    fn ledger(&self) -> &Ledger {
-        &self.ledger
+impl Renewal for RegistrationRenewal {
+    fn record(&self) -> &HealthRecord {
+        &self.record
     }
 
     async fn renew(&mut self, _replace: bool) -> Result<Renewed, Error> {
         self.rounds += 1;
         // The agent answers the rest by itself, but asking about the token loads the servers.
         let settled =
-            self.uses(&self.registrar.consul) && self.ledger.health().last_error().is_none();
+            self.uses(&self.registrar.consul) && self.record.health().last_error().is_none();
         let (consul, dead) =
             match settled && !self.rounds.is_multiple_of(ROUNDS_BETWEEN_TOKEN_CHECKS) {
                 true => (self.registrar.consul.clone(), None),
@@ -196,8 +196,8 @@ impl Renewal for Keeper {
         // The fallback keeps the catalog true, but the dead token still needs an operator.
         dead.map_or(Ok(()), Err)?;
         match outcome {
-            Reload::Changed => self.ledger.changed(None),
-            Reload::Unchanged => self.ledger.unchanged(),
+            Reload::Changed => self.record.changed(None),
+            Reload::Unchanged => self.record.unchanged(),
         }
         Ok(Renewed { outcome, lifetime: Some(LOOK_EVERY) })
     }

@@ -11,7 +11,7 @@ use super::grant::{CALL_TIMEOUT, Term, issued};
 use crate::error::call::Error;
 use crate::hashicorp::api::escape_name;
 use crate::hashicorp::wire::record;
-use crate::refresh::health::Ledger;
+use crate::refresh::health::HealthRecord;
 use crate::refresh::renewal::{self, Renewal, Renewed};
 use crate::token::value::{Secret, Token, TokenSender};
 
@@ -31,13 +31,18 @@ impl Vault {
         let (secret, lease) = fetch(self, &path).await?;
         let term = lease.term.within(self.token());
         let sender = TokenSender::new(&path, secret, term.end());
-        let holder =
-            Holder { vault: self.clone(), path, sender: sender.clone(), parent_changes, lease };
-        Ok(sender.token(Some(renewal::spawn(holder, term.length()))))
+        let renewal = LeaseRenewal {
+            vault: self.clone(),
+            path,
+            sender: sender.clone(),
+            parent_changes,
+            lease,
+        };
+        Ok(sender.token(Some(renewal::spawn(renewal, term.length()))))
     }
 }
 
-struct Holder {
+struct LeaseRenewal {
     vault: Vault,
     path: String,
     sender: TokenSender,
@@ -52,7 +57,7 @@ struct Lease {
     parent: Option<Secret>,
 }
 
-impl Holder {
+impl LeaseRenewal {
     fn has_new_parent(&self) -> bool {
         self.vault
             .token()
@@ -61,11 +66,11 @@ impl Holder {
     }
 }
 
-impl Renewal for Holder {
+impl Renewal for LeaseRenewal {
     const IS_ASKED_BY_REFUSALS: bool = true;
 
-    fn ledger(&self) -> &Ledger {
-        self.sender.ledger()
+    fn record(&self) -> &HealthRecord {
+        self.sender.record()
     }
 
     async fn renew(&mut self, replace: bool) -> Result<Renewed, Error> {

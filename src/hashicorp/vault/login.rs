@@ -11,7 +11,7 @@ use crate::hashicorp::request::ApiRequest;
 use crate::hashicorp::wire::record;
 use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::Changes;
-use crate::refresh::health::Ledger;
+use crate::refresh::health::HealthRecord;
 use crate::refresh::renewal::{self, Renewal, Renewed};
 use crate::token::value::{Secret, Token, TokenSender};
 
@@ -71,8 +71,8 @@ impl CertLogin {
         let changes = self.vault.keyloader().subscribe();
         let (secret, term, leaf) = self.log_in().await?;
         let sender = TokenSender::new(&self.name, secret, term.end());
-        let session = Session { login: self, sender: sender.clone(), changes, term, leaf };
-        Ok(sender.token(Some(renewal::spawn(session, term.length()))))
+        let renewal = LoginRenewal { login: self, sender: sender.clone(), changes, term, leaf };
+        Ok(sender.token(Some(renewal::spawn(renewal, term.length()))))
     }
 
     async fn log_in(&self) -> Result<(Secret, Term, Option<Certificate>), Error> {
@@ -85,7 +85,7 @@ impl CertLogin {
     }
 }
 
-struct Session {
+struct LoginRenewal {
     login: CertLogin,
     sender: TokenSender,
     changes: Changes,
@@ -94,17 +94,17 @@ struct Session {
     leaf: Option<Certificate>,
 }
 
-impl Session {
+impl LoginRenewal {
     fn has_rotated(&self) -> bool {
         self.login.vault.keyloader().current().leaf() != self.leaf.as_ref()
     }
 }
 
-impl Renewal for Session {
+impl Renewal for LoginRenewal {
     const IS_ASKED_BY_REFUSALS: bool = true;
 
-    fn ledger(&self) -> &Ledger {
-        self.sender.ledger()
+    fn record(&self) -> &HealthRecord {
+        self.sender.record()
     }
 
     async fn renew(&mut self, replace: bool) -> Result<Renewed, Error> {

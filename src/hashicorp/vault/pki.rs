@@ -23,11 +23,11 @@ use crate::identity::keyloader::Keyloader;
 use crate::identity::material::Material;
 use crate::identity::store::{SourceHealth, Store};
 use crate::refresh::deadline::ReadDeadline;
-use crate::refresh::health::Ledger;
+use crate::refresh::health::HealthRecord;
 use crate::refresh::renewal::{self, Renewal, Renewed};
 use crate::refresh::requests::Reloader;
 use crate::source::files::paths::Files;
-use crate::util::named_bytes::Source;
+use crate::util::named_bytes::NamedBytes;
 use crate::util::task::{blocking, spawn_logged};
 use crate::util::time::Timestamp;
 
@@ -136,8 +136,8 @@ struct Renewer {
 }
 
 impl Renewal for Renewer {
-    fn ledger(&self) -> &Ledger {
-        self.store.ledger()
+    fn record(&self) -> &HealthRecord {
+        self.store.record()
     }
 
     async fn renew(&mut self, _replace: bool) -> Result<Renewed, Error> {
@@ -196,11 +196,11 @@ impl Requester {
 
         let origin = format!("vault:{}/sign/{}", self.pki.mount, self.pki.role);
         material.cert =
-            Some(Source::new(&origin, [vec![signed.certificate], chain].concat().join("\n")));
-        material.key = Some(Source::new("the key in memory", key.as_slice()));
+            Some(NamedBytes::new(&origin, [vec![signed.certificate], chain].concat().join("\n")));
+        material.key = Some(NamedBytes::new("the key in memory", key.as_slice()));
         material
             .roots
-            .extend(self.roots.iter().map(|root| Source::new(&origin, root.der().as_ref())));
+            .extend(self.roots.iter().map(|root| NamedBytes::new(&origin, root.der().as_ref())));
         let provider = self.pki.vault.keyloader().current().provider().clone();
         Ok(blocking(move || Generation::new(&material, provider, now)).await.map_err(failed)?)
     }
@@ -275,7 +275,7 @@ impl Requester {
 
 /// The certificates of a chain that no other in it has issued: its roots, or else its top.
 fn tops(chain: &[String]) -> Vec<Certificate> {
-    let all = certificates_in(&Source::new("", chain.join("\n")));
+    let all = certificates_in(&NamedBytes::new("", chain.join("\n")));
     let is_top = |each: &&Certificate| {
         each.is_self_signed() || !all.iter().any(|issuer| each.is_issued_by(issuer))
     };

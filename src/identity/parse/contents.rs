@@ -5,9 +5,9 @@ use std::fmt;
 use super::item::{Item, Kind};
 use crate::error::finding::{Fault, Finding};
 use crate::error::printable::shell_word;
-use crate::util::named_bytes::Source;
+use crate::util::named_bytes::NamedBytes;
 
-impl Source {
+impl NamedBytes {
     /// Every item in the file, whether it is PEM or DER. There is at least one.
     pub(crate) fn items(&self, notes: &mut Vec<Finding>) -> Result<Vec<Item>, Finding> {
         let mut skipped = Vec::new();

@@ -8,14 +8,14 @@ use zeroize::Zeroizing;
 use super::item::{Item, Kind};
 use crate::error::finding::{Fault, Finding};
 use crate::error::printable::shell_word;
-use crate::util::named_bytes::Source;
-use crate::util::text::narrow;
+use crate::util::named_bytes::NamedBytes;
+use crate::util::text::to_utf8;
 
 /// The keys in `items`, of which there is at least one.
 pub(crate) fn private_keys(
-    source: &Source,
+    source: &NamedBytes,
     items: &[Item],
-    password: Option<&Source>,
+    password: Option<&NamedBytes>,
 ) -> Result<Vec<Zeroizing<PrivateKeyDer<'static>>>, Finding> {
     let keys: Vec<_> = items.iter().filter(|item| item.kind.is_key()).collect();
     match keys.len() {
@@ -30,9 +30,9 @@ pub(crate) fn private_keys(
 }
 
 fn private_key(
-    source: &Source,
+    source: &NamedBytes,
     item: &Item,
-    password: Option<&Source>,
+    password: Option<&NamedBytes>,
 ) -> Result<Zeroizing<PrivateKeyDer<'static>>, Finding> {
     let der = match item.kind {
         Kind::LegacyEncryptedKey => {
@@ -55,9 +55,9 @@ fn private_key(
 }
 
 fn decrypt(
-    source: &Source,
+    source: &NamedBytes,
     item: &Item,
-    password: Option<&Source>,
+    password: Option<&NamedBytes>,
 ) -> Result<Zeroizing<Vec<u8>>, Finding> {
     let encrypted = EncryptedPrivateKeyInfoRef::try_from(item.der.as_slice()).ok();
     let Some((encrypted, scheme)) =
@@ -85,7 +85,7 @@ fn decrypt(
         return Err(source.fault(Fault::KeyPassword, "the key is encrypted", fix));
     };
     // As in `openssl -passin file:`, the password is the first line.
-    let text = narrow(&password.bytes);
+    let text = to_utf8(&password.bytes);
     let first_line = text.split(|byte| matches!(byte, b'\n' | b'\r')).next().unwrap_or_default();
     encrypted.decrypt(first_line).map(|key| Zeroizing::new(key.as_bytes().to_vec())).map_err(|_| {
         let cause = format!("the password in {} does not decrypt the key", password.path.display());
@@ -97,7 +97,7 @@ fn decrypt(
     })
 }
 
-fn old_encryption(source: &Source, how: &str) -> Finding {
+fn old_encryption(source: &NamedBytes, how: &str) -> Finding {
     let file = shell_word(&source.path);
     let fix = format!(
         "convert it with `openssl pkcs8 -topk8 -v2 aes-256-cbc -in {file} -out new-key.pem`"

@@ -10,13 +10,13 @@ use zeroize::Zeroizing;
 use super::der;
 use super::item::{CHECK_THE_WRITER, Item, Kind};
 use crate::error::finding::{Fault, Finding};
-use crate::util::text::narrow;
+use crate::util::text::to_utf8;
 
 pub(crate) fn items(bytes: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>, Finding> {
     if der::looks_binary(bytes) {
         return der::items(bytes);
     }
-    let text = narrow(bytes);
+    let text = to_utf8(bytes);
     let items = blocks(&text, notes)?;
     if !items.is_empty() {
         return Ok(items);
@@ -28,7 +28,7 @@ pub(crate) fn items(bytes: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>,
     // Secret stores hand out base64 of the DER, or of the whole PEM file.
     let unwrapped = match decode(&bare) {
         Some(inner) if der::looks_binary(&inner) => der::items(&inner)?,
-        Some(inner) => blocks(&narrow(&inner), notes)?,
+        Some(inner) => blocks(&to_utf8(&inner), notes)?,
         None => Vec::new(),
     };
     if unwrapped.is_empty() {

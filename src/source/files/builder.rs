@@ -3,14 +3,14 @@ use std::time::Duration;
 
 use rustls::crypto::CryptoProvider;
 
+use super::followed::IdentityFiles;
 use super::paths::Files;
-use super::target::IdentityFiles;
 use crate::error::finding::LoadError;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::provider::default_provider;
 use crate::identity::store::Store;
-use crate::refresh::follow::{Follower, Following};
+use crate::refresh::follow::{FollowOptions, Follower};
 use crate::refresh::requests::Reloader;
 
 impl Keyloader {
@@ -29,7 +29,7 @@ impl Keyloader {
         KeyloaderBuilder {
             files,
             name: "default".into(),
-            following: Following::default(),
+            following: FollowOptions::default(),
             provider: default_provider(),
         }
     }
@@ -42,7 +42,7 @@ impl Keyloader {
 pub struct KeyloaderBuilder {
     files: Files,
     name: String,
-    pub(crate) following: Following,
+    pub(crate) following: FollowOptions,
     provider: Arc<CryptoProvider>,
 }
 

@@ -6,14 +6,14 @@ use std::path::Path;
 
 use crate::error::finding::{Fault, Finding};
 use crate::refresh::read::{explain, read_file};
-use crate::util::named_bytes::Source;
-use crate::util::text::narrow;
+use crate::util::named_bytes::NamedBytes;
+use crate::util::text::to_utf8;
 
 /// The certificate files directly inside a CA directory.
 pub(crate) fn read_roots(
     directory: &Path,
     notes: &mut Vec<Finding>,
-) -> Result<Vec<Source>, Finding> {
+) -> Result<Vec<NamedBytes>, Finding> {
     let unreadable = |cause: &str| {
         Finding::critical(Fault::Unreadable, cause, "keep only CA certificates in it").at(directory)
     };
@@ -36,9 +36,9 @@ pub(crate) fn read_roots(
         let by_name = path
             .extension()
             .is_some_and(|end| ["pem", "crt", "cer", "der"].iter().any(|known| end == *known));
-        let by_content = |source: &Source| {
+        let by_content = |source: &NamedBytes| {
             source.bytes.starts_with(b"\x30\x82")
-                || narrow(&source.bytes).windows(10).any(|text| text == b"-----BEGIN")
+                || to_utf8(&source.bytes).windows(10).any(|text| text == b"-----BEGIN")
         };
         match read_file(path) {
             Ok(source) if by_name || by_content(&source) => {

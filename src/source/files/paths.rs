@@ -7,7 +7,7 @@ use crate::error::finding::{Fault, Finding};
 use crate::error::redact::{Redacted, WITHHELD};
 use crate::identity::material::Material;
 use crate::refresh::read::read_file;
-use crate::util::named_bytes::Source;
+use crate::util::named_bytes::NamedBytes;
 
 /// Where an identity is on disk.
 ///
@@ -110,7 +110,7 @@ impl Files {
     pub(crate) fn read_without_crls(&self) -> Result<Material, Finding> {
         let cert = self.cert.as_deref().map(read_file).transpose()?;
         // A file that serves several parts is read once, so that they cannot disagree.
-        let same_as_cert = |path: &Path| cert.clone().filter(|cert: &Source| cert.path == path);
+        let same_as_cert = |path: &Path| cert.clone().filter(|cert: &NamedBytes| cert.path == path);
         let read = |path: &Path| same_as_cert(path).map_or_else(|| read_file(path), Ok);
         let key = self.key.as_deref().map(read).transpose()?;
         let key_password = self.key_password.as_deref().map(read_password).transpose()?;
@@ -118,7 +118,7 @@ impl Files {
         let roots = match &self.roots {
             Roots::Path(path) if path.is_dir() => read_roots(path, &mut notes)?,
             Roots::Path(path) => vec![read(path)?],
-            Roots::Inline(name, pem) => vec![Source::new(name, pem.as_str())],
+            Roots::Inline(name, pem) => vec![NamedBytes::new(name, pem.as_str())],
         };
         Ok(Material { cert, key, key_password, roots, crls: Vec::new(), notes })
     }
@@ -137,7 +137,7 @@ impl fmt::Debug for Files {
 }
 
 /// A password has no form to be known by, so a name that leads to no file is not repeated.
-fn read_password(path: &Path) -> Result<Source, Finding> {
+fn read_password(path: &Path) -> Result<NamedBytes, Finding> {
     read_file(path).map_err(|finding| {
         if finding.fault() != Fault::Missing || path.is_symlink() {
             return finding;

@@ -15,7 +15,7 @@ use crate::error::printable::printable;
 use crate::hashicorp::consul::client::Consul;
 use crate::hashicorp::consul::complaint::acls_are_off;
 use crate::hashicorp::wire::record;
-use crate::refresh::health::{Health, Ledger};
+use crate::refresh::health::{Health, HealthRecord};
 use crate::token::value::validate;
 use crate::util::backoff::Backoff;
 use crate::util::task::blocking;
@@ -56,13 +56,13 @@ impl ServiceIdentitiesBuilder {
 
     /// Makes the manager.
     pub fn build(self) -> ServiceIdentities {
-        let ledger = Arc::new(Ledger::new(
+        let record = Arc::new(HealthRecord::new(
             format!("service identities of \"{}\"", printable(&self.cluster)),
             None,
         ));
         let revoker = Arc::new(Revoker::new(
             self.consul.clone(),
-            ledger.clone(),
+            record.clone(),
             self.revocations_per_second,
         ));
         ServiceIdentities {
@@ -71,7 +71,7 @@ impl ServiceIdentitiesBuilder {
             timeout: self.timeout,
             proposals: Arc::default(),
             revoker,
-            ledger,
+            record,
         }
     }
 }
@@ -87,7 +87,7 @@ pub struct ServiceIdentities {
     pub(super) timeout: Duration,
     proposals: Arc<Proposals>,
     pub(super) revoker: Arc<Revoker>,
-    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) record: Arc<HealthRecord>,
 }
 
 /// A task's token.
@@ -131,9 +131,9 @@ impl ServiceIdentities {
             }))
         });
         match &outcome {
-            Ok(_) => self.ledger.changed(None),
+            Ok(_) => self.record.changed(None),
             Err(error) => self
-                .ledger
+                .record
                 .failed(&format_args!("cannot derive a token for service \"{service}\": {error}")),
         }
         outcome
@@ -176,7 +176,7 @@ impl ServiceIdentities {
 
     /// How deriving and revoking have gone.
     pub fn health(&self) -> Health {
-        self.ledger.health()
+        self.record.health()
     }
 
     async fn create_or_read(&self, mark: &Mark) -> Result<TaskToken, Error> {

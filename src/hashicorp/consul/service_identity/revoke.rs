@@ -12,7 +12,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::error::call::{Error, ErrorKind};
 use crate::hashicorp::consul::client::Consul;
 use crate::hashicorp::consul::complaint::acls_are_off;
-use crate::refresh::health::Ledger;
+use crate::refresh::health::HealthRecord;
 use crate::token::value::{Secret, Token};
 use crate::util::backoff::Backoff;
 use crate::util::sync::lock;
@@ -46,7 +46,7 @@ pub(super) struct Revoker {
 #[derive(Debug)]
 struct Work {
     consul: Consul,
-    ledger: Arc<Ledger>,
+    record: Arc<HealthRecord>,
     /// By accessor, each with the signal of its end.
     pending: Mutex<HashMap<String, CancellationToken>>,
     running: Semaphore,
@@ -56,11 +56,11 @@ struct Work {
 }
 
 impl Revoker {
-    pub(super) fn new(consul: Consul, ledger: Arc<Ledger>, per_second: u32) -> Self {
+    pub(super) fn new(consul: Consul, record: Arc<HealthRecord>, per_second: u32) -> Self {
         let stop = CancellationToken::new();
         let work = Work {
             consul,
-            ledger,
+            record,
             pending: Mutex::default(),
             running: Semaphore::new(MAX_RUNNING),
             gap: Duration::from_secs(1) / per_second,
@@ -105,10 +105,10 @@ impl Work {
     async fn revoke(&self, accessor: &str) {
         let mut backoff = Backoff::patient();
         while let Err(error) = self.delete(accessor).await {
-            self.ledger.failed(&format_args!("cannot revoke a task's token: {error}"));
+            self.record.failed(&format_args!("cannot revoke a task's token: {error}"));
             sleep(backoff.next_pause()).await;
         }
-        self.ledger.changed(None);
+        self.record.changed(None);
         lock(&self.pending).remove(accessor).inspect(|done| done.cancel());
     }
 

@@ -12,8 +12,8 @@ use crate::identity::crl::CrlFile;
 use crate::identity::generation::Generation;
 use crate::identity::material::Material;
 use crate::identity::store::{SourceHealth, Store};
-use crate::refresh::follow::Target;
-use crate::refresh::health::Ledger;
+use crate::refresh::follow::Followed;
+use crate::refresh::health::HealthRecord;
 use crate::refresh::requests::Reload;
 use crate::util::time::Timestamp;
 
@@ -44,7 +44,7 @@ impl IdentityFiles {
     }
 }
 
-impl Target for IdentityFiles {
+impl Followed for IdentityFiles {
     type Content = Content;
 
     fn subject(&self) -> String {
@@ -96,7 +96,7 @@ impl Target for IdentityFiles {
             .adding("its last good lists stay in force, and the other files are still followed"))
     }
 
-    fn ledger(&self) -> Option<&Ledger> {
-        self.store.get().map(|store| store.ledger())
+    fn record(&self) -> Option<&HealthRecord> {
+        self.store.get().map(|store| store.record())
     }
 }
