@@ -79,8 +79,9 @@ mod util;
 
 #[cfg(feature = "reqwest")]
 pub use adapters::reqwest;
-pub use error::call::{Error, ErrorKind};
+pub use error::call::Error;
 pub use error::finding::{Fault, Finding, LoadError, Severity};
+pub use error::kind::ErrorKind;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use error::redact::redact_value;

@@ -7,12 +7,13 @@ use super::builder::{Check, Margin};
 use super::report::{Report, Role};
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::error::printable::shell_word;
-use crate::identity::certificate::Certificate;
+use crate::hashicorp::nomad::names::nomad_name_fault;
+use crate::identity::certificate::{Certificate, usage_fault};
 use crate::identity::chain::certificates_in;
 use crate::identity::generation::Generation;
 use crate::identity::material::Material;
 use crate::identity::provider::default_provider;
-use crate::tls::diagnosis::{nomad_name_fault, own_chain_fault, usage_fault};
+use crate::tls::diagnosis::own_chain_fault;
 use crate::util::time::Timestamp;
 
 /// Blocks.
@@ -163,10 +164,10 @@ fn exposed_key(path: &Path) -> Option<Finding> {
 fn bind_mount(path: &Path, mountinfo: &str) -> Option<Finding> {
     let file = path.canonicalize().ok().filter(|file| file.is_file())?;
     let escapes = [("\\", "\\134"), (" ", "\\040"), ("\t", "\\011"), ("\n", "\\012")];
-    let listed =
-        escapes.into_iter().fold(file.to_string_lossy().into_owned(), |text, (raw, escaped)| {
-            text.replace(raw, escaped)
-        });
+    let mut listed = file.to_string_lossy().into_owned();
+    for (raw, escaped) in escapes {
+        listed = listed.replace(raw, escaped);
+    }
     mountinfo.lines().find(|line| line.split(' ').nth(4) == Some(&listed))?;
     let cause = "the file is a bind mount of its own, which keeps the old content when the original is replaced";
     Some(

@@ -9,10 +9,12 @@ use tokio::time::timeout;
 use super::builder::Check;
 use super::files::expiring;
 use super::report::{Report, Role};
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding};
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::nomad::client::Nomad;
 use crate::hashicorp::nomad::connection::{DEFAULT_PORT, TLS_FOLLOWS};
+use crate::hashicorp::nomad::names::PORT_ADVICE;
 use crate::http::client::Client;
 use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::Keyloader;
@@ -93,6 +95,10 @@ pub(super) async fn examine_server(
                 cause,
                 "set `rpc = true` in the server's tls block",
             ));
+        }
+        // Nomad's RPC port hangs up on a handshake that comes without its opening byte.
+        Err(error) if error.finding().map(Finding::fault) == Some(Fault::Unreachable) => {
+            report.findings.push(error.to_finding().with_fix(PORT_ADVICE));
         }
         Err(error) => report.findings.push(error.to_finding()),
     }

@@ -1,31 +1,35 @@
 //! The error of a handshake or a call.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::finding::{Fault, Finding, LoadError};
+use super::kind::ErrorKind;
 use super::printable::printable;
 
 /// Why a handshake or a call failed. Match on [`kind`](Self::kind); the message names the
 /// identity, the server, the cause and, where we know one, the fix.
 #[derive(Clone, Debug)]
-pub struct Error(pub(crate) Box<Details>);
+pub struct Error(Box<Details>);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Details {
-    pub(crate) kind: ErrorKind,
-    pub(crate) message: String,
-    pub(crate) identity: Option<Arc<str>>,
-    pub(crate) server: Option<String>,
-    pub(crate) status: Option<u16>,
-    pub(crate) finding: Option<Finding>,
-    pub(crate) source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    identity: Option<Arc<str>>,
+    server: Option<String>,
+    status: Option<u16>,
+    finding: Option<Finding>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    /// What the server meant, in a type of the client that understood it.
+    cause: Option<Arc<dyn Any + Send + Sync>>,
     /// The server provably did not act on the request.
-    pub(crate) unprocessed: bool,
-    pub(crate) retry_after: Option<Duration>,
+    unprocessed: bool,
+    retry_after: Option<Duration>,
     /// The request cannot be sent again, since its body was a stream.
-    pub(crate) last_attempt: bool,
+    last_attempt: bool,
 }
 
 impl Error {
@@ -78,25 +82,11 @@ impl Error {
             status: None,
             finding: None,
             source: None,
+            cause: None,
             unprocessed,
             retry_after: None,
             last_attempt: false,
         }))
-    }
-
-    /// Whether the same call may well work a little later.
-    pub(crate) fn is_passing(&self) -> bool {
-        use ErrorKind::*;
-        matches!(
-            self.kind(),
-            Unreachable
-                | ConnectionLost
-                | TimedOut
-                | Sealed
-                | Leaderless
-                | RateLimited
-                | Unavailable
-        )
     }
 
     pub(crate) fn invalid(message: impl fmt::Display) -> Self {
@@ -128,6 +118,18 @@ impl Error {
         self
     }
 
+    /// Overrides what the kind suggests.
+    pub(crate) fn processed(mut self, may_have_been: bool) -> Self {
+        self.0.unprocessed = !may_have_been;
+        self
+    }
+
+    /// Puts `context` before the message.
+    pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
+        self.0.message = format!("{}: {}", printable(context), self.0.message);
+        self
+    }
+
     /// This error as `check` reports it.
     pub(crate) fn to_finding(&self) -> Finding {
         let server = self.server().unwrap_or("the server");
@@ -150,7 +152,80 @@ impl Error {
             format!("{server}: {headline}{}", finding.cause()),
             finding.fix(),
         );
-        finding.path().into_iter().fold(told, Finding::at)
+        told.at_any(finding.path())
+    }
+}
+
+/// What the clients record of a call, and read back to decide on a retry.
+#[cfg(any(feature = "http", feature = "nomad"))]
+impl Error {
+    /// Whether the same call may well work a little later.
+    pub(crate) fn is_passing(&self) -> bool {
+        use ErrorKind::*;
+        matches!(
+            self.kind(),
+            Unreachable
+                | ConnectionLost
+                | TimedOut
+                | Sealed
+                | Leaderless
+                | RateLimited
+                | Unavailable
+        )
+    }
+
+    /// The message without the identity and the server.
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    pub(crate) fn adding(mut self, text: &str) -> Self {
+        self.0.message += text;
+        self
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Names the server, unless one is named already.
+    pub(crate) fn at_server(mut self, server: impl fmt::Display) -> Self {
+        self.0.server.get_or_insert_with(|| server.to_string());
+        self
+    }
+
+    pub(crate) fn with_status(mut self, status: Option<u16>) -> Self {
+        self.0.status = status;
+        self
+    }
+
+    pub(crate) fn with_cause(mut self, cause: Option<impl Any + Send + Sync>) -> Self {
+        self.0.cause = cause.map(|cause| Arc::new(cause) as _);
+        self
+    }
+
+    pub(crate) fn typed_cause<T: Any + Copy>(&self) -> Option<T> {
+        self.0.cause.as_ref()?.downcast_ref().copied()
+    }
+
+    pub(crate) fn with_retry_after(mut self, pause: Option<Duration>) -> Self {
+        self.0.retry_after = pause;
+        self
+    }
+
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+
+    /// Says that the request cannot be sent again, since its body was a stream.
+    pub(crate) fn last_attempt(mut self) -> Self {
+        self.0.last_attempt = true;
+        self
+    }
+
+    pub(crate) fn was_last_attempt(&self) -> bool {
+        self.0.last_attempt
     }
 }
 
@@ -180,54 +255,4 @@ impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.0.source.as_deref().map(|source| source as _)
     }
-}
-
-/// The kind of an [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// The peer refused our certificate.
-    CertificateRefused,
-    /// We refused the server's certificate.
-    ServerUntrusted,
-    /// We refused a client: it had no certificate, or one that is not trusted or not allowed.
-    ClientUntrusted,
-    /// The server does not know our token: it has expired, was revoked, or never existed.
-    TokenDead,
-    /// The token is missing, or its policies do not allow the call.
-    TokenTooWeak,
-    /// No connection could be made.
-    Unreachable,
-    /// Discovery found no server.
-    NoServers,
-    /// The connection broke during the call.
-    ConnectionLost,
-    /// The call took longer than its timeout.
-    TimedOut,
-    /// Vault is sealed.
-    Sealed,
-    /// The cluster has no leader, or Vault no active node.
-    Leaderless,
-    /// The server asks us to slow down.
-    RateLimited,
-    /// The server cannot serve the call just now, for another reason.
-    Unavailable,
-    /// The server has no such path or object.
-    NotFound,
-    /// The server answered with another error.
-    Rejected,
-    /// The server sent us to an origin that is neither listed nor allowed.
-    RedirectRefused,
-    /// The reply is larger or deeper than the limits.
-    ReplyTooLarge,
-    /// The reply cannot be understood.
-    InvalidReply,
-    /// An address, name or argument that was given to freshtls is not valid.
-    InvalidInput,
-    /// An identity, a token or a setting could not be loaded. See [`Error::finding`].
-    Load,
-    /// A local address cannot be listened on, or a local file cannot be written.
-    Io,
-    /// Something that must be known for certain could not be found out.
-    Unconfirmed,
 }

@@ -57,6 +57,17 @@ impl Finding {
         Self { path: Some(path.to_owned()), ..self }
     }
 
+    pub(crate) fn at_any(self, path: Option<&Path>) -> Self {
+        match path {
+            Some(path) => self.at(path),
+            None => self,
+        }
+    }
+
+    pub(crate) fn with_fix(self, fix: impl fmt::Display) -> Self {
+        Self { fix: printable(fix), ..self }
+    }
+
     /// How much it matters.
     pub fn severity(&self) -> Severity {
         self.severity

@@ -9,8 +9,9 @@ use hyper::http::request::Parts;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::ExposeSecret;
 
-use super::request::ApiReply;
-use crate::error::call::{Error, ErrorKind};
+use super::reply::ApiReply;
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::http::client::Client;
 use crate::http::request_body::Payload;
 use crate::net::retry::Call;
@@ -34,6 +35,8 @@ pub(crate) struct Dialect {
     pub(crate) message: fn(&[u8]) -> Cow<'_, str>,
     /// Refines the kind that the status alone suggests, by those words.
     pub(crate) judge: fn(StatusCode, &str) -> Option<ErrorKind>,
+    /// Adds the typed cause that those words stand for, if a caller acts on it.
+    pub(crate) add_cause: fn(Error, &str) -> Error,
 }
 
 impl Api {
@@ -90,15 +93,14 @@ impl Api {
             });
         let colon = if words.is_empty() { "" } else { ": " };
         let advice = crate::token::value::advice(kind, self.token.as_ref());
-        let mut error = Error::new(
-            kind,
-            format!("{} answered {}{colon}{words}{advice}", self.dialect.product, reply.status),
-        );
-        error.0.status = Some(reply.status.as_u16());
+        let product = self.dialect.product;
+        let error =
+            Error::new(kind, format!("{product} answered {}{colon}{words}{advice}", reply.status))
+                .with_status(Some(reply.status.as_u16()))
+                .with_retry_after(retry_after(&reply.headers));
+        let error = (self.dialect.add_cause)(error, &words);
         // Vault's 412 says that this node is behind, and has done nothing.
-        error.0.unprocessed |= reply.status == StatusCode::PRECONDITION_FAILED;
-        error.0.retry_after = retry_after(&reply.headers);
-        error
+        if reply.status == StatusCode::PRECONDITION_FAILED { error.unprocessed() } else { error }
     }
 }
 

@@ -2,10 +2,14 @@
 
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub(crate) mod api;
+#[cfg(feature = "http")]
+pub(crate) mod blocking_query;
 #[cfg(feature = "consul")]
 pub mod consul;
 #[cfg(feature = "nomad")]
 pub mod nomad;
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod reply;
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub(crate) mod request;
 #[cfg(feature = "vault")]

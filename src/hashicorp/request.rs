@@ -1,4 +1,4 @@
-//! The generic request to Consul or Vault, and its reply.
+//! The generic request to Consul or Vault.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use hyper::{Method, Request, StatusCode};
+use hyper::{Method, Request};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use super::api::{Api, RESERVED, sensitive};
-use super::wire::undecodable;
+use super::blocking_query::blocking_wait;
+use super::reply::ApiReply;
 use crate::error::call::Error;
 use crate::http::request_body::Payload;
-use crate::http::semantics::{blocking_wait, is_oversized, is_read};
+use crate::http::semantics::{is_oversized, is_read};
 use crate::net::retry::Call;
 
 /// A request to any path of Consul or Vault, with the client's token, failover and retries.
@@ -168,48 +168,5 @@ impl fmt::Debug for ApiRequest {
             .field("method", &self.method)
             .field("path", &self.path())
             .finish_non_exhaustive()
-    }
-}
-
-/// A whole reply from Consul or Vault. Its `Debug` leaves out the body, which may hold secrets.
-#[derive(Clone)]
-pub struct ApiReply {
-    pub(crate) status: StatusCode,
-    pub(crate) headers: HeaderMap,
-    pub(crate) body: Bytes,
-}
-
-impl ApiReply {
-    /// The HTTP status.
-    pub fn status(&self) -> StatusCode {
-        self.status
-    }
-
-    /// The headers.
-    pub fn headers(&self) -> &HeaderMap {
-        &self.headers
-    }
-
-    /// The body.
-    pub fn bytes(&self) -> &Bytes {
-        &self.body
-    }
-
-    /// The body as JSON. An empty body counts as `null`.
-    ///
-    /// # Errors
-    /// When it does not fit `T`, or is nested more than 128 deep.
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        serde_json::from_slice(if self.body.is_empty() { b"null" } else { &self.body })
-            .map_err(undecodable)
-    }
-}
-
-impl fmt::Debug for ApiReply {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ApiReply")
-            .field("status", &self.status)
-            .field("bytes", &self.body.len())
-            .finish()
     }
 }

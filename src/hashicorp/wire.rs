@@ -4,7 +4,8 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Deserializer};
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 
 /// Defines a reply type. Each field is `"WireName" rust_name: Type`.
 macro_rules! record {

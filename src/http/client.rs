@@ -15,8 +15,9 @@ use super::connection::Http;
 use super::exchange::exchange;
 use super::request_body::{BoxError, Payload};
 use super::response_body::ResponseBody;
-use super::semantics::{blocking_wait, is_oversized, is_read, other_server};
-use crate::error::call::{Error, ErrorKind};
+use super::semantics::{LongPolls, is_oversized, is_read, other_server};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
 use crate::identity::keyloader::Keyloader;
 use crate::net::address::{Address, Unparsed};
@@ -43,6 +44,7 @@ pub struct Client(Arc<Shared>);
 struct Shared {
     servers: Arc<Servers<Http>>,
     redirect_targets: Vec<Arc<Pool<Http>>>,
+    long_polls: LongPolls,
 }
 
 impl Client {
@@ -55,6 +57,7 @@ impl Client {
             redirect_origins: Unparsed::default(),
             server_name: Redacted(None),
             alpn: &["h2", "http/1.1"],
+            long_polls: LongPolls::NONE,
             options: Options::new(),
         }
     }
@@ -91,7 +94,7 @@ impl Client {
             repeatable: is_read(&head.method),
             once: false,
             unshared: is_oversized(&head),
-            wait: blocking_wait(&head.uri),
+            wait: (self.0.long_polls.wait)(&head.uri),
             timeout: Some(limit),
         };
         // Counts the 503s that were passed over, so that the last server's answer is returned.
@@ -130,9 +133,11 @@ impl Client {
         payload: &Payload,
         resend: Resend,
     ) -> Result<Response<ResponseBody>, Error> {
-        let response = exchange(checkout, head, payload, resend).await?;
+        let shortened = (self.0.long_polls.shortened)(&head.uri, resend);
+        let uri = shortened.as_ref().unwrap_or(&head.uri);
+        let response = exchange(checkout, head, uri, payload).await?;
         match other_server(&response, &head.uri) {
-            Some(origin) => Box::pin(self.follow(origin, head, payload, resend)).await,
+            Some(origin) => Box::pin(self.follow(origin, head, uri, payload)).await,
             None => Ok(response),
         }
     }
@@ -141,8 +146,8 @@ impl Client {
         &self,
         origin: Address,
         head: &Parts,
+        uri: &Uri,
         payload: &Payload,
-        resend: Resend,
     ) -> Result<Response<ResponseBody>, Error> {
         let pools = self.0.servers.pools();
         let Some(target) = pools
@@ -159,17 +164,13 @@ impl Client {
         };
         if payload.is_spent() {
             self.0.servers.prefer(target.address());
-            let mut error = Error::new(
-                ErrorKind::RedirectRefused,
-                format!(
-                    "the server redirects to {origin}, but the request's body was a stream. Fix: send it there directly"
-                ),
+            let message = format!(
+                "the server redirects to {origin}, but the request's body was a stream. Fix: send it there directly"
             );
-            error.0.last_attempt = true;
-            return Err(error);
+            return Err(Error::new(ErrorKind::RedirectRefused, message).last_attempt());
         }
         let pool = if is_oversized(head) { target.unshared() } else { target };
-        let redirected = async { exchange(pool.acquire().await?, head, payload, resend).await };
+        let redirected = async { exchange(pool.acquire().await?, head, uri, payload).await };
         let response =
             redirected.await.map_err(|error| self.0.servers.attribute(error, target.address()))?;
         if other_server(&response, &head.uri).is_some() {
@@ -226,6 +227,7 @@ pub struct ClientBuilder {
     redirect_origins: Unparsed,
     server_name: Redacted<Option<String>>,
     alpn: &'static [&'static str],
+    long_polls: LongPolls,
     options: Options,
 }
 
@@ -259,6 +261,10 @@ impl ClientBuilder {
         Self { options, ..self }
     }
 
+    pub(crate) fn long_polls(self, long_polls: LongPolls) -> Self {
+        Self { long_polls, ..self }
+    }
+
     /// Makes the client. It connects at its first request.
     ///
     /// # Errors
@@ -277,7 +283,7 @@ impl ClientBuilder {
             .into_iter()
             .map(|origin| servers.new_pool(origin))
             .collect();
-        Ok(Client(Arc::new(Shared { servers, redirect_targets })))
+        Ok(Client(Arc::new(Shared { servers, redirect_targets, long_polls: self.long_polls })))
     }
 }
 

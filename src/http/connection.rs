@@ -18,7 +18,8 @@ use tokio::time::timeout;
 
 use super::failure::lost;
 use super::request_body::Outgoing;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::net::address::{Address, Endpoint};
 use crate::net::dial::connect_tcp;
 use crate::net::options::Options;

@@ -13,18 +13,17 @@ use super::connection::{Http, Sender};
 use super::failure::explain;
 use super::request_body::Payload;
 use super::response_body::ResponseBody;
-use super::semantics::with_wait_left;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::net::pool::Checkout;
-use crate::net::retry::Resend;
 use crate::util::sync::lock;
 
-/// Sends one request, and returns with the head of its response.
+/// Sends one request for `uri`, and returns with the head of its response.
 pub(crate) async fn exchange(
     checkout: Checkout<Http>,
     head: &Parts,
+    uri: &Uri,
     payload: &Payload,
-    resend: Resend,
 ) -> Result<Response<ResponseBody>, Error> {
     let unusable = || {
         checkout
@@ -37,15 +36,10 @@ pub(crate) async fn exchange(
         let ready = timeout(READY_TIMEOUT, poll_fn(|cx| lock(sender).poll_ready(cx))).await;
         ready.ok().and_then(Result::ok).ok_or_else(unusable)?;
     }
-    let shortened = with_wait_left(&head.uri, resend);
-    let target = target(&checkout.address().prefix, shortened.as_ref().unwrap_or(&head.uri))?;
+    let target = target(&checkout.address().prefix, uri)?;
     let Some(body) = payload.take() else {
-        let mut error = Error::new(
-            ErrorKind::ConnectionLost,
-            "the request's body was a stream, and cannot be sent again",
-        );
-        error.0.last_attempt = true;
-        return Err(error);
+        let message = "the request's body was a stream, and cannot be sent again";
+        return Err(Error::new(ErrorKind::ConnectionLost, message).last_attempt());
     };
     let mut request = Request::new(body);
     *request.method_mut() = head.method.clone();
@@ -84,12 +78,11 @@ pub(crate) async fn exchange(
         Err(mut failure) => {
             let unsent =
                 failure.take_message().map(|request| payload.put_back(request.into_body()));
-            let mut error = match payload.failure() {
+            let error = match payload.failure() {
                 Some(own_fault) => own_fault,
                 None => explain(&checkout, failure.into_error(), unsent.is_some()),
             };
-            error.0.last_attempt = payload.is_spent();
-            Err(error)
+            Err(if payload.is_spent() { error.last_attempt() } else { error })
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What hyper's errors say about a request and its connection.
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::net::pool::Checkout;
 use crate::net::protocol::Protocol;
 
@@ -11,8 +12,7 @@ pub(super) fn explain(
     unsent: bool,
 ) -> Error {
     let (unprocessed, own_stream) = (unsent || turned_away(&failure), is_stream_error(&failure));
-    let mut error = lost(failure);
-    error.0.unprocessed = unprocessed;
+    let error = lost(failure).processed(!unprocessed);
     if own_stream { error } else { checkout.broke(error) }
 }
 

@@ -9,7 +9,7 @@ pub(crate) mod response_body;
 pub(crate) mod semantics;
 
 #[cfg(any(feature = "consul", feature = "vault"))]
-pub use crate::hashicorp::request::{ApiReply, ApiRequest};
+pub use crate::hashicorp::{reply::ApiReply, request::ApiRequest};
 pub use bytes::Bytes;
 pub use client::{Client, ClientBuilder};
 pub use hyper::{HeaderMap, Method, Request, Response, StatusCode};

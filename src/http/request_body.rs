@@ -11,7 +11,8 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Frame, SizeHint};
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::util::sync::lock;
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -96,11 +97,7 @@ impl Payload {
         let failure = Arc::new(OnceLock::new());
         let record = failure.clone();
         let body = body.map_err(move |error| {
-            record.get_or_init(|| {
-                let mut abandoned = unreadable(&error);
-                abandoned.0.unprocessed = false;
-                abandoned
-            });
+            record.get_or_init(|| unreadable(&error).processed(true));
             error
         });
         Self::Stream { body: Mutex::new(Some(Outgoing::Stream(body.boxed_unsync()))), failure }

@@ -8,7 +8,8 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use super::connection::Http;
 use super::failure::{explain, lost};
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::net::pool::Checkout;
 
 /// The streaming body of a response. Its connection stays open until it ends or is dropped,

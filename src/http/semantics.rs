@@ -9,7 +9,19 @@ use percent_encoding::percent_decode_str;
 
 use crate::net::address::Address;
 use crate::net::retry::Resend;
-use crate::util::time::parse_duration;
+
+/// How a kind of server spells a request whose reply it holds back.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LongPolls {
+    /// How long the server may hold the reply. Zero for any other request.
+    pub(crate) wait: fn(&Uri) -> Duration,
+    /// The URI for sending it again, so that it ends when the first would have.
+    pub(crate) shortened: fn(&Uri, Resend) -> Option<Uri>,
+}
+
+impl LongPolls {
+    pub(super) const NONE: Self = Self { wait: |_| Duration::ZERO, shortened: |_, _| None };
+}
 
 pub(crate) fn is_read(method: &Method) -> bool {
     matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method == "LIST"
@@ -29,36 +41,6 @@ pub(crate) fn other_server<B>(response: &Response<B>, asked: &Uri) -> Option<Add
     (same_path && !origin.same_origin(answered)).then_some(origin)
 }
 
-/// How long Consul or Nomad may hold the reply to a request for `uri`.
-pub(crate) fn blocking_wait(uri: &Uri) -> Duration {
-    let index = parameter(uri, "index").or(parameter(uri, "hash"));
-    if index.is_none_or(|index| index == "0") {
-        return Duration::ZERO;
-    }
-    // Other servers have parameters of those names too.
-    let unstated = if uri.path().contains("/v1/") { MAX_WAIT } else { Duration::ZERO };
-    stated_wait(uri).unwrap_or(unstated)
-}
-
-/// The URI for sending a blocking query again, so that it ends when the first would have.
-pub(crate) fn with_wait_left(uri: &Uri, resend: Resend) -> Option<Uri> {
-    let left = resend.wait_left(|| stated_wait(uri).unwrap_or(DEFAULT_WAIT))?;
-    let others: Vec<_> =
-        uri.query()?.split('&').filter(|pair| !pair.starts_with("wait=")).collect();
-    format!("{}?{}&wait={}ms", uri.path(), others.join("&"), left.as_millis()).parse().ok()
-}
-
-fn stated_wait(uri: &Uri) -> Option<Duration> {
-    let text = percent_decode_str(parameter(uri, "wait")?).decode_utf8_lossy();
-    let wait = parse_duration(&text)?;
-    (!wait.is_zero()).then_some(wait.min(MAX_WAIT))
-}
-
-fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<&'a str> {
-    let mut pairs = uri.query()?.split('&').filter_map(|pair| pair.split_once('='));
-    pairs.find(|(key, _)| *key == name).map(|(_, value)| value)
-}
-
 /// Whether a server may close a whole HTTP/2 connection over this head, as nginx does when one
 /// of its fields outgrows a buffer of 8 KiB.
 pub(crate) fn is_oversized(head: &Parts) -> bool {
@@ -67,6 +49,4 @@ pub(crate) fn is_oversized(head: &Parts) -> bool {
     target + fields.sum::<usize>() > MAX_SHARED_HEAD_BYTES
 }
 
-const DEFAULT_WAIT: Duration = Duration::from_secs(300);
-const MAX_WAIT: Duration = Duration::from_secs(600);
 const MAX_SHARED_HEAD_BYTES: usize = 8000;

@@ -250,6 +250,12 @@ impl fmt::Debug for Certificate {
     }
 }
 
+pub(crate) fn usage_fault(leaf: &Certificate) -> Option<Finding> {
+    let cause = "the certificate's extended key usage does not include client authentication";
+    let fix = "issue it with clientAuth (`client_flag=true` on a Vault PKI role)";
+    (!leaf.allows_client_auth()).then(|| Finding::critical(Fault::WrongUsage, cause, fix))
+}
+
 /// The key's description, and whether it is too weak to use.
 fn key_type(key: &SubjectPublicKeyInfo<'_>) -> (String, bool) {
     let algorithm = &key.algorithm.algorithm;

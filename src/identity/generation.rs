@@ -173,12 +173,12 @@ impl Generation {
 
     /// Places a finding in the certificate's file.
     pub(crate) fn in_cert(&self, finding: Finding) -> Finding {
-        self.cert_path().into_iter().fold(finding, Finding::at)
+        finding.at_any(self.cert_path())
     }
 
     /// Places a finding in the CA file.
     pub(crate) fn in_ca(&self, finding: Finding) -> Finding {
-        self.ca_path().into_iter().fold(finding, Finding::at)
+        finding.at_any(self.ca_path())
     }
 
     /// The certificates that have expired or are not valid yet, as far as they stop the identity.

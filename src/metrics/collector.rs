@@ -5,8 +5,6 @@ use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
-use crate::hashicorp::consul::registration::Registration;
-use crate::hashicorp::consul::service_identity::manager::ServiceIdentities;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::status::Status;
 use crate::identity::traffic::HandshakeResult;
@@ -55,18 +53,6 @@ impl Collector {
         self
     }
 
-    /// Adds a Consul registration, under its service's ID.
-    #[cfg(feature = "consul")]
-    pub fn registration(self, registration: &Registration) -> Self {
-        self.other("registration", registration.id(), &registration.record)
-    }
-
-    /// Adds a manager of service identities, under its cluster's ID.
-    #[cfg(feature = "consul")]
-    pub fn service_identities(self, identities: &ServiceIdentities) -> Self {
-        self.other("service_identities", &identities.cluster, &identities.record)
-    }
-
     /// One scrape in Prometheus's text format, for a program that has no registry.
     pub fn text(&self) -> String {
         let mut registry = Registry::default();
@@ -74,7 +60,14 @@ impl Collector {
         encode(&registry)
     }
 
-    fn other(mut self, kind: &'static str, name: &str, record: &Arc<HealthRecord>) -> Self {
+    /// Adds something else that renews itself.
+    #[cfg(feature = "consul")]
+    pub(crate) fn other(
+        mut self,
+        kind: &'static str,
+        name: &str,
+        record: &Arc<HealthRecord>,
+    ) -> Self {
         if self.others.iter().all(|known| (known.0, known.1.as_str()) != (kind, name)) {
             self.others.push((kind, name.into(), record.clone()));
         }

@@ -13,7 +13,8 @@ use tokio::time::timeout;
 
 use super::address::{Address, Endpoint};
 use super::options::Options;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 
 /// Resolves the host anew, and connects to the first of its addresses that answers.
 pub(crate) async fn connect_tcp(address: &Address, options: &Options) -> Result<TcpStream, Error> {

@@ -11,7 +11,8 @@ use super::pool::{Checkout, Pool};
 use super::protocol::Protocol;
 use super::retry::{Call, Failures, Losses, Resend, Verdict, blames_server, timed_out, verdict};
 use super::servers::Servers;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::util::backoff::Backoff;
 use crate::util::time::after;
 
@@ -106,14 +107,15 @@ impl<'a, P: Protocol> Run<'a, P> {
                 continue;
             }
             let is_last = step + 1 == pools.len();
-            let mut error = match self.try_server(pool, is_last, attempt).await {
+            let error = match self.try_server(pool, is_last, attempt).await {
                 Ok(value) => return Round::Over(Ok(value)),
                 Err(error) => self.servers.attribute(error, pool.address()),
             };
             match verdict(&error, self.call) {
                 Verdict::Final => {
-                    error.0.unprocessed &= !self.failures.maybe_processed;
-                    return Round::Over(Err(error));
+                    let processed =
+                        self.failures.maybe_processed || error.may_have_been_processed();
+                    return Round::Over(Err(error.processed(processed)));
                 }
                 Verdict::Passing if !self.losses.are_too_many() => round = Round::MayPass,
                 Verdict::Passing | Verdict::ThisServer => {}
@@ -266,10 +268,12 @@ impl<'a, P: Protocol> Run<'a, P> {
     }
 
     fn give_up(&mut self) -> Error {
-        let mut error = std::mem::take(&mut self.failures).into_error(self.servers.keys());
+        let error = std::mem::take(&mut self.failures).into_error(self.servers.keys());
         if self.losses.are_too_many() {
-            error.0.message += ". The server closes the connection each time it gets this \
-                request. Fix: check the request, such as the size of its headers";
+            return error.adding(
+                ". The server closes the connection each time it gets this \
+                request. Fix: check the request, such as the size of its headers",
+            );
         }
         error
     }

@@ -7,8 +7,9 @@ use tokio::time::Instant;
 
 use super::address::Address;
 use super::connection::Trace;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
 use crate::error::finding::Fault;
+use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
 use crate::util::time::after;
 
@@ -94,7 +95,7 @@ pub(super) fn verdict(error: &Error, call: Call) -> Verdict {
     use ErrorKind::*;
     match error.kind() {
         _ if call.once
-            || error.0.last_attempt
+            || error.was_last_attempt()
             || (error.may_have_been_processed() && !call.repeatable) =>
         {
             Verdict::Final
@@ -170,7 +171,7 @@ impl Failures {
             return;
         }
         known.map(|index| self.servers.remove(index));
-        let wait_until = error.0.retry_after.map(after);
+        let wait_until = error.retry_after().map(after);
         self.servers.push((address.clone(), error, wait_until));
     }
 
@@ -193,10 +194,9 @@ impl Failures {
             Error::new(ErrorKind::NoServers, "no server is known").of(keys.store().name())
         });
         for other in errors {
-            main.0.message +=
-                &format!("; also {}: {}", other.server().unwrap_or("discovery"), other.0.message);
+            let server = other.server().unwrap_or("discovery");
+            main = main.adding(&format!("; also {server}: {}", other.message()));
         }
-        main.0.unprocessed = !self.maybe_processed;
-        main
+        main.processed(self.maybe_processed)
     }
 }

@@ -15,7 +15,8 @@ use super::options::Options;
 use super::pool::Pool;
 use super::protocol::Protocol;
 use super::retry::{Call, timed_out};
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
 use crate::util::task::SingleFlight;
 use crate::util::time::after;
@@ -180,8 +181,8 @@ impl<P: Protocol> Servers<P> {
         self.preferred.store(0, Relaxed);
     }
 
-    pub(crate) fn attribute(&self, mut error: Error, address: &Address) -> Error {
-        error.0.server.get_or_insert_with(|| address.to_string());
+    pub(crate) fn attribute(&self, error: Error, address: &Address) -> Error {
+        let error = error.at_server(address);
         if address.tls { error.of(self.keys.store().name()) } else { error }
     }
 }

@@ -68,10 +68,11 @@ impl Monitor {
 impl prometheus_client::collector::Collector for Monitor {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut out = Families(&mut encoder);
-        self.0
-            .iter()
-            .fold(Collector::new(), |all, state| all.keyloader(&state.route.keys))
-            .encode_identities(&mut out)?;
+        let mut identities = Collector::new();
+        for state in &self.0 {
+            identities = identities.keyloader(&state.route.keys);
+        }
+        identities.encode_identities(&mut out)?;
         let routes = self.routes();
         let series = |route: &RouteStatus, value: u64| {
             Series::new(value).of(route.identity.name()).label("route", &route.name)

@@ -13,7 +13,8 @@ use super::ingress::slots::{Budget, Shutdown, Slots};
 use super::ingress::stream::Stream;
 use super::monitor::{Monitor, RouteState};
 use super::route::Route;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 
 /// Routes that are listening. Connections wait until [`serve`](Self::serve) is called.
 pub struct Proxy(Vec<Bound>);
@@ -47,10 +48,8 @@ impl Proxy {
             if all.iter().any(|other| other.state.route.name == name) {
                 return Err(Error::invalid(format!("two routes are named \"{name}\"")));
             }
-            all.push(Bound::new(route, &budget).await.map_err(|mut error| {
-                error.0.message.insert_str(0, &format!("route \"{name}\": "));
-                error
-            })?);
+            let bound = Bound::new(route, &budget).await;
+            all.push(bound.map_err(|error| error.within(format!("route \"{name}\"")))?);
         }
         Ok(Self(all))
     }

@@ -128,10 +128,10 @@ impl Connection {
                         chunks.map(|chunk| Ok::<_, Infallible>(Frame::data(chunk))),
                     )),
                 };
-                let response =
-                    headers.into_iter().fold(Response::builder(), |response, (name, value)| {
-                        response.header(name, value)
-                    });
+                let mut response = Response::builder();
+                for (name, value) in headers {
+                    response = response.header(name, value);
+                }
                 Ok::<_, hyper::Error>(
                     response.status(status).body(body).expect("the answer is valid HTTP"),
                 )

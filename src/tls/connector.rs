@@ -5,11 +5,13 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::diagnosis;
+use super::diagnosis::ServerRules;
 use super::handshake::{HANDSHAKE_TIMEOUT, alpn_list, handshake_result};
 use super::stream::ClientStream;
 use super::verify::{ClientSide, Identity};
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding};
+use crate::error::kind::ErrorKind;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 
@@ -27,18 +29,13 @@ pub struct Connector {
     keys: Keyloader,
     alpn: Vec<Vec<u8>>,
     timeout: Duration,
-    nomad_region: Option<Arc<str>>,
+    rules: Option<Arc<dyn ServerRules>>,
 }
 
 impl Connector {
     /// A connector that offers no ALPN protocol.
     pub fn new(keys: &Keyloader) -> Self {
-        Self {
-            keys: keys.clone(),
-            alpn: Vec::new(),
-            timeout: HANDSHAKE_TIMEOUT,
-            nomad_region: None,
-        }
+        Self { keys: keys.clone(), alpn: Vec::new(), timeout: HANDSHAKE_TIMEOUT, rules: None }
     }
 
     /// The ALPN protocols to offer, best first. Each is 1 to 255 bytes; others are left out.
@@ -82,7 +79,7 @@ impl Connector {
                     open,
                     generation,
                     store.name().clone(),
-                    self.nomad_region.clone(),
+                    self.rules.clone(),
                 ));
             }
             Ok(Err(error)) => self.explain(error, &side, server_name, &generation),
@@ -99,10 +96,9 @@ impl Connector {
         Err(error.of(store.name()))
     }
 
-    /// Lets a refusal be explained by the rules of Nomad's RPC port.
     #[cfg(feature = "nomad")]
-    pub(crate) fn for_nomad_rpc(self, region: &str) -> Self {
-        Self { nomad_region: Some(region.into()), ..self }
+    pub(crate) fn with_rules(self, rules: impl ServerRules + 'static) -> Self {
+        Self { rules: Some(Arc::new(rules)), ..self }
     }
 
     fn explain(
@@ -112,6 +108,13 @@ impl Connector {
         name: &str,
         generation: &Generation,
     ) -> Error {
+        let advised = |finding: Finding| {
+            let (rules, theirs) = (self.rules.as_ref(), side.refused_chain().first());
+            match rules.and_then(|rules| rules.better_fix(finding.fault(), theirs, name)) {
+                Some(fix) => finding.with_fix(fix),
+                None => finding,
+            }
+        };
         let unreachable = |fault, cause: String, fix| {
             Error::diagnosed(
                 ErrorKind::Unreachable,
@@ -125,13 +128,13 @@ impl Connector {
                 Error::diagnosed(
                     ErrorKind::ServerUntrusted,
                     "we refused the server's certificate",
-                    finding,
+                    advised(finding),
                 )
             }
             Some(rustls::Error::AlertReceived(alert)) => diagnosis::refusal(
                 *alert,
                 generation,
-                diagnosis::Side::client(self.nomad_region.as_deref()),
+                diagnosis::Side::Client(self.rules.as_deref()),
             )
             .unwrap_or_else(|| {
                 let fix =
@@ -143,11 +146,13 @@ impl Connector {
                 "the answer is not TLS, so this is probably a plaintext port".into(),
                 "use the server's TLS port, or turn TLS on there",
             ),
-            _ => unreachable(
-                Fault::Unreachable,
-                format!("the server broke it off ({error})"),
-                "check that this port speaks this protocol over TLS (Nomad RPC is 4647, and its HTTP API 4646), and that the server is not at its connection limit",
-            ),
+            _ => {
+                let fix = "check that this port speaks this protocol over TLS, and that the server \
+                    is not at its connection limit";
+                let cause = format!("the server broke it off ({error})");
+                let finding = advised(Finding::critical(Fault::Unreachable, cause, fix));
+                Error::diagnosed(ErrorKind::Unreachable, "the TLS handshake failed", finding)
+            }
         };
         explained.caused_by(error)
     }

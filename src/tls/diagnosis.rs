@@ -3,33 +3,34 @@
 use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription as Alert, CertificateError};
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding, Severity};
-use crate::identity::certificate::Certificate;
+use crate::error::kind::ErrorKind;
+use crate::identity::certificate::{Certificate, usage_fault};
 use crate::identity::generation::{Generation, date_fault};
 use crate::util::time::Timestamp;
+
+/// What a client knows of one kind of server, to explain a failure better.
+pub(crate) trait ServerRules: std::fmt::Debug + Send + Sync {
+    /// Why such a server would refuse our certificate.
+    fn objection(&self, ours: &Certificate) -> Option<Finding>;
+
+    /// Advice for a handshake that failed with `fault` when we asked for `name`.
+    fn better_fix(&self, fault: Fault, theirs: Option<&Certificate>, name: &str) -> Option<String>;
+}
 
 /// What our certificate was presented as.
 #[derive(Clone, Copy)]
 pub(super) enum Side<'a> {
     Server,
-    Client,
-    /// With the region.
-    NomadRpcClient(&'a str),
+    Client(Option<&'a dyn ServerRules>),
 }
 
-impl<'a> Side<'a> {
-    pub(super) fn client(nomad_region: Option<&'a str>) -> Self {
-        nomad_region.map_or(Self::Client, Self::NomadRpcClient)
-    }
-
+impl Side<'_> {
     fn fault(self, leaf: &Certificate) -> Option<Finding> {
         match self {
             Self::Server => None,
-            Self::Client => usage_fault(leaf),
-            Self::NomadRpcClient(region) => {
-                usage_fault(leaf).or_else(|| nomad_name_fault(leaf, region))
-            }
+            Self::Client(rules) => usage_fault(leaf).or_else(|| rules?.objection(leaf)),
         }
     }
 }
@@ -91,35 +92,6 @@ pub(super) fn refusal(alert: Alert, generation: &Generation, side: Side<'_>) -> 
         &headline,
         finding.with_severity(Severity::Critical),
     ))
-}
-
-pub(crate) fn usage_fault(leaf: &Certificate) -> Option<Finding> {
-    let cause = "the certificate's extended key usage does not include client authentication";
-    let fix = "issue it with clientAuth (`client_flag=true` on a Vault PKI role)";
-    (!leaf.allows_client_auth()).then(|| Finding::critical(Fault::WrongUsage, cause, fix))
-}
-
-/// Nomad's own rule for the RPC port, under `verify_server_hostname`.
-pub(crate) fn nomad_name_fault(leaf: &Certificate, region: &str) -> Option<Finding> {
-    let client = format!("client.{region}.nomad");
-    let mut names: Vec<_> =
-        leaf.common_name().into_iter().chain(leaf.dns_names().iter().map(String::as_str)).collect();
-    names.dedup();
-    let is_server =
-        |name: &str| name.strip_prefix("server.").is_some_and(|rest| rest.ends_with(".nomad"));
-    if names.iter().any(|name| *name == client || is_server(name)) {
-        return None;
-    }
-    let hint = if names.iter().any(|name| name.starts_with("cli.")) {
-        "; a `cli.` certificate is for the HTTP API only"
-    } else {
-        ""
-    };
-    let cause = format!(
-        "Nomad's RPC port takes only {client} or server.<region>.nomad, and ours is for [{}]{hint}",
-        names.join(", ")
-    );
-    Some(Finding::critical(Fault::NomadName, cause, format!("use a certificate for {client}")))
 }
 
 /// Why we refused `chain`, which the peer presented when we asked for `name`.
@@ -242,16 +214,11 @@ fn name_mismatch(leaf: &Certificate, wanted: &str) -> Finding {
             format!("issue it with {wanted} as a subject alternative name"),
         );
     };
-    let region = names.iter().find_map(|name| name.strip_prefix("server.")?.strip_suffix(".nomad"));
-    let setting = match region.filter(|_| wanted.ends_with(".nomad")) {
-        Some(region) => format!("set the region (--region {region})"),
-        None => format!("ask for one of those names (--server-name {first})"),
-    };
     let cause = format!("it is valid for [{}], but not for {wanted}", names.join(", "));
     Finding::critical(
         Fault::NameMismatch,
         cause,
-        format!("{setting}, or issue it for {wanted} too"),
+        format!("ask for one of those names (--server-name {first}), or issue it for {wanted} too"),
     )
 }
 

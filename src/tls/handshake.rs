@@ -1,6 +1,7 @@
 //! What the handshakes of both ends share.
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::identity::traffic::HandshakeResult;
 
 pub(super) fn handshake_result(error: &Error) -> HandshakeResult {

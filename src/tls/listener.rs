@@ -9,7 +9,8 @@ use tokio::time::{Instant, sleep};
 
 use super::acceptor::Acceptor;
 use super::server_stream::ServerStream;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::util::descriptors;
 
 /// Accepts TCP connections, and yields those whose handshake worked.

@@ -7,6 +7,7 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::client::TlsStream;
 
 use super::diagnosis;
+use super::diagnosis::ServerRules;
 use crate::error::call::Error;
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
@@ -20,7 +21,7 @@ pub struct ClientStream<S> {
     open: OpenConnection,
     generation: Arc<Generation>,
     identity: Arc<str>,
-    nomad_region: Option<Arc<str>>,
+    rules: Option<Arc<dyn ServerRules>>,
     refusal: Refusal,
 }
 
@@ -34,10 +35,10 @@ impl<S> ClientStream<S> {
         mut open: OpenConnection,
         generation: Arc<Generation>,
         identity: Arc<str>,
-        nomad_region: Option<Arc<str>>,
+        rules: Option<Arc<dyn ServerRules>>,
     ) -> Self {
         open.presume_ok();
-        Self { tls, open, generation, identity, nomad_region, refusal: Refusal::default() }
+        Self { tls, open, generation, identity, rules, refusal: Refusal::default() }
     }
 
     /// The generation that the handshake used.
@@ -80,7 +81,7 @@ impl<S> ClientStream<S> {
             Some(rustls::Error::AlertReceived(alert)) => diagnosis::refusal(
                 *alert,
                 &self.generation,
-                diagnosis::Side::client(self.nomad_region.as_deref()),
+                diagnosis::Side::Client(self.rules.as_deref()),
             ),
             _ => None,
         };

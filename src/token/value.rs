@@ -4,8 +4,9 @@ use std::sync::Arc;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::watch;
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding, LoadError};
+use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::refresh::health::{Health, HealthRecord};
 use crate::refresh::requests::{Reload, Reloader};

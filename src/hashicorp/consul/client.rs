@@ -1,11 +1,12 @@
 use std::sync::Arc;
 
-use hyper::header::{HeaderMap, HeaderName};
-use hyper::{Method, StatusCode};
+use hyper::Method;
+use hyper::header::HeaderMap;
 use serde::de::DeserializeOwned;
 
-use crate::error::call::{Error, ErrorKind};
-use crate::hashicorp::api::{Api, Dialect};
+use super::dialect::DIALECT;
+use crate::error::call::Error;
+use crate::hashicorp::api::Api;
 use crate::hashicorp::request::ApiRequest;
 use crate::http::client::{Client, ClientBuilder};
 use crate::identity::keyloader::Keyloader;
@@ -95,11 +96,14 @@ impl Consul {
         ))
     }
 
-    fn scoped(&self, request: ApiRequest) -> ApiRequest {
-        let scope = [("dc", &self.datacenter), ("ns", &self.namespace)];
-        scope.into_iter().fold(request, |request, (name, value)| {
-            value.iter().fold(request, |request, value| request.query(name, value))
-        })
+    fn scoped(&self, mut request: ApiRequest) -> ApiRequest {
+        if let Some(datacenter) = &self.datacenter {
+            request = request.query("dc", datacenter);
+        }
+        if let Some(namespace) = &self.namespace {
+            request = request.query("ns", namespace);
+        }
+        request
     }
 }
 
@@ -143,53 +147,11 @@ impl ConsulBuilder {
     /// When an address or the server name is not valid.
     pub fn build(self) -> Result<Consul, Error> {
         let api = Api {
-            client: self.client.build()?,
+            client: self.client.blocking_queries().build()?,
             token: self.token,
             headers: self.headers,
             dialect: &DIALECT,
         };
         Ok(Consul { api: Arc::new(api), datacenter: None, namespace: None })
     }
-}
-
-static DIALECT: Dialect = Dialect {
-    product: "Consul",
-    token_header: HeaderName::from_static("x-consul-token"),
-    message: String::from_utf8_lossy,
-    judge,
-};
-
-/// Consul answers 500 for almost anything, and prefixes what it forwards, so the words decide.
-fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
-    let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
-    Some(match status.as_u16() {
-        403 | 500 if words.ends_with("ACL not found") => ErrorKind::TokenDead,
-        500 | 503
-            if words.ends_with("No cluster leader")
-                || words.ends_with("No known Consul servers") =>
-        {
-            ErrorKind::Leaderless
-        }
-        500 if words.ends_with("Permission denied") => ErrorKind::TokenTooWeak,
-        500 if says(&["Unknown service", "Unknown check", "does not have associated TTL"]) => {
-            ErrorKind::NotFound
-        }
-        500 if says(&[
-            "leadership lost",
-            "not the leader",
-            "Not ready to serve",
-            "rpc error getting client",
-            "EOF",
-            "connection re",
-            "stream closed",
-            "i/o timeout",
-            "raft is already shutdown",
-            // For a moment after a start.
-            "currently in legacy mode",
-        ]) =>
-        {
-            ErrorKind::Unavailable
-        }
-        _ => return None,
-    })
 }

@@ -2,8 +2,10 @@
 
 pub(crate) mod calls;
 pub(crate) mod client;
-pub(crate) mod complaint;
 pub(crate) mod definition;
+pub(crate) mod dialect;
+#[cfg(feature = "prometheus")]
+pub(crate) mod metrics;
 pub(crate) mod query;
 pub(crate) mod registration;
 pub(crate) mod removal;

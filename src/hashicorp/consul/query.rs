@@ -7,7 +7,8 @@ use serde::de::DeserializeOwned;
 
 use super::client::Consul;
 use crate::error::call::Error;
-use crate::hashicorp::request::{ApiReply, ApiRequest};
+use crate::hashicorp::reply::ApiReply;
+use crate::hashicorp::request::ApiRequest;
 use crate::hashicorp::watch::{Indexed, WATCH_WAIT, Watch};
 
 /// A read from Consul. Await it for the value, block on an index, or watch it.

@@ -14,7 +14,8 @@ use tokio::task::JoinHandle;
 
 use super::client::Consul;
 use super::definition::ServiceDefinition;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::hashicorp::api::escape_name;
 use crate::refresh::health::{Health, HealthRecord};

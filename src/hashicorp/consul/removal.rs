@@ -8,16 +8,15 @@ use tokio::time::{sleep, timeout};
 
 use super::client::Consul;
 use super::registration::{CALL_TIMEOUT, Registrar};
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::api::escape_name;
 
 impl Registrar {
     pub(super) async fn remove(&self) -> Result<(), Error> {
         let id = self.service.service_id();
-        let explain = |mut error: Error, outcome: &str| {
-            error.0.message = format!("service \"{id}\" {outcome}: {}", error.0.message);
-            error
-        };
+        let explain =
+            |error: Error, outcome: &str| error.within(format!("service \"{id}\" {outcome}"));
         let consul = match self.live_client().await {
             Ok((consul, _)) => consul,
             Err(dead) => {

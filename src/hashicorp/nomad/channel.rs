@@ -6,7 +6,8 @@ use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt
 use serde::de::DeserializeOwned;
 
 use super::scanner::Scanner;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::wire::undecodable;
 
 pub(crate) struct Channel<S> {

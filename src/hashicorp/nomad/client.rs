@@ -6,8 +6,10 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::connection::{Rpc, exchange};
 use super::json::to_json;
+use super::names::RpcRules;
 use super::request::{Fields, Scope, header, is_read, server_error};
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
 use crate::hashicorp::nomad::connection::DEFAULT_PORT;
 use crate::identity::keyloader::Keyloader;
@@ -201,11 +203,11 @@ impl Nomad {
                     ErrorKind::TokenTooWeak | ErrorKind::TokenDead | ErrorKind::Rejected
                 )
             }) {
-                error.0.kind = ErrorKind::TokenDead;
+                error = error.with_kind(ErrorKind::TokenDead);
             }
         }
-        error.0.message += &advice(error.kind(), self.token.as_ref());
-        error
+        let advice = advice(error.kind(), self.token.as_ref());
+        error.adding(&advice)
     }
 }
 
@@ -293,7 +295,7 @@ impl NomadBuilder {
         crate::tls::names::server_name(&server_name)?;
         let connector = Connector::new(&self.keys)
             .handshake_timeout(self.options.handshake_timeout)
-            .for_nomad_rpc(&self.region);
+            .with_rules(RpcRules { region: self.region.clone() });
         let servers = Servers::new(
             &self.keys,
             Rpc { connector, server_name },

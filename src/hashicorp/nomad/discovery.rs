@@ -5,7 +5,8 @@
 
 use futures_util::FutureExt;
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::consul::client::Consul;
 use crate::hashicorp::consul::types::CatalogService;
 use crate::net::address::Address;

@@ -12,6 +12,7 @@ pub(crate) mod discovery;
 pub(crate) mod event_history;
 pub(crate) mod events;
 pub(crate) mod json;
+pub(crate) mod names;
 pub(crate) mod query;
 pub(crate) mod request;
 pub(crate) mod scanner;

@@ -7,7 +7,8 @@ use serde::de::DeserializeOwned;
 
 use super::client::Nomad;
 use super::request::Fields;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::watch::{Indexed, WATCH_WAIT, Watch};
 use crate::hashicorp::wire::nullable;
 

@@ -10,7 +10,8 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use zeroize::Zeroizing;
 
 use super::channel::Channel;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::wire::record;
 use crate::token::value::{Secret, scrub};
 
@@ -167,12 +168,12 @@ pub(super) fn server_error(method: &str, text: &str, secret: Option<&Secret>) ->
         _ => ErrorKind::Rejected,
     };
     let hint = if bare == "No path to region" { ". Fix: check the region (--region)" } else { "" };
-    let mut error = Error::new(kind, format!("Nomad answered {method} with: {words}{hint}"));
-    error.0.status =
+    let error = Error::new(kind, format!("Nomad answered {method} with: {words}{hint}"));
+    let status =
         bare.strip_prefix("RPC Error:: ").and_then(|rest| rest.split(',').next()?.parse().ok());
+    let error = error.with_status(status);
     // The follower never reached the leader.
-    error.0.unprocessed |= bare.starts_with("failed to get conn");
-    error
+    if bare.starts_with("failed to get conn") { error.unprocessed() } else { error }
 }
 
 pub(super) const MAX_HEADER_BYTES: usize = 1 << 20;

@@ -3,7 +3,8 @@
 
 use rmp::Marker;
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 
 #[derive(Debug, Default)]
 pub(crate) struct Scanner {

@@ -7,10 +7,12 @@ use hyper::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::client::{Vault, message};
+use super::client::Vault;
+use super::dialect::message;
 use crate::error::call::Error;
 use crate::hashicorp::api::escape_name;
-use crate::hashicorp::request::{ApiReply, ApiRequest};
+use crate::hashicorp::reply::ApiReply;
+use crate::hashicorp::request::ApiRequest;
 use crate::hashicorp::wire::{nullable, record};
 
 impl Vault {

@@ -1,13 +1,12 @@
-use std::borrow::Cow;
 use std::sync::Arc;
 
+use hyper::Method;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
-use hyper::{Method, StatusCode};
 
-use crate::error::call::{Error, ErrorKind};
-use crate::hashicorp::api::{Api, Dialect};
+use super::dialect::DIALECT;
+use crate::error::call::Error;
+use crate::hashicorp::api::Api;
 use crate::hashicorp::request::ApiRequest;
-use crate::hashicorp::wire::record;
 use crate::http::client::{Client, ClientBuilder};
 use crate::identity::keyloader::Keyloader;
 use crate::net::options::Options;
@@ -81,9 +80,10 @@ impl Vault {
     }
 
     fn scoped(&self, request: ApiRequest) -> ApiRequest {
-        self.namespace
-            .iter()
-            .fold(request, |request, namespace| request.header("x-vault-namespace", namespace))
+        match &self.namespace {
+            Some(namespace) => request.header("x-vault-namespace", namespace),
+            None => request,
+        }
     }
 }
 
@@ -141,46 +141,3 @@ impl VaultBuilder {
         Ok(Vault { api: Arc::new(api), namespace: None })
     }
 }
-
-static DIALECT: Dialect = Dialect {
-    product: "Vault",
-    token_header: HeaderName::from_static("x-vault-token"),
-    message,
-    judge,
-};
-
-record! {
-    struct Complaints {
-        "errors" errors: Vec<String>,
-        "warnings" warnings: Vec<String>,
-        "sealed" sealed: bool,
-    }
-}
-
-pub(super) fn message(body: &[u8]) -> Cow<'_, str> {
-    match serde_json::from_slice::<Complaints>(body) {
-        Ok(complaints) if complaints.sealed => SEALED.into(),
-        Ok(complaints) => [complaints.errors, complaints.warnings].concat().join("; ").into(),
-        Err(_) => String::from_utf8_lossy(body),
-    }
-}
-
-fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
-    Some(match status.as_u16() {
-        403 if words.contains("invalid token") => ErrorKind::TokenDead,
-        503 if words.contains(SEALED) => ErrorKind::Sealed,
-        500 | 503
-            if words.contains("active cluster node not found")
-                || words.contains("no active Vault instance") =>
-        {
-            ErrorKind::Leaderless
-        }
-        500 if words.contains("forwarding request") || words.contains("leadership lost") => {
-            ErrorKind::Unavailable
-        }
-        412 => ErrorKind::Unavailable,
-        _ => return None,
-    })
-}
-
-const SEALED: &str = "Vault is sealed";

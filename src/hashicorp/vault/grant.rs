@@ -2,7 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::refresh::renewal::Renewed;
 use crate::token::value::{Secret, Token, TokenSender, validate};
 use crate::util::time::Timestamp;

@@ -7,7 +7,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::client::Vault;
-use crate::error::call::{Error, ErrorKind};
+use super::dialect::Complaint;
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::api::escape_name;
 use crate::hashicorp::wire::record;
 
@@ -67,12 +69,7 @@ impl Kv {
         version: u64,
     ) -> Result<Option<u64>, Error> {
         match self.write(path, Update { data, options: Some(Condition { cas: version }) }).await {
-            Err(error)
-                if error.status() == Some(400)
-                    && error.to_string().contains("did not match the current version") =>
-            {
-                Ok(None)
-            }
+            Err(error) if Complaint::of(&error) == Some(Complaint::VersionMismatch) => Ok(None),
             outcome => outcome.map(Some),
         }
     }

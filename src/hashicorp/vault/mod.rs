@@ -2,6 +2,7 @@
 
 pub(crate) mod calls;
 pub(crate) mod client;
+pub(crate) mod dialect;
 pub(crate) mod grant;
 pub(crate) mod kv;
 pub(crate) mod lease;

@@ -11,9 +11,11 @@ use serde_json::json;
 use zeroize::Zeroizing;
 
 use super::client::Vault;
+use super::dialect::{Complaint, KeyType};
 use super::grant::CALL_TIMEOUT;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
 use crate::error::finding::{Finding, LoadError};
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::api::escape_name;
 use crate::hashicorp::wire::record;
 use crate::identity::certificate::Certificate;
@@ -173,13 +175,13 @@ impl Requester {
             tried.push(self.key_type);
             match self.sign().await {
                 Ok(signed) => break signed,
-                Err(error) => {
-                    self.key_type = self
-                        .key_type
-                        .demanded_by(&error)
-                        .filter(|next| !tried.contains(next))
-                        .ok_or(error)?
-                }
+                // Reading the role would need another right, but its refusal says what it wants.
+                Err(error) => match Complaint::of(&error) {
+                    Some(Complaint::WantsKey(wanted)) if !tried.contains(&wanted) => {
+                        self.key_type = wanted
+                    }
+                    _ => return Err(error),
+                },
             }
         };
         let chain =
@@ -294,43 +296,17 @@ fn signing_request(
     }
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
+    let rsa = |size| KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
     let key = Zeroizing::new(match key_type {
         KeyType::P256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
         KeyType::P384 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384),
         KeyType::P521 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512),
         KeyType::Ed25519 => KeyPair::generate_for(&rcgen::PKCS_ED25519),
-        KeyType::Rsa(size) => KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size),
+        KeyType::Rsa2048 => rsa(RsaKeySize::_2048),
+        KeyType::Rsa3072 => rsa(RsaKeySize::_3072),
+        KeyType::Rsa4096 => rsa(RsaKeySize::_4096),
     }?);
     Ok((Zeroizing::new(key.serialize_der()), params.serialize_request(&*key)?.pem()?))
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum KeyType {
-    P256,
-    P384,
-    P521,
-    Ed25519,
-    Rsa(RsaKeySize),
-}
-
-impl KeyType {
-    /// Reading the role would need another right, but its refusal says what it wants.
-    fn demanded_by(self, refusal: &Error) -> Option<Self> {
-        let text = refusal.to_string();
-        let demands = [
-            ("keys of type rsa", Self::Rsa(RsaKeySize::_2048)),
-            ("keys of type ec", Self::P256),
-            ("keys of type ed25519", Self::Ed25519),
-            ("minimum of a 384-bit", Self::P384),
-            ("minimum of a 521-bit", Self::P521),
-            ("minimum of a 3072-bit", Self::Rsa(RsaKeySize::_3072)),
-            ("minimum of a 4096-bit", Self::Rsa(RsaKeySize::_4096)),
-        ];
-        demands
-            .into_iter()
-            .find(|(words, demanded)| text.contains(words) && *demanded != self)
-            .map(|(_, demanded)| demanded)
-    }
 }
 
 record! {

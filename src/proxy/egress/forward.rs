@@ -11,7 +11,8 @@ use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 
 use super::splice::splice;
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::http::client::Client;
 use crate::http::response_body::ResponseBody;
 use crate::proxy::ingress::guard::Guard;
@@ -37,8 +38,9 @@ impl Forwarder {
         guard: Option<Guard>,
         state: Arc<RouteState>,
     ) -> Result<Self, Error> {
-        let mut builder =
-            Client::builder(&route.keys, &route.upstreams[0]).options(route.options.clone());
+        let mut builder = Client::builder(&route.keys, &route.upstreams[0])
+            .blocking_queries()
+            .options(route.options.clone());
         for upstream in &route.upstreams[1..] {
             builder = builder.address(upstream);
         }

@@ -10,7 +10,8 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::splice::{Broken, splice};
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::net::address::Address;
 use crate::net::dial::connect_tcp;
 use crate::net::options::Options;

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use secrecy::{ExposeSecret, SecretString};
 use tempfile::NamedTempFile;
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 
 /// Where a task's token goes. The file is replaced by a rename, so a reader never sees a part of
 /// it, and a link that the task has put there is not followed.

@@ -10,10 +10,11 @@ use super::file::TokenFile;
 use super::mark::Mark;
 use super::proposal::Proposals;
 use super::revoke::{Revocation, Revoker};
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::hashicorp::consul::client::Consul;
-use crate::hashicorp::consul::complaint::acls_are_off;
+use crate::hashicorp::consul::dialect::Complaint;
 use crate::hashicorp::wire::record;
 use crate::refresh::health::{Health, HealthRecord};
 use crate::token::value::validate;
@@ -117,7 +118,9 @@ impl ServiceIdentities {
             self.revoker.settled(&mark.accessor()).await;
             loop {
                 match self.create_or_read(&mark).await {
-                    Err(error) if acls_are_off(&error) => return Ok(None),
+                    Err(error) if Complaint::of(&error) == Some(Complaint::AclsOff) => {
+                        return Ok(None);
+                    }
                     Err(error) if error.is_passing() => last_error = Some(error),
                     outcome => return outcome.map(Some),
                 }
@@ -190,7 +193,7 @@ impl ServiceIdentities {
         // Single attempts, or a timeout during the client's own retries would hide their cause.
         let request = |method, path: &str| self.consul.request(method, path).once(true);
         let reply = match request(Method::PUT, "acl/token").json(&body).send().await {
-            Err(error) if error.to_string().contains("already in use") => {
+            Err(error) if Complaint::of(&error) == Some(Complaint::AccessorInUse) => {
                 request(Method::GET, &format!("acl/token/{accessor_id}")).send().await
             }
             created => created,

@@ -10,8 +10,9 @@ use time::format_description::well_known::Rfc3339;
 
 use super::manager::ServiceIdentities;
 use super::mark::Mark;
-use crate::error::call::{Error, ErrorKind};
-use crate::hashicorp::consul::complaint::acls_are_off;
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
+use crate::hashicorp::consul::dialect::Complaint;
 use crate::hashicorp::wire::record;
 use crate::util::time::after;
 
@@ -71,7 +72,9 @@ impl Sweep {
     {
         let identities = &self.identities;
         let reply = match identities.consul.request(Method::GET, "acl/tokens").send().await {
-            Err(error) if acls_are_off(&error) => return Ok(Vec::new()),
+            Err(error) if Complaint::of(&error) == Some(Complaint::AclsOff) => {
+                return Ok(Vec::new());
+            }
             reply => reply?,
         };
         let unknown = |error: E| {

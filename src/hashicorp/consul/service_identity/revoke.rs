@@ -9,9 +9,10 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::error::call::{Error, ErrorKind};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::consul::client::Consul;
-use crate::hashicorp::consul::complaint::acls_are_off;
+use crate::hashicorp::consul::dialect::Complaint;
 use crate::refresh::health::HealthRecord;
 use crate::token::value::{Secret, Token};
 use crate::util::backoff::Backoff;
@@ -125,8 +126,8 @@ impl Work {
         let request = self.consul.request(Method::DELETE, &format!("acl/token/{accessor}"));
         match request.once(true).send().await {
             Ok(_) => Ok(()),
-            Err(error) if acls_are_off(&error) => Ok(()),
-            Err(error) if error.to_string().contains("Cannot find token") => {
+            Err(error) if Complaint::of(&error) == Some(Complaint::AclsOff) => Ok(()),
+            Err(error) if Complaint::of(&error) == Some(Complaint::NoSuchToken) => {
                 self.confirm_alive(sent).await
             }
             Err(error) => Err(error),

@@ -1,0 +1,76 @@
+//! What Consul's errors mean. Only this file reads their words.
+
+use hyper::StatusCode;
+use hyper::header::HeaderName;
+
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
+use crate::hashicorp::api::Dialect;
+
+/// A refusal that a caller acts on.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Complaint {
+    AclsOff,
+    AccessorInUse,
+    NoSuchToken,
+    ConnectOff,
+}
+
+impl Complaint {
+    pub(super) fn of(error: &Error) -> Option<Self> {
+        error.typed_cause()
+    }
+
+    fn from_words(words: &str) -> Option<Self> {
+        let phrases = [
+            ("ACL support disabled", Self::AclsOff),
+            ("already in use", Self::AccessorInUse),
+            ("Cannot find token", Self::NoSuchToken),
+            ("Connect must be enabled", Self::ConnectOff),
+        ];
+        phrases.into_iter().find(|(phrase, _)| words.contains(phrase)).map(|(_, meaning)| meaning)
+    }
+}
+
+pub(super) static DIALECT: Dialect = Dialect {
+    product: "Consul",
+    token_header: HeaderName::from_static("x-consul-token"),
+    message: String::from_utf8_lossy,
+    judge,
+    add_cause: |error, words| error.with_cause(Complaint::from_words(words)),
+};
+
+/// Consul answers 500 for almost anything, and prefixes what it forwards, so the words decide.
+fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
+    let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
+    Some(match status.as_u16() {
+        403 | 500 if words.ends_with("ACL not found") => ErrorKind::TokenDead,
+        500 | 503
+            if words.ends_with("No cluster leader")
+                || words.ends_with("No known Consul servers") =>
+        {
+            ErrorKind::Leaderless
+        }
+        500 if words.ends_with("Permission denied") => ErrorKind::TokenTooWeak,
+        500 if says(&["Unknown service", "Unknown check", "does not have associated TTL"]) => {
+            ErrorKind::NotFound
+        }
+        500 if says(&[
+            "leadership lost",
+            "not the leader",
+            "Not ready to serve",
+            "rpc error getting client",
+            "EOF",
+            "connection re",
+            "stream closed",
+            "i/o timeout",
+            "raft is already shutdown",
+            // For a moment after a start.
+            "currently in legacy mode",
+        ]) =>
+        {
+            ErrorKind::Unavailable
+        }
+        _ => return None,
+    })
+}

@@ -1,0 +1,95 @@
+//! What Vault's errors mean. Only this file reads their words.
+
+use std::borrow::Cow;
+
+use hyper::StatusCode;
+use hyper::header::HeaderName;
+
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
+use crate::hashicorp::api::Dialect;
+use crate::hashicorp::wire::record;
+
+/// A refusal that a caller acts on.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Complaint {
+    /// Check-and-set has found another version.
+    VersionMismatch,
+    /// A PKI role wants this type of key.
+    WantsKey(KeyType),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum KeyType {
+    P256,
+    P384,
+    P521,
+    Ed25519,
+    Rsa2048,
+    Rsa3072,
+    Rsa4096,
+}
+
+impl Complaint {
+    pub(super) fn of(error: &Error) -> Option<Self> {
+        error.typed_cause()
+    }
+
+    fn from_words(words: &str) -> Option<Self> {
+        let phrases = [
+            ("did not match the current version", Self::VersionMismatch),
+            ("keys of type rsa", Self::WantsKey(KeyType::Rsa2048)),
+            ("keys of type ec", Self::WantsKey(KeyType::P256)),
+            ("keys of type ed25519", Self::WantsKey(KeyType::Ed25519)),
+            ("minimum of a 384-bit", Self::WantsKey(KeyType::P384)),
+            ("minimum of a 521-bit", Self::WantsKey(KeyType::P521)),
+            ("minimum of a 3072-bit", Self::WantsKey(KeyType::Rsa3072)),
+            ("minimum of a 4096-bit", Self::WantsKey(KeyType::Rsa4096)),
+        ];
+        phrases.into_iter().find(|(phrase, _)| words.contains(phrase)).map(|(_, meaning)| meaning)
+    }
+}
+
+pub(super) static DIALECT: Dialect = Dialect {
+    product: "Vault",
+    token_header: HeaderName::from_static("x-vault-token"),
+    message,
+    judge,
+    add_cause: |error, words| error.with_cause(Complaint::from_words(words)),
+};
+
+record! {
+    struct Complaints {
+        "errors" errors: Vec<String>,
+        "warnings" warnings: Vec<String>,
+        "sealed" sealed: bool,
+    }
+}
+
+pub(super) fn message(body: &[u8]) -> Cow<'_, str> {
+    match serde_json::from_slice::<Complaints>(body) {
+        Ok(complaints) if complaints.sealed => SEALED.into(),
+        Ok(complaints) => [complaints.errors, complaints.warnings].concat().join("; ").into(),
+        Err(_) => String::from_utf8_lossy(body),
+    }
+}
+
+fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
+    Some(match status.as_u16() {
+        403 if words.contains("invalid token") => ErrorKind::TokenDead,
+        503 if words.contains(SEALED) => ErrorKind::Sealed,
+        500 | 503
+            if words.contains("active cluster node not found")
+                || words.contains("no active Vault instance") =>
+        {
+            ErrorKind::Leaderless
+        }
+        500 if words.contains("forwarding request") || words.contains("leadership lost") => {
+            ErrorKind::Unavailable
+        }
+        412 => ErrorKind::Unavailable,
+        _ => return None,
+    })
+}
+
+const SEALED: &str = "Vault is sealed";
