@@ -107,8 +107,10 @@ pub use refresh::requests::Reload;
 pub use rustls;
 /// The secrecy that this crate's API is written against.
 pub use secrecy;
+pub use source::credentials::Credentials;
 pub use source::files::builder::KeyloaderBuilder;
 pub use source::files::paths::Files;
+pub use source::pushed::CredentialsSender;
 #[cfg(all(fuzzing, feature = "cli"))]
 #[doc(hidden)]
 pub use testing::fuzzing;

@@ -1,4 +1,3 @@
-use std::future::poll_fn;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -6,6 +5,7 @@ use hyper::body::{Body, Incoming};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
+use hyper_util::service::TowerToHyperService;
 use tokio::task::JoinSet;
 use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
@@ -43,16 +43,14 @@ impl Listener {
                 Some(_) = connections.join_next() => continue,
                 () = &mut stop => break,
             };
-            let (peer, retired, service) =
-                (stream.peer().clone(), stream.retired(), service.clone());
+            let (peer, retired, service) = (
+                stream.peer().clone(),
+                stream.retired(),
+                TowerToHyperService::new(service.clone()),
+            );
             let handler = hyper::service::service_fn(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(peer.clone());
-                let mut service = service.clone();
-                async move {
-                    let failed = |error: S::Error| std::io::Error::other(error.into());
-                    poll_fn(|cx| service.poll_ready(cx).map_err(failed)).await?;
-                    service.call(request).await.map_err(failed)
-                }
+                hyper::service::Service::call(&service, request)
             });
             let stopping = stopping.clone();
             let mut builder = auto::Builder::new(TokioExecutor::new());

@@ -53,7 +53,7 @@ pub(super) fn examine_files(check: &Check) -> (Report, Option<Generation>) {
 fn load(material: Material, report: &mut Report) -> Option<Generation> {
     let provider = default_provider();
     let build =
-        |material: &Material| Generation::undated(material, provider.clone(), Timestamp::now());
+        |material: &Material| Generation::parse(material, provider.clone(), Timestamp::now());
     let first = match build(&material) {
         Ok(generation) => return Some(generation),
         Err(first) => first,

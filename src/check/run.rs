@@ -7,6 +7,7 @@ use super::server::{Target, examine_server};
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Severity};
 use crate::identity::keyloader::Keyloader;
+use crate::identity::store::Store;
 use crate::util::task::blocking;
 
 impl Check {
@@ -23,8 +24,13 @@ impl Check {
         let check = self.clone();
         let (mut report, generation) = blocking(move || examine_files(&check)).await;
         if let Some((target, generation)) = target.zip(generation) {
-            examine_server(&self, &target, &Keyloader::fixed("check", generation), &mut report)
-                .await?;
+            examine_server(
+                &self,
+                &target,
+                &Keyloader::new(Store::fixed("check", generation), None),
+                &mut report,
+            )
+            .await?;
         }
         if report.answered {
             // These were guesses at what a server would say, and one has now said otherwise.

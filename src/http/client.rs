@@ -278,7 +278,7 @@ impl ClientBuilder {
             .alpn(self.alpn.iter().copied())
             .handshake_timeout(self.options.handshake_timeout);
         let http = Http { connector, server_name: self.server_name.0 };
-        let servers = Servers::new(&self.keys, http, parse(&self.addresses)?, None, self.options);
+        let servers = Servers::new(&self.keys, http, parse(&self.addresses)?, None, self.options)?;
         let redirect_targets = parse(&self.redirect_origins)?
             .into_iter()
             .map(|origin| servers.new_pool(origin))

@@ -1,15 +1,13 @@
 //! A request's body, which may have to be sent more than once.
 
 use std::io;
-use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Body, Frame, SizeHint};
+use http_body_util::{BodyExt, Either, Full};
+use hyper::body::Body;
 
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
@@ -18,39 +16,7 @@ use crate::util::sync::lock;
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The body of one attempt.
-pub(crate) enum Outgoing {
-    Whole(Full<Bytes>),
-    Stream(UnsyncBoxBody<Bytes, io::Error>),
-}
-
-impl Body for Outgoing {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        match self.get_mut() {
-            Self::Whole(body) => Pin::new(body).poll_frame(cx).map_err(|never| match never {}),
-            Self::Stream(body) => Pin::new(body).poll_frame(cx),
-        }
-    }
-
-    fn is_end_stream(&self) -> bool {
-        match self {
-            Self::Whole(body) => body.is_end_stream(),
-            Self::Stream(body) => body.is_end_stream(),
-        }
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        match self {
-            Self::Whole(body) => body.size_hint(),
-            Self::Stream(body) => body.size_hint(),
-        }
-    }
-}
+pub(crate) type Outgoing = Either<Full<Bytes>, UnsyncBoxBody<Bytes, io::Error>>;
 
 /// The body of a request across its attempts.
 pub(crate) enum Payload {
@@ -100,12 +66,12 @@ impl Payload {
             record.get_or_init(|| unreadable(&error).processed(true));
             error
         });
-        Self::Stream { body: Mutex::new(Some(Outgoing::Stream(body.boxed_unsync()))), failure }
+        Self::Stream { body: Mutex::new(Some(Either::Right(body.boxed_unsync()))), failure }
     }
 
     pub(crate) fn take(&self) -> Option<Outgoing> {
         match self {
-            Self::Whole(bytes) => Some(Outgoing::Whole(Full::new(bytes.clone()))),
+            Self::Whole(bytes) => Some(Either::Left(Full::new(bytes.clone()))),
             Self::Stream { body, .. } => lock(body).take(),
         }
     }

@@ -1,106 +1,135 @@
 //! Our own certificate: finds the leaf that the key belongs to, and orders its issuers.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
-use rustls::sign::CertifiedKey;
+use rustls::server::ParsedCertificate;
+use rustls::sign::{CertifiedKey, SigningKey};
 
 use super::certificate::Certificate;
 use super::material::Material;
 use super::parse::item::{Item, Kind};
-use super::parse::key;
+use super::parse::key::private_keys;
+use super::signer::{ExternalKey, owners};
 use crate::error::finding::{Fault, Finding};
 use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
-/// A leaf with its key and the intermediates to send.
-pub(super) struct Chain {
+/// A generation's own half: a leaf with its key and the intermediates to send.
+pub(crate) struct Chain {
     pub(super) leaf: Certificate,
     pub(super) intermediates: Vec<Certificate>,
     pub(super) certified: Arc<CertifiedKey>,
+    external_key: Option<ExternalKey>,
+    pub(super) path: PathBuf,
+    pub(super) notes: Vec<Finding>,
 }
 
 impl Chain {
-    pub(super) fn new(
+    pub(super) fn parse(
         cert: &NamedBytes,
         material: &Material,
         provider: &CryptoProvider,
         now: Timestamp,
-        notes: &mut Vec<Finding>,
     ) -> Result<Self, Finding> {
-        let cert_items = cert.items(notes)?;
+        let mut notes = Vec::new();
+        let cert_items = cert.items(&mut notes)?;
         let certificates = certificates(cert, &cert_items)?;
-        note_strangers(cert, &cert_items, notes);
-
-        let key_file = material.key.as_ref().filter(|key| key.path != cert.path);
-        let key_items = key_file.map(|key| key.items(notes)).transpose()?;
-        let (key_source, key_items) =
-            key_file.zip(key_items.as_ref()).unwrap_or((cert, &cert_items));
-        if key_file.is_some() {
-            note_strangers(key_source, key_items, notes);
-            note_misplaced(cert, &cert_items, Kind::is_key, key_items, notes);
-            note_misplaced(key_source, key_items, Kind::is_certificate, &cert_items, notes);
-        }
-        let keys = key::private_keys(key_source, key_items, material.key_password.as_ref())?;
-        if keys.len() > 1 {
-            notes.push(
-                key_source
-                    .skipped("a private key", "only the one that matches the certificate is used"),
-            );
-        }
+        note_strangers(cert, &cert_items, &mut notes);
+        let presumed = presumed_leaf(&certificates);
+        let keys = match &material.signer {
+            Some(external) => vec![external.0.clone()],
+            None => load_keys(cert, &cert_items, presumed, material, provider, &mut notes)?,
+        };
 
         let mut pairs = Vec::new();
         for key in &keys {
-            let signer = provider.key_provider.load_private_key(key.clone_key());
-            let signer =
-                signer.map_err(|_| unusable_key(key_source, presumed_leaf(&certificates)))?;
-            let public = signer.public_key();
-            let owns = |leaf: &&Certificate| {
-                public.as_ref().is_none_or(|key| key.as_ref() == leaf.raw_public_key())
-            };
-            pairs.extend(certificates.iter().filter(owns).map(|leaf| (leaf, key)));
+            pairs.extend(
+                owners(&**key, &certificates, provider)?.into_iter().map(|leaf| (leaf, key)),
+            );
         }
         // A certificate renewed with the same key is at times appended to the old one.
         let best = pairs
             .into_iter()
             .max_by_key(|(leaf, _)| (leaf.validity().contains(now), leaf.not_after()));
-        let (leaf, key) =
-            best.ok_or_else(|| mismatch(cert, key_source, presumed_leaf(&certificates)))?;
-        if leaf.is_v1() {
-            let fix = "issue it again as version 3; with `openssl x509 -req`, add `-extfile` with a subjectAltName";
-            return Err(cert.fault(
-                Fault::Unsupported,
-                "the certificate is X.509 version 1, with no extensions",
-                fix,
-            ));
-        }
+        let (leaf, key) = best.ok_or_else(|| mismatch(cert, material, presumed))?;
+        check_form(cert, leaf)?;
 
         let intermediates = issuers(leaf, &certificates, now);
-        for spare in
-            certificates.iter().filter(|other| *other != leaf && !intermediates.contains(other))
-        {
-            if !spare.is_self_signed() {
-                notes.push(cert.skipped(
-                    spare.subject(),
-                    "it is not on the path from our certificate to a root",
-                ));
+        for other in &certificates {
+            if other != leaf && !intermediates.contains(other) && !other.is_self_signed() {
+                let why = "it is not on the path from our certificate to a root";
+                notes.push(cert.skipped(other.subject(), why));
             }
         }
         let ders =
             [leaf].into_iter().chain(&intermediates).map(|each| each.der().clone()).collect();
-        let certified =
-            CertifiedKey::from_der(ders, key.clone_key(), provider).map_err(|error| {
-                let cause = format!("rustls cannot use the certificate ({error})")
-                    .replace("invalid peer certificate: ", "");
-                cert.fault(
-                    Fault::Nonconforming,
-                    cause,
-                    "issue it again without unusual critical extensions",
-                )
-            })?;
-        Ok(Self { leaf: leaf.clone(), intermediates, certified: Arc::new(certified) })
+        #[expect(clippy::disallowed_methods, reason = "the leaf was chosen by its key")]
+        let certified = Arc::new(CertifiedKey::new(ders, key.clone()));
+        Ok(Self {
+            leaf: leaf.clone(),
+            intermediates,
+            certified,
+            external_key: material.signer.clone(),
+            path: cert.path.clone(),
+            notes,
+        })
     }
+}
+
+/// A leaf stands for its key, but a new handle to an external key may replace one that has died.
+impl PartialEq for Chain {
+    fn eq(&self, other: &Self) -> bool {
+        self.certified.cert == other.certified.cert && self.external_key == other.external_key
+    }
+}
+
+/// The keys in the key's file, or else in the certificate's.
+fn load_keys(
+    cert: &NamedBytes,
+    cert_items: &[Item],
+    presumed: &Certificate,
+    material: &Material,
+    provider: &CryptoProvider,
+    notes: &mut Vec<Finding>,
+) -> Result<Vec<Arc<dyn SigningKey>>, Finding> {
+    let own_items;
+    let (file, items) = match &material.key {
+        Some(file) if file.path != cert.path => {
+            own_items = file.items(notes)?;
+            note_strangers(file, &own_items, notes);
+            note_misplaced(cert, cert_items, Kind::is_key, &own_items, notes);
+            note_misplaced(file, &own_items, Kind::is_certificate, cert_items, notes);
+            (file, own_items.as_slice())
+        }
+        _ => (cert, cert_items),
+    };
+    let keys = private_keys(file, items, material.key_password.as_ref())?;
+    if keys.len() > 1 {
+        notes.push(
+            file.skipped("a private key", "only the one that matches the certificate is used"),
+        );
+    }
+    let loaded = keys.iter().map(|key| provider.key_provider.load_private_key(key.clone_key()));
+    loaded.collect::<Result<_, _>>().map_err(|_| unusable_key(file, presumed))
+}
+
+fn check_form(cert: &NamedBytes, leaf: &Certificate) -> Result<(), Finding> {
+    if leaf.is_v1() {
+        let cause = "the certificate is X.509 version 1, with no extensions";
+        let fix = "issue it again as version 3; with `openssl x509 -req`, add `-extfile` with a subjectAltName";
+        return Err(cert.fault(Fault::Unsupported, cause, fix));
+    }
+    let Err(error) = ParsedCertificate::try_from(leaf.der()) else { return Ok(()) };
+    let cause = format!("rustls cannot use the certificate ({error})")
+        .replace("invalid peer certificate: ", "");
+    Err(cert.fault(
+        Fault::Nonconforming,
+        cause,
+        "issue it again without unusual critical extensions",
+    ))
 }
 
 /// For describing a file that does not load.
@@ -191,13 +220,15 @@ fn unusable_key(key: &NamedBytes, leaf: &Certificate) -> Finding {
     key.fault(Fault::Unsupported, cause, fix)
 }
 
-fn mismatch(cert: &NamedBytes, key: &NamedBytes, leaf: &Certificate) -> Finding {
-    let cause = format!(
-        "the certificate ({}, serial {}) does not match the key in {}",
-        leaf.subject(),
-        leaf.serial(),
-        key.path.display()
-    );
+fn mismatch(cert: &NamedBytes, material: &Material, leaf: &Certificate) -> Finding {
+    let (subject, serial) = (leaf.subject(), leaf.serial());
+    let unmatched = format!("the certificate ({subject}, serial {serial}) does not match");
+    if material.signer.is_some() {
+        let fix = "push the chain that was issued for this key";
+        return cert.fault(Fault::KeyMismatch, format!("{unmatched} the signing key"), fix);
+    }
+    let key = material.key.as_ref().unwrap_or(cert);
+    let cause = format!("{unmatched} the key in {}", key.path.display());
     let fix = if leaf.is_ca() {
         "this is a CA certificate; the certificate and CA arguments may be swapped"
     } else {

@@ -38,6 +38,10 @@ impl CrlFile {
         Self { source, parsed: OnceLock::new() }
     }
 
+    pub(crate) fn content(&self) -> &NamedBytes {
+        &self.source
+    }
+
     pub(crate) fn validate(&self) -> Result<(), Finding> {
         self.parsed().map(drop)
     }
@@ -137,3 +141,5 @@ impl Crl {
         })
     }
 }
+
+pub(crate) const MAX_CRL_MIB: u64 = 64;

@@ -1,5 +1,5 @@
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -19,80 +19,67 @@ use crate::util::time::Timestamp;
 /// Every handshake takes the generation that is current at that moment, whole.
 pub struct Generation {
     pub(super) number: u64,
-    chain: Option<Chain>,
-    trust: Trust,
+    chain: Option<Arc<Chain>>,
+    trust: Arc<Trust>,
     /// The issuers between the leaf and `anchor`, without cross-signed alternatives.
     path: Vec<Certificate>,
     /// The root that our own chain ends in.
     anchor: Option<Certificate>,
     provider: Arc<CryptoProvider>,
-    cert_path: Option<PathBuf>,
-    ca_path: Option<PathBuf>,
     notes: Vec<Finding>,
     /// Connections that were made with this generation and are still open.
     pub(super) connections: Arc<AtomicU64>,
 }
 
 impl Generation {
-    pub(crate) fn new(
+    /// Parses a candidate. Its dates are left to the store, so that `check` can describe an
+    /// expired identity. Blocks.
+    pub(crate) fn parse(
         material: &Material,
         provider: Arc<CryptoProvider>,
         now: Timestamp,
     ) -> Result<Self, Finding> {
-        let generation = Self::undated(material, provider, now)?;
-        generation.date_faults(now).into_iter().next().map_or(Ok(generation), Err)
-    }
-
-    /// Every check but that of the dates, so that `check` can describe an expired identity.
-    pub(crate) fn undated(
-        material: &Material,
-        provider: Arc<CryptoProvider>,
-        now: Timestamp,
-    ) -> Result<Self, Finding> {
-        let mut notes = material.notes.clone();
-        let chain = material
-            .cert
-            .as_ref()
-            .map(|cert| Chain::new(cert, material, &provider, now, &mut notes));
-        let chain = chain.transpose()?;
-        let trust = Trust::new(material, provider.clone(), &mut notes)?;
-        let (path, anchor) =
-            chain.as_ref().map(|chain| own_path(chain, &trust)).unwrap_or_default();
-        notes.splice(0..0, trust.first_due_crl().and_then(|crl| crl.overdue(now)));
-        if notes.len() > MAX_NOTES {
-            let cause = format!("left out {} more items", notes.split_off(MAX_NOTES).len());
-            notes.push(Finding::skipped(cause, "tidy the files"));
-        }
-        let ca_path = match material.roots.as_slice() {
-            [one] => Some(one.path.as_path()),
-            several => several.first().and_then(|first| first.path.parent()),
-        };
-        Ok(Self {
-            chain,
-            trust,
-            path,
-            anchor,
-            cert_path: material.cert.as_ref().map(|cert| cert.path.clone()),
-            ca_path: ca_path.map(Path::to_owned),
-            notes,
-            ..Self::empty(provider)
-        })
+        Self::empty(provider).updated_with(material, now)
     }
 
     /// No certificate, and trusts nobody.
     pub(crate) fn empty(provider: Arc<CryptoProvider>) -> Self {
-        Self {
-            number: 1,
-            chain: None,
-            trust: Trust::empty(provider.clone()),
-            path: Vec::new(),
-            anchor: None,
-            provider,
-            cert_path: None,
-            ca_path: None,
-            notes: Vec::new(),
-            connections: Arc::default(),
+        Self::combine(None, Arc::new(Trust::empty(provider.clone())), provider, Timestamp::MIN)
+    }
+
+    /// A candidate that has the halves which `material` holds, and otherwise ours. Blocks.
+    pub(crate) fn updated_with(
+        &self,
+        material: &Material,
+        now: Timestamp,
+    ) -> Result<Self, Finding> {
+        let chain = match &material.cert {
+            Some(cert) => Some(Arc::new(Chain::parse(cert, material, &self.provider, now)?)),
+            None => self.chain.clone(),
+        };
+        let trust = if material.roots.is_empty() {
+            self.trust.clone()
+        } else {
+            Arc::new(Trust::parse(material, self.provider.clone())?)
+        };
+        Ok(Self::combine(chain, trust, self.provider.clone(), now))
+    }
+
+    fn combine(
+        chain: Option<Arc<Chain>>,
+        trust: Arc<Trust>,
+        provider: Arc<CryptoProvider>,
+        now: Timestamp,
+    ) -> Self {
+        let (path, anchor) =
+            chain.as_ref().map(|chain| own_path(chain, &trust)).unwrap_or_default();
+        let mut notes = Vec::from_iter(trust.first_due_crl().and_then(|crl| crl.overdue(now)));
+        notes.extend(chain.iter().flat_map(|chain| &chain.notes).chain(&trust.notes).cloned());
+        if notes.len() > MAX_NOTES {
+            let cause = format!("left out {} more items", notes.split_off(MAX_NOTES).len());
+            notes.push(Finding::skipped(cause, "tidy the files"));
         }
+        Self { number: 1, chain, trust, path, anchor, provider, notes, connections: Arc::default() }
     }
 
     /// Counts from 1, and goes up with every change.
@@ -164,11 +151,11 @@ impl Generation {
     }
 
     pub(crate) fn cert_path(&self) -> Option<&Path> {
-        self.cert_path.as_deref()
+        self.chain.as_ref().map(|chain| &*chain.path)
     }
 
     pub(crate) fn ca_path(&self) -> Option<&Path> {
-        self.ca_path.as_deref()
+        self.trust.path.as_deref()
     }
 
     /// Places a finding in the certificate's file.
@@ -225,9 +212,7 @@ impl Generation {
     }
 
     pub(super) fn same_content(&self, other: &Self) -> bool {
-        self.leaf() == other.leaf()
-            && self.intermediates() == other.intermediates()
-            && self.trust == other.trust
+        self.chain == other.chain && self.trust == other.trust
     }
 }
 

@@ -2,6 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::generation::Generation;
+use super::provider::default_provider;
 use super::status::Status;
 use super::store::Store;
 use crate::error::finding::LoadError;
@@ -11,15 +12,34 @@ use crate::refresh::requests::{Reload, Reloader};
 /// its key and the trust roots.
 ///
 /// Clones share one identity. Reloading stops when the last clone, including those inside
-/// clients, is dropped. Begin with [`Keyloader::builder`].
+/// clients, is dropped. Begin with [`Keyloader::builder`] for files, or with
+/// [`Keyloader::pushed`] for anything else.
 #[derive(Clone)]
 pub struct Keyloader {
     store: Arc<Store>,
-    reloader: Reloader,
+    /// Asks the source to look again, and keeps it running. A pushed source has none.
+    reloader: Option<Reloader>,
 }
 
 impl Keyloader {
-    pub(crate) fn new(store: Arc<Store>, reloader: Reloader) -> Self {
+    /// An identity with no certificate and no CA, for clients of `http://` and `unix://`
+    /// addresses. A client refuses to pair it with a TLS address.
+    ///
+    /// ```
+    /// # #[cfg(feature = "consul")] {
+    /// let consul = freshtls::Consul::builder(&freshtls::Keyloader::without_tls(), "http://127.0.0.1:8500");
+    /// assert!(consul.build().is_ok());
+    /// # }
+    /// ```
+    pub fn without_tls() -> Self {
+        Self::empty("default")
+    }
+
+    pub(crate) fn empty(name: &str) -> Self {
+        Self::new(Store::fixed(name, Generation::empty(default_provider())), None)
+    }
+
+    pub(crate) fn new(store: Arc<Store>, reloader: Option<Reloader>) -> Self {
         Self { store, reloader }
     }
 
@@ -40,13 +60,17 @@ impl Keyloader {
 
     /// Reloads now. Once this returns, no new request uses an older certificate.
     ///
-    /// Dropping the future does not stop the reload.
+    /// Dropping the future does not stop the reload. A [pushed](Self::pushed) identity has nothing
+    /// to look at, and stays unchanged.
     ///
     /// # Errors
     /// When the new content is not usable, or reading it hangs for 10 s. The last good generation
     /// stays in use. If only a revocation list is at fault, the other files have been taken.
     pub async fn reload(&self) -> Result<Reload, LoadError> {
-        self.reloader.reload(self.store.record().subject()).await
+        match &self.reloader {
+            Some(reloader) => reloader.reload(self.store.record().subject()).await,
+            None => Ok(Reload::Unchanged),
+        }
     }
 
     /// Tells of each generation after the present one.
@@ -77,7 +101,7 @@ impl fmt::Debug for Keyloader {
 pub struct Changes {
     store: Arc<Store>,
     seen: u64,
-    _alive: Reloader,
+    _alive: Option<Reloader>,
 }
 
 impl Changes {

@@ -9,6 +9,7 @@ pub(crate) mod keyloader;
 pub(crate) mod material;
 pub(crate) mod parse;
 pub(crate) mod provider;
+pub(crate) mod signer;
 pub(crate) mod status;
 pub(crate) mod store;
 pub(crate) mod traffic;

@@ -9,8 +9,10 @@ use super::generation::Generation;
 use super::traffic::{OpenConnection, Traffic};
 use crate::error::finding::Finding;
 use crate::error::printable::printable;
+use crate::refresh::follow::Judgement;
 use crate::refresh::health::HealthRecord;
 use crate::refresh::requests::Reload;
+use crate::util::time::Timestamp;
 
 /// Whether all of a source was usable, or an older part had to stand in.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,6 +20,9 @@ pub(crate) enum SourceHealth {
     Sound,
     Faulty,
 }
+
+/// A generation that has passed the rules of [`Store::admit`].
+pub(crate) struct Admitted(Generation);
 
 /// The state that one writer publishes to and that handshakes read.
 #[derive(Debug)]
@@ -30,7 +35,14 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn new(name: &str, first: Generation) -> Arc<Self> {
+    /// Admits the first generation. With revocation lists it blocks.
+    pub(crate) fn open(name: &str, first: Generation) -> Result<Arc<Self>, Finding> {
+        check_dates(&first, Timestamp::now())?;
+        Ok(Self::fixed(name, first))
+    }
+
+    /// Holds a generation that never changes, and is judged by whoever uses it.
+    pub(crate) fn fixed(name: &str, first: Generation) -> Arc<Self> {
         first.trust().prepare(first.trust());
         let store = Self {
             name: printable(name).into(),
@@ -74,9 +86,32 @@ impl Store {
         OpenConnection::new(&self.traffic, generation)
     }
 
-    /// Only the one task that owns this store's source may call this. With revocation lists it
-    /// blocks.
-    pub(crate) fn publish(&self, mut next: Generation, source: SourceHealth) -> Reload {
+    /// The rules that every source's candidate must pass to replace what is in use.
+    pub(crate) fn admit(
+        &self,
+        next: Generation,
+        judgement: Judgement,
+    ) -> Result<Admitted, Finding> {
+        let (current, now) = (self.current(), Timestamp::now());
+        check_dates(&next, now)?;
+        // Once ours has expired, anything that loads is better.
+        if now < current.not_after()
+            && let Some(finding) = next.lost_intermediate(&current)
+        {
+            return Err(finding);
+        }
+        // A leaf from a new intermediate, whose chain may be appended in a moment.
+        if judgement == Judgement::Provisional
+            && next.intermediates().len() < current.intermediates().len()
+            && let Some(finding) = next.unanchored()
+        {
+            return Err(finding);
+        }
+        Ok(Admitted(next))
+    }
+
+    /// A source makes one call at a time. With revocation lists it blocks.
+    pub(crate) fn publish(&self, Admitted(mut next): Admitted, source: SourceHealth) -> Reload {
         let previous = self.current();
         if next.same_content(&previous) {
             if source == SourceHealth::Sound {
@@ -113,4 +148,8 @@ impl Store {
             tracing::warn!(identity, "{note}");
         }
     }
+}
+
+fn check_dates(generation: &Generation, now: Timestamp) -> Result<(), Finding> {
+    generation.date_faults(now).into_iter().next().map_or(Ok(()), Err)
 }

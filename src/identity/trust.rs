@@ -1,5 +1,6 @@
 //! The roots that peers are verified against, and the revocation lists that go with them.
 
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwapOption;
@@ -27,7 +28,11 @@ pub(crate) enum Purpose {
     Clients,
 }
 
+/// A generation's trust half.
 pub(crate) struct Trust {
+    /// The CA file or directory.
+    pub(super) path: Option<PathBuf>,
+    pub(super) notes: Vec<Finding>,
     roots: Vec<Root>,
     crls: Vec<Arc<Crl>>,
     provider: Arc<CryptoProvider>,
@@ -60,18 +65,18 @@ enum Standing {
 }
 
 impl Trust {
-    pub(super) fn new(
+    pub(super) fn parse(
         material: &Material,
         provider: Arc<CryptoProvider>,
-        notes: &mut Vec<Finding>,
     ) -> Result<Self, Finding> {
+        let mut notes = material.notes.clone();
         let mut roots = Vec::new();
         let mut first_fault = None;
         for source in &material.roots {
-            let items = source.items(notes)?;
+            let items = source.items(&mut notes)?;
             let before = roots.len();
             for item in &items {
-                roots.extend(Root::new(item, source, notes)?);
+                roots.extend(Root::new(item, source, &mut notes)?);
             }
             if roots.len() == before {
                 first_fault.get_or_insert_with(|| no_roots(source, &items));
@@ -83,11 +88,25 @@ impl Trust {
         // Order and repeats mean nothing, so they must not make a new generation.
         roots.sort_by(|a, b| a.certificate.der().cmp(b.certificate.der()));
         roots.dedup();
-        Ok(Self { roots, crls: crl::load(&material.crls, notes)?, ..Self::empty(provider) })
+        let crls = crl::load(&material.crls, &mut notes)?;
+        let path = match material.roots.as_slice() {
+            [first, others @ ..] if others.iter().all(|it| it.path == first.path) => {
+                Some(&*first.path)
+            }
+            several => several.first().and_then(|first| first.path.parent()),
+        };
+        Ok(Self { path: path.map(Path::to_owned), notes, roots, crls, ..Self::empty(provider) })
     }
 
     pub(super) fn empty(provider: Arc<CryptoProvider>) -> Self {
-        Self { roots: Vec::new(), crls: Vec::new(), provider, cached: ArcSwapOption::empty() }
+        Self {
+            path: None,
+            notes: Vec::new(),
+            roots: Vec::new(),
+            crls: Vec::new(),
+            provider,
+            cached: ArcSwapOption::empty(),
+        }
     }
 
     pub(crate) fn certificates(&self) -> impl Iterator<Item = &Certificate> {

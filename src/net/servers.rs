@@ -22,8 +22,26 @@ use crate::util::task::SingleFlight;
 use crate::util::time::after;
 
 /// Looks for servers. An empty result is an error that says where it looked.
-pub(crate) type Finder =
-    Box<dyn Fn() -> BoxFuture<'static, Result<Vec<Address>, Error>> + Send + Sync>;
+#[derive(Clone)]
+pub(crate) struct Finder(Arc<dyn Fn() -> BoxFuture<'static, Found> + Send + Sync>);
+
+type Found = Result<Vec<Address>, Error>;
+
+impl Finder {
+    #[cfg(feature = "nomad")]
+    pub(crate) fn new<F>(find: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Found> + Send + 'static,
+    {
+        Self(Arc::new(move || Box::pin(find())))
+    }
+}
+
+impl std::fmt::Debug for Finder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Finder").finish_non_exhaustive()
+    }
+}
 
 pub(crate) struct Servers<P: Protocol> {
     keys: Keyloader,
@@ -53,7 +71,14 @@ impl<P: Protocol> Servers<P> {
         listed: Vec<Address>,
         finder: Option<Finder>,
         options: Options,
-    ) -> Arc<Self> {
+    ) -> Result<Arc<Self>, Error> {
+        let needs_tls = finder.is_some() || listed.iter().any(|address| address.tls);
+        if needs_tls && keys.current().roots().next().is_none() {
+            return Err(Error::invalid(
+                "a TLS address needs a CA, and this keyloader has none. Fix: give it one, or use an \
+                 http:// or unix:// address",
+            ));
+        }
         let discovery = finder.map(|finder| Discovery {
             finder,
             search: SingleFlight::default(),
@@ -70,7 +95,7 @@ impl<P: Protocol> Servers<P> {
             discovery,
         };
         servers.set_discovered(Vec::new());
-        Arc::new(servers)
+        Ok(Arc::new(servers))
     }
 
     pub(crate) fn keys(&self) -> &Keyloader {
@@ -147,7 +172,7 @@ impl<P: Protocol> Servers<P> {
             return error.clone();
         }
         let search = discovery.search.join(|| {
-            let (servers, finding) = (Arc::downgrade(self), (discovery.finder)());
+            let (servers, finding) = (Arc::downgrade(self), (discovery.finder.0)());
             async move {
                 let found = finding.await;
                 servers.upgrade()?.end_search(found)
@@ -160,7 +185,7 @@ impl<P: Protocol> Servers<P> {
         })
     }
 
-    fn end_search(&self, found: Result<Vec<Address>, Error>) -> Option<Error> {
+    fn end_search(&self, found: Found) -> Option<Error> {
         let discovery = self.discovery.as_ref()?;
         let error = found.map(|found| self.set_discovered(found)).err();
         discovery.latest.store(Some(Arc::new((Instant::now(), error.clone()))));

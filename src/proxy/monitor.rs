@@ -1,21 +1,21 @@
 //! What a running proxy tells of itself.
 
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
 
+use arc_swap::ArcSwapOption;
 use hyper::StatusCode;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
-use tokio::time::Instant;
 
 use super::ingress::slots::Slots;
 use super::route::Route;
 use crate::error::call::Error;
 use crate::identity::status::Status;
 use crate::metrics::collector::{Collector, Families, Series};
-use crate::util::sync::lock;
+use crate::util::throttle::Throttle;
 
 /// A view of a [`Proxy`](crate::proxy::Proxy). It is also a Prometheus collector for its routes and
 /// their identities.
@@ -52,7 +52,7 @@ impl Monitor {
             identity: state.route.keys.status(),
             connections: state.slots.open(),
             requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
-            upstream_error: lock(&state.failure).0.clone(),
+            upstream_error: state.failure.load().as_deref().cloned(),
         };
         self.0.iter().map(status).collect()
     }
@@ -101,9 +101,9 @@ pub(crate) struct RouteState {
     listen: String,
     pub(crate) slots: Arc<Slots>,
     requests: [AtomicU64; 5],
-    failing: AtomicBool,
-    /// The present failure, and when one was last logged.
-    failure: Mutex<(Option<String>, Option<Instant>)>,
+    /// Why the latest request did not reach an upstream.
+    failure: ArcSwapOption<String>,
+    warnings: Throttle,
 }
 
 impl RouteState {
@@ -113,8 +113,8 @@ impl RouteState {
             listen,
             slots,
             requests: Default::default(),
-            failing: false.into(),
-            failure: Mutex::default(),
+            failure: ArcSwapOption::empty(),
+            warnings: Throttle::seconds(5),
         })
     }
 
@@ -123,22 +123,15 @@ impl RouteState {
     }
 
     pub(crate) fn upstream_failed(&self, error: &Error) {
-        let mut failure = lock(&self.failure);
-        self.failing.store(true, Relaxed);
-        failure.0 = Some(error.to_string());
-        // Under load an outage would otherwise write a line for each request.
-        if failure.1.is_none_or(|logged| logged.elapsed().as_secs() >= 5) {
-            failure.1 = Some(Instant::now());
-            drop(failure);
+        self.failure.store(Some(Arc::new(error.to_string())));
+        if self.warnings.allows() {
             tracing::warn!(route = self.route.name, "{error}");
         }
     }
 
     pub(crate) fn upstream_answered(&self) {
-        if self.failing.load(Relaxed) {
-            let mut failure = lock(&self.failure);
-            self.failing.store(false, Relaxed);
-            failure.0 = None;
+        if self.failure.load().is_some() {
+            self.failure.store(None);
         }
     }
 }

@@ -3,18 +3,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::egress::forward::Forwarder;
 use super::egress::tunnel::Tunneller;
 use super::ingress::guard::Guard;
 use super::ingress::listener::Listener;
 use super::ingress::slots::{Budget, Shutdown, Slots};
-use super::ingress::stream::Stream;
 use super::monitor::{Monitor, RouteState};
 use super::route::Route;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
+use crate::util::accept::next_connection;
+use crate::util::throttle::Throttle;
 
 /// Routes that are listening. Connections wait until [`serve`](Self::serve) is called.
 pub struct Proxy(Vec<Bound>);
@@ -128,8 +129,9 @@ impl Bound {
     }
 
     async fn accept(self, shutdown: &Shutdown) {
+        let warnings = Throttle::seconds(5);
         loop {
-            let stream = self.next_client().await;
+            let stream = next_connection(|| self.listener.accept(), &warnings, || ()).await;
             let Some(slot) = self.state.slots.acquire(shutdown).await else { return };
             match self.upstream.clone() {
                 Upstream::Https(forwarder) => drop(tokio::spawn(async move {
@@ -140,22 +142,6 @@ impl Bound {
                     drop(tokio::spawn(async move { slot.until_cut(tunneller.serve(stream)).await }))
                 }
             }
-        }
-    }
-
-    async fn next_client(&self) -> Stream {
-        let mut warned = false;
-        loop {
-            match self.listener.accept().await {
-                Ok(stream) => return stream,
-                // Out of descriptors, most likely. Clients wait in the backlog meanwhile.
-                Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!(
-                    route = self.state.route.name,
-                    "cannot accept a connection: {error}. Fix: raise the limit on open files"
-                ),
-                Err(_) => {}
-            }
-            sleep(Duration::from_millis(50)).await;
         }
     }
 }

@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::deadline::ReadDeadline;
 use super::health::HealthRecord;
-use super::requests::{Reload, Reloader, Request, Requests};
+use super::requests::{Outcome, Reload, Reloader};
+use super::task::{Refresh, Trigger, keep_fresh};
 use super::watcher::DirectoryWatch;
 use crate::error::finding::{Fault, Finding, LoadError};
 use crate::util::task::{blocking, spawn_logged};
@@ -27,12 +28,19 @@ pub(crate) trait Followed: Send + Sync + 'static {
 
     fn read(&self) -> Result<Self::Content, Finding>;
 
-    /// Validates and publishes. While `patient`, it may refuse content that is valid but looks
-    /// unfinished; it is asked again without patience once the content has lasted.
-    fn apply(&self, content: &Self::Content, patient: bool) -> Result<Reload, Finding>;
+    /// Validates and publishes.
+    fn apply(&self, content: &Self::Content, judgement: Judgement) -> Result<Reload, Finding>;
 
     /// `None` until the first content was applied.
     fn record(&self) -> Option<&HealthRecord>;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Judgement {
+    /// A writer may still be at work, so content that looks unfinished can be refused though it is
+    /// valid. It is judged again once it has lasted.
+    Provisional,
+    Final,
 }
 
 /// When to look at the files.
@@ -66,6 +74,8 @@ pub(crate) struct Follower<T: Followed> {
     /// The content that was last applied or refused.
     seen: Option<Seen<T>>,
     trouble: Option<Trouble>,
+    /// How long to ignore file events, since other files in a busy directory cause them too.
+    rest: Duration,
 }
 
 type Seen<T> = Arc<Result<<T as Followed>::Content, Finding>>;
@@ -98,10 +108,7 @@ impl<T: Followed> Follower<T> {
         following: FollowOptions,
     ) -> Result<Reloader, LoadError> {
         let failed = |finding| LoadError::new(target.subject(), finding);
-        let (reloader, mut requests) = Reloader::channel();
-        if following.sighup {
-            requests.include_sighup().map_err(failed)?;
-        }
+        let (reloader, requests) = Reloader::with_sighup(following.sighup).map_err(failed)?;
         let events = Arc::new(Notify::new());
         let watch = following
             .file_events
@@ -114,9 +121,10 @@ impl<T: Followed> Follower<T> {
             deadline: ReadDeadline::default(),
             seen: None,
             trouble: None,
+            rest: Duration::ZERO,
         };
         follower.first_load().await.map_err(failed)?;
-        spawn_logged(follower.run(requests));
+        spawn_logged(keep_fresh(follower, requests));
         Ok(reloader)
     }
 
@@ -133,7 +141,7 @@ impl<T: Followed> Follower<T> {
             if fresh {
                 content = self.settle(content).await;
             }
-            let Err(finding) = self.apply(content, false).await else { return Ok(()) };
+            let Err(finding) = self.apply(content, Judgement::Final).await else { return Ok(()) };
             let mid_write =
                 matches!(finding.fault(), Fault::KeyMismatch | Fault::Empty | Fault::Truncated)
                     && fresh
@@ -149,38 +157,8 @@ impl<T: Followed> Follower<T> {
         }
     }
 
-    async fn run(mut self, mut requests: Requests) {
-        let mut rest = Duration::ZERO;
-        loop {
-            let poll_at = after(self.following.poll_interval);
-            let next_look = self.due().map_or(poll_at, |due| due.min(poll_at));
-            let event = async {
-                if !rest.is_zero() {
-                    sleep(rest).await;
-                }
-                self.events.notified().await;
-            };
-            let (request, by_event) = tokio::select! {
-                biased;
-                request = requests.next() => match request {
-                    Some(request) => (Some(request), false),
-                    None => return,
-                },
-                () = sleep_until(next_look) => (None, false),
-                () = event => (None, true),
-            };
-            let found_change = self.look(request).await;
-            // Other files in a busy directory must not keep us reading.
-            rest = if by_event && !found_change {
-                (rest * 2).clamp(MIN_REST, MAX_REST)
-            } else {
-                Duration::ZERO
-            };
-        }
-    }
-
     /// When files deserve another look though nothing has told of a change.
-    fn due(&self) -> Option<Instant> {
+    fn retry_at(&self) -> Option<Instant> {
         let trouble = self.trouble.as_ref()?;
         let in_a_second = Instant::now() + Duration::from_secs(1);
         match trouble.fault {
@@ -195,35 +173,9 @@ impl<T: Followed> Follower<T> {
         }
     }
 
-    /// Reads the files, and applies them if there is reason to. Returns whether they had changed.
-    async fn look(&mut self, request: Option<Request>) -> bool {
-        if request.is_some() {
-            self.deadline.try_early();
-        }
-        let mut content = self.read().await;
-        let changed = self.seen.as_ref() != Some(&content);
-        if changed {
-            content = self.settle(content).await;
-            if let Some(trouble) = &mut self.trouble {
-                trouble.restart_if_reported();
-            }
-        }
-        let awaited = matches!(request, Some(Request::Reload(_)));
-        if !changed && !awaited && !self.trouble.as_ref().is_some_and(Trouble::is_worth_a_try) {
-            return false;
-        }
-        let may_be_mid_write = !self.deadline.has_passed()
-            && self.trouble.as_ref().is_none_or(|trouble| trouble.since.elapsed() < GRACE);
-        let patient = may_be_mid_write && !awaited;
-        let outcome = self.apply(content, patient).await;
-        let outcome = outcome.map_err(|finding| LoadError::new(self.target.subject(), finding));
-        if !patient && let Err(error) = &outcome {
-            self.report(error);
-        }
-        if let Some(request) = request {
-            request.answer(outcome);
-        }
-        changed
+    fn may_be_mid_write(&self) -> bool {
+        !self.deadline.has_passed()
+            && self.trouble.as_ref().is_none_or(|trouble| trouble.since.elapsed() < GRACE)
     }
 
     /// Shows the present trouble, once.
@@ -263,16 +215,61 @@ impl<T: Followed> Follower<T> {
         Arc::new(self.deadline.run(&self.target.paths(), read).await.flatten())
     }
 
-    async fn apply(&mut self, content: Seen<T>, patient: bool) -> Result<Reload, Finding> {
+    async fn apply(&mut self, content: Seen<T>, judgement: Judgement) -> Result<Reload, Finding> {
         self.seen = Some(content.clone());
         let target = self.target.clone();
         let outcome =
-            blocking(move || target.apply((*content).as_ref().map_err(Finding::clone)?, patient))
+            blocking(move || target.apply((*content).as_ref().map_err(Finding::clone)?, judgement))
                 .await;
         self.trouble = outcome.as_ref().err().map(|finding| {
             let new = Trouble { since: Instant::now(), fault: finding.fault(), reported: false };
             Trouble { fault: finding.fault(), ..self.trouble.take().unwrap_or(new) }
         });
+        outcome
+    }
+}
+
+impl<T: Followed> Refresh for Follower<T> {
+    async fn due(&mut self) {
+        let poll_at = after(self.following.poll_interval);
+        let next_look = self.retry_at().map_or(poll_at, |retry_at| retry_at.min(poll_at));
+        let event = async {
+            if !self.rest.is_zero() {
+                sleep(self.rest).await;
+            }
+            self.events.notified().await;
+        };
+        self.rest = match timeout_at(next_look, event).await {
+            Ok(()) => (self.rest * 2).clamp(MIN_REST, MAX_REST),
+            Err(_) => Duration::ZERO,
+        };
+    }
+
+    async fn refresh(&mut self, trigger: Trigger) -> Outcome {
+        if trigger != Trigger::Due {
+            self.deadline.try_early();
+        }
+        let mut content = self.read().await;
+        if self.seen.as_ref() != Some(&content) {
+            self.rest = Duration::ZERO;
+            content = self.settle(content).await;
+            if let Some(trouble) = &mut self.trouble {
+                trouble.restart_if_reported();
+            }
+        } else if trigger != Trigger::Reload
+            && !self.trouble.as_ref().is_some_and(Trouble::is_worth_a_try)
+        {
+            return Ok(Reload::Unchanged);
+        }
+
+        // A program that asks has finished its own writes.
+        let is_final = trigger == Trigger::Reload || !self.may_be_mid_write();
+        let judgement = if is_final { Judgement::Final } else { Judgement::Provisional };
+        let outcome = self.apply(content, judgement).await;
+        let outcome = outcome.map_err(|finding| LoadError::new(self.target.subject(), finding));
+        if is_final && let Err(error) = &outcome {
+            self.report(error);
+        }
         outcome
     }
 }

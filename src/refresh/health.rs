@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard};
 
+use crate::error::printable::printable;
 use crate::util::sync::lock;
 use crate::util::time::Timestamp;
 
@@ -86,6 +87,10 @@ impl HealthRecord {
         if previous.as_ref() != Some(&message) {
             tracing::error!("{message} (the last good {} stays in use)", self.subject);
         }
+    }
+
+    pub(crate) fn renewal_failed(&self, cause: &dyn Display) {
+        self.failed(&format_args!("cannot renew {}: {}", self.subject, printable(cause)));
     }
 
     fn recover(&self, mut health: MutexGuard<'_, Health>) {

@@ -7,4 +7,5 @@ pub(crate) mod read;
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub(crate) mod renewal;
 pub(crate) mod requests;
+pub(crate) mod task;
 pub(crate) mod watcher;

@@ -137,4 +137,4 @@ fn denied(path: &Path) -> Finding {
     )
 }
 
-const MAX_FILE_MIB: u64 = 4;
+pub(crate) const MAX_FILE_MIB: u64 = 4;

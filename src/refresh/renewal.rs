@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::health::HealthRecord;
-use super::requests::{Reload, Reloader, Requests};
+use super::requests::{Outcome, Reload, Requests};
+use super::task::{Refresh, Trigger, keep_fresh};
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding, LoadError};
 use crate::util::backoff::Backoff;
@@ -32,63 +34,73 @@ pub(crate) struct Renewed {
 }
 
 /// Keeps renewing something that has `lifetime` left, until the reloader is dropped.
-pub(crate) fn spawn(renewal: impl Renewal, lifetime: Option<Duration>) -> Reloader {
-    let (reloader, requests) = Reloader::channel();
-    spawn_logged(run(renewal, lifetime, requests));
-    reloader
+pub(crate) fn keep_renewing(
+    renewal: impl Renewal,
+    lifetime: Option<Duration>,
+    requests: Requests,
+) -> JoinHandle<()> {
+    let now = Instant::now();
+    let schedule = Schedule {
+        renewal,
+        lifetime,
+        renewed_at: now,
+        last_try: now,
+        next_try: after(due(lifetime)),
+        must_replace: false,
+        backoff: Backoff::patient(),
+        refusals: Refusals::default(),
+    };
+    spawn_logged(keep_fresh(schedule, requests))
 }
 
-pub(crate) async fn run<R: Renewal>(
-    mut renewal: R,
-    mut lifetime: Option<Duration>,
-    mut requests: Requests,
-) {
-    let (mut backoff, mut refusals) = (Backoff::patient(), Refusals::default());
-    let (mut next, mut last, mut replace) = (after(due(lifetime)), Instant::now(), false);
-    let mut renewed_at = last;
-    loop {
-        let mut request = tokio::select! {
-            biased;
-            request = requests.next() => match request {
-                Some(request) => Some(request),
-                None => return,
-            },
-            () = renewal.outdated() => None,
-            () = sleep_until(next) => None,
-        };
-        if R::IS_ASKED_BY_REFUSALS
-            && request.is_some()
-            && !refusals.wait_for_turn(renewal.record()).await
-            && let Some(refused) = request.take()
-        {
-            refused.answer(Ok(Reload::Unchanged));
-            if Instant::now() < next {
-                continue;
+struct Schedule<R> {
+    renewal: R,
+    lifetime: Option<Duration>,
+    renewed_at: Instant,
+    last_try: Instant,
+    next_try: Instant,
+    /// Somebody has asked for a new one, and has not got it yet.
+    must_replace: bool,
+    backoff: Backoff,
+    refusals: Refusals,
+}
+
+impl<R: Renewal> Refresh for Schedule<R> {
+    /// Those who asked meanwhile complained of what has just been replaced.
+    const SHARES_CHANGES: bool = true;
+
+    async fn due(&mut self) {
+        let _ = timeout_at(self.next_try, self.renewal.outdated()).await;
+    }
+
+    async fn refresh(&mut self, trigger: Trigger) -> Outcome {
+        if trigger != Trigger::Due {
+            let has_turn = !R::IS_ASKED_BY_REFUSALS
+                || self.refusals.wait_for_turn(self.renewal.record()).await;
+            if !has_turn && Instant::now() < self.next_try {
+                return Ok(Reload::Unchanged);
             }
+            self.must_replace |= has_turn;
         }
-        sleep_until(last + MIN_GAP).await;
-        replace |= request.is_some();
-        let outcome = renewal.renew(replace).await;
-        last = Instant::now();
-        let outcome = match outcome {
+        sleep_until(self.last_try + MIN_GAP).await;
+        let outcome = self.renewal.renew(self.must_replace).await;
+        self.last_try = Instant::now();
+        match outcome {
             Ok(renewed) => {
-                backoff.reset();
-                (lifetime, replace, renewed_at) = (renewed.lifetime, false, last);
-                next = after(due(lifetime));
+                self.backoff.reset();
+                self.must_replace = false;
+                (self.lifetime, self.renewed_at) = (renewed.lifetime, self.last_try);
+                self.next_try = after(due(self.lifetime));
                 Ok(renewed.outcome)
             }
             Err(error) => {
-                let subject = renewal.record().subject();
-                renewal.record().failed(&format_args!("cannot renew {subject}: {error}"));
-                next = last + backoff.next_pause().min(longest_pause(lifetime, last - renewed_at));
+                let longest = longest_pause(self.lifetime, self.renewed_at.elapsed());
+                self.next_try = self.last_try + self.backoff.next_pause().min(longest);
+                let record = self.renewal.record();
+                record.renewal_failed(&error);
                 let fix = "restore what issues it; retries go on";
-                Err(LoadError::new(subject, Finding::critical(Fault::Renewal, error, fix)))
+                Err(LoadError::new(record.subject(), Finding::critical(Fault::Renewal, error, fix)))
             }
-        };
-        // Those who asked meanwhile complained of what has just been replaced.
-        let meanwhile = if outcome == Ok(Reload::Changed) { requests.try_next() } else { None };
-        for request in request.into_iter().chain(meanwhile) {
-            request.answer(outcome.clone());
         }
     }
 }

@@ -20,7 +20,7 @@ pub enum Reload {
     Unchanged,
 }
 
-type Outcome = Result<Reload, LoadError>;
+pub(crate) type Outcome = Result<Reload, LoadError>;
 
 /// Asks the task behind a keyloader or a token to look again. The task ends with the last clone.
 #[derive(Clone, Debug)]
@@ -35,6 +35,20 @@ impl Reloader {
         let (queue, receiver) = mpsc::channel(1);
         let queued = Arc::new(Mutex::new(watch::channel(None).1));
         (Self { queue, queued }, Requests { queue: receiver, hangups: None })
+    }
+
+    /// A channel on which SIGHUP is a request too, if `sighup` says so.
+    pub(crate) fn with_sighup(sighup: bool) -> Result<(Self, Requests), Finding> {
+        let (reloader, mut requests) = Self::channel();
+        if sighup {
+            let signals =
+                Signals::new([rustix::process::Signal::HUP.as_raw()]).map_err(|error| {
+                    let cause = format!("cannot handle SIGHUP: {error}");
+                    Finding::critical(Fault::Setting, cause, "raise the limit on open files")
+                })?;
+            requests.hangups = Some(signals);
+        }
+        Ok((reloader, requests))
     }
 
     /// Waits for a look that begins after this call.
@@ -75,16 +89,6 @@ pub(crate) enum Request {
 }
 
 impl Requests {
-    /// From now on SIGHUP is a request too.
-    pub(crate) fn include_sighup(&mut self) -> Result<(), Finding> {
-        let signals = Signals::new([rustix::process::Signal::HUP.as_raw()]).map_err(|error| {
-            let cause = format!("cannot handle SIGHUP: {error}");
-            Finding::critical(Fault::Setting, cause, "raise the limit on open files")
-        })?;
-        self.hangups = Some(signals);
-        Ok(())
-    }
-
     /// `None` once the last reloader is gone. Cancel safe.
     pub(crate) async fn next(&mut self) -> Option<Request> {
         tokio::select! {

@@ -18,7 +18,7 @@ pub fn identity(bytes: &[u8]) {
     let file = NamedBytes::new("input", bytes);
     for cert in [None, Some(file.clone())] {
         let material = Material { cert, roots: vec![file.clone()], ..Material::default() };
-        match Generation::undated(&material, provider.clone(), Timestamp::from_unix(1 << 31)) {
+        match Generation::parse(&material, provider.clone(), Timestamp::from_unix(1 << 31)) {
             Ok(generation) => assert!(generation.roots().next().is_some()),
             Err(finding) => assert_eq!(finding.path(), Some(Path::new("input"))),
         }

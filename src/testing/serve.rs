@@ -27,7 +27,9 @@ use tokio_util::sync::CancellationToken;
 use super::exchange::{Answer, Content, Seen, Speaks};
 use crate::hashicorp::nomad::channel::Channel;
 use crate::identity::certificate::Certificate;
+use crate::util::accept::next_connection;
 use crate::util::sync::lock;
+use crate::util::throttle::Throttle;
 
 pub(super) struct Shared {
     pub(super) speaks: Speaks,
@@ -50,8 +52,9 @@ impl fmt::Debug for Shared {
 }
 
 pub(super) async fn accept(listener: TcpListener, shared: Arc<Shared>, stop: CancellationToken) {
-    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
-        let Ok((tcp, _)) = accepted else { continue };
+    let warnings = Throttle::seconds(5);
+    let next = || next_connection(|| listener.accept(), &warnings, || ());
+    while let Some((tcp, _)) = stop.run_until_cancelled(next()).await {
         let (shared, cut) = (shared.clone(), lock(&shared.connections).child_token());
         let number = shared.accepted.fetch_add(1, Relaxed) + 1;
         shared.open.fetch_add(1, Relaxed);

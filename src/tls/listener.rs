@@ -1,17 +1,18 @@
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::{Instant, sleep};
 
 use super::acceptor::Acceptor;
 use super::server_stream::ServerStream;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::util::descriptors;
+use crate::util::accept::next_connection;
+use crate::util::descriptors::is_reserved;
+use crate::util::throttle::Throttle;
 
 /// Accepts TCP connections, and yields those whose handshake worked.
 ///
@@ -27,7 +28,7 @@ pub struct Listener {
     pub(crate) acceptor: Acceptor,
     handshakes: JoinSet<(SocketAddr, Result<ServerStream<TcpStream>, Error>)>,
     oldest_first: VecDeque<AbortHandle>,
-    last_warning: Option<Instant>,
+    warnings: Throttle,
 }
 
 impl Listener {
@@ -38,7 +39,7 @@ impl Listener {
             acceptor,
             handshakes: JoinSet::new(),
             oldest_first: VecDeque::new(),
-            last_warning: None,
+            warnings: Throttle::seconds(1),
         }
     }
 
@@ -54,40 +55,44 @@ impl Listener {
     /// once a second. Cancel safe.
     pub async fn accept(&mut self) -> (ServerStream<TcpStream>, SocketAddr) {
         loop {
-            tokio::select! {
+            // A silent peer may be holding the descriptor that is missing.
+            let make_room = || {
+                end_oldest(&mut self.oldest_first);
+            };
+            let ended = tokio::select! {
                 biased;
-                Some(ended) = self.handshakes.join_next() => match ended {
-                    Ok((address, Ok(mut stream))) => {
-                        stream.peer.address = Some(address);
-                        return (stream, address);
-                    }
-                    // Port checks connect and leave, which is not worth a warning.
-                    Ok((address, Err(error))) if error.kind() == ErrorKind::ConnectionLost => tracing::debug!("{address}: {error}"),
-                    Ok((address, Err(error))) => self.warn(format_args!("{address}: {error}")),
-                    Err(_) => self.warn(format_args!("ended the oldest handshake, as too many are under way")),
-                },
-                accepted = self.tcp.accept() => match accepted {
-                    Ok((tcp, address)) if !descriptors::is_reserved(&tcp) || self.end_oldest() => self.shake_hands(tcp, address),
-                    Ok(_) => self.warn(format_args!("turned a client away, to keep descriptors free for reloads. Fix: raise the limit on open files")),
-                    // That peer left before its turn, which is no reason to end another's handshake.
-                    Err(error) if matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::ConnectionReset) => {}
-                    Err(error) => {
-                        self.warn(format_args!("cannot accept a connection: {error}"));
-                        // Out of descriptors, most likely, and a silent peer may be holding one.
-                        self.end_oldest();
-                        sleep(Duration::from_millis(20)).await;
-                    }
-                },
+                Some(ended) = self.handshakes.join_next() => ended,
+                (tcp, address) = next_connection(|| self.tcp.accept(), &self.warnings, make_room) => {
+                    self.shake_hands(tcp, address);
+                    continue;
+                }
+            };
+            match ended {
+                Ok((address, Ok(mut stream))) => {
+                    stream.peer.address = Some(address);
+                    return (stream, address);
+                }
+                // Port checks connect and leave, which is not worth a warning.
+                Ok((address, Err(error))) if error.kind() == ErrorKind::ConnectionLost => {
+                    tracing::debug!("{address}: {error}");
+                }
+                Ok((address, Err(error))) => self.warn(format_args!("{address}: {error}")),
+                Err(_) => self.warn("ended the oldest handshake, as too many are under way"),
             }
         }
     }
 
     fn shake_hands(&mut self, tcp: TcpStream, address: SocketAddr) {
+        if is_reserved(&tcp) && !end_oldest(&mut self.oldest_first) {
+            return self.warn(
+                "turned a client away, to keep descriptors free for reloads. Fix: raise the limit on open files",
+            );
+        }
         if self.oldest_first.len() >= MAX_HANDSHAKES {
             self.oldest_first.retain(|handshake| !handshake.is_finished());
         }
         if self.oldest_first.len() >= MAX_HANDSHAKES {
-            self.end_oldest();
+            end_oldest(&mut self.oldest_first);
         }
         let _ = tcp.set_nodelay(true);
         let acceptor = self.acceptor.clone();
@@ -95,20 +100,22 @@ impl Listener {
             .push_back(self.handshakes.spawn(async move { (address, acceptor.accept(tcp).await) }));
     }
 
-    /// Returns whether any handshake was under way.
-    fn end_oldest(&mut self) -> bool {
-        std::iter::from_fn(|| self.oldest_first.pop_front())
-            .find(|handshake| !handshake.is_finished())
-            .inspect(AbortHandle::abort)
-            .is_some()
-    }
-
-    fn warn(&mut self, message: std::fmt::Arguments<'_>) {
-        if self.last_warning.is_none_or(|last| last.elapsed() >= Duration::from_secs(1)) {
-            self.last_warning = Some(Instant::now());
+    fn warn(&self, message: impl Display) {
+        if self.warnings.allows() {
             tracing::warn!("{message}");
         }
     }
+}
+
+/// Returns whether any handshake was under way.
+fn end_oldest(oldest_first: &mut VecDeque<AbortHandle>) -> bool {
+    while let Some(handshake) = oldest_first.pop_front() {
+        if !handshake.is_finished() {
+            handshake.abort();
+            return true;
+        }
+    }
+    false
 }
 
 const MAX_HANDSHAKES: usize = 1024;

@@ -7,8 +7,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
+use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
 
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
@@ -23,8 +23,7 @@ pub struct ServerStream<S> {
     store: Arc<Store>,
     generation: Arc<Generation>,
     expiry: Timestamp,
-    /// One for reads and one for writes, as each may wait in a task of its own.
-    deadlines: [Deadline; 2],
+    deadline: Option<DrainDeadline>,
     _open: OpenConnection,
 }
 
@@ -38,11 +37,10 @@ pub struct Peer {
     pub address: Option<SocketAddr>,
 }
 
-enum Deadline {
-    Never,
-    /// Passes when the sender is dropped.
-    Coming(oneshot::Receiver<()>),
-    Passed,
+struct DrainDeadline {
+    /// One for reads and one for writes, as each may wait in a task of its own.
+    passed: [Pin<Box<WaitForCancellationFutureOwned>>; 2],
+    _ends_timer: DropGuard,
 }
 
 impl<S> ServerStream<S> {
@@ -56,30 +54,22 @@ impl<S> ServerStream<S> {
         drain_deadline: Option<Duration>,
     ) -> Self {
         let peer = Peer { certificate, address: None };
-        let mut stream = Self {
-            tls,
-            peer,
-            store,
-            generation,
-            expiry,
-            deadlines: [Deadline::Never, Deadline::Never],
-            _open: open,
-        };
-        if let Some(deadline) = drain_deadline {
+        let deadline = drain_deadline.map(|deadline| {
+            let (retired, passed) =
+                (retirement(store.clone(), generation.number(), expiry), CancellationToken::new());
             // A task keeps the time, so that it also runs while nobody reads or writes.
-            let ((mut reads, read), (writes, write)) = (oneshot::channel(), oneshot::channel());
-            let retired = retirement(stream.store.clone(), stream.generation.number(), expiry);
-            tokio::spawn(async move {
-                let passed = async {
-                    retired.await;
-                    tokio::time::sleep(deadline).await;
-                };
-                tokio::select! { () = passed => {}, () = reads.closed() => {} }
-                drop((writes, reads));
-            });
-            stream.deadlines = [read, write].map(Deadline::Coming);
-        }
-        stream
+            let cancels = passed.clone().drop_guard();
+            tokio::spawn(passed.clone().run_until_cancelled_owned(async move {
+                retired.await;
+                tokio::time::sleep(deadline).await;
+                drop(cancels);
+            }));
+            DrainDeadline {
+                passed: [(); 2].map(|()| Box::pin(passed.clone().cancelled_owned())),
+                _ends_timer: passed.drop_guard(),
+            }
+        });
+        Self { tls, peer, store, generation, expiry, deadline, _open: open }
     }
 
     /// The verified client.
@@ -109,20 +99,16 @@ async fn retirement(store: Arc<Store>, number: u64, expiry: Timestamp) {
     let _ = tokio::time::timeout_at(expires, store.superseded(number)).await;
 }
 
-impl Deadline {
-    fn check(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
-        if let Self::Coming(timer) = self
-            && Pin::new(timer).poll(cx).is_ready()
-        {
-            *self = Self::Passed;
+impl<S> ServerStream<S> {
+    fn check_deadline(&mut self, direction: usize, cx: &mut Context<'_>) -> io::Result<()> {
+        let Some(deadline) = &mut self.deadline else { return Ok(()) };
+        if deadline.passed[direction].as_mut().poll(cx).is_pending() {
+            return Ok(());
         }
-        match self {
-            Self::Passed => Err(io::Error::new(
-                io::ErrorKind::ConnectionAborted,
-                "the connection's drain deadline has passed",
-            )),
-            _ => Ok(()),
-        }
+        Err(io::Error::new(
+            io::ErrorKind::ConnectionAborted,
+            "the connection's drain deadline has passed",
+        ))
     }
 }
 
@@ -132,7 +118,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for ServerStream<S> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.deadlines[0].check(cx)?;
+        self.check_deadline(READS, cx)?;
         Pin::new(&mut self.tls).poll_read(cx, buf)
     }
 }
@@ -143,7 +129,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ServerStream<S> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.deadlines[1].check(cx)?;
+        self.check_deadline(WRITES, cx)?;
         Pin::new(&mut self.tls).poll_write(cx, buf)
     }
 
@@ -152,7 +138,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ServerStream<S> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.deadlines[1].check(cx)?;
+        self.check_deadline(WRITES, cx)?;
         Pin::new(&mut self.tls).poll_write_vectored(cx, bufs)
     }
 
@@ -161,12 +147,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ServerStream<S> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.deadlines[1].check(cx)?;
+        self.check_deadline(WRITES, cx)?;
         Pin::new(&mut self.tls).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.deadlines[1].check(cx)?;
+        self.check_deadline(WRITES, cx)?;
         Pin::new(&mut self.tls).poll_shutdown(cx)
     }
 }
@@ -176,3 +162,6 @@ impl<S> fmt::Debug for ServerStream<S> {
         f.debug_struct("ServerStream").field("peer", &self.peer).finish_non_exhaustive()
     }
 }
+
+const READS: usize = 0;
+const WRITES: usize = 1;

@@ -7,7 +7,7 @@ use secrecy::ExposeSecret;
 
 use super::value::{Token, TokenSender, validate};
 use crate::error::finding::{Fault, Finding, LoadError};
-use crate::refresh::follow::{FollowOptions, Followed, Follower};
+use crate::refresh::follow::{FollowOptions, Followed, Follower, Judgement};
 use crate::refresh::health::HealthRecord;
 use crate::refresh::read::read_file;
 use crate::refresh::requests::Reload;
@@ -52,7 +52,7 @@ impl Followed for TokenFile {
         read_file(&self.path)
     }
 
-    fn apply(&self, source: &NamedBytes, _patient: bool) -> Result<Reload, Finding> {
+    fn apply(&self, source: &NamedBytes, _: Judgement) -> Result<Reload, Finding> {
         let secret = validate(&String::from_utf8_lossy(&to_utf8(&source.bytes)))
             .map_err(|finding| finding.at(&self.path))?;
         let Some(sender) = self.sender.get() else {

@@ -12,21 +12,20 @@ pub(crate) struct Backoff {
 impl Backoff {
     /// Between dials of one server, and between the rounds of one call: up to 1 s.
     pub(crate) fn quick() -> Self {
-        Self::new(Duration::from_millis(20), Duration::from_millis(500))
+        Self::new(doubling(Duration::from_millis(20), Duration::from_millis(500)))
     }
 
     /// Between the attempts of work in the background: up to 10 s.
     pub(crate) fn patient() -> Self {
-        Self::new(Duration::from_millis(100), Duration::from_secs(5))
+        Self::new(Self::patient_pauses())
     }
 
-    /// Jitter adds up to as much again.
-    fn new(first: Duration, longest: Duration) -> Self {
-        let builder = ExponentialBuilder::new()
-            .with_min_delay(first)
-            .with_max_delay(longest)
-            .with_jitter()
-            .without_max_times();
+    /// The same, for backon's retry loops.
+    pub(crate) fn patient_pauses() -> ExponentialBuilder {
+        doubling(Duration::from_millis(100), Duration::from_secs(5))
+    }
+
+    fn new(builder: ExponentialBuilder) -> Self {
         Self { builder, pauses: builder.build() }
     }
 
@@ -37,4 +36,13 @@ impl Backoff {
     pub(crate) fn reset(&mut self) {
         self.pauses = self.builder.build();
     }
+}
+
+/// Jitter adds up to as much again.
+fn doubling(first: Duration, longest: Duration) -> ExponentialBuilder {
+    ExponentialBuilder::new()
+        .with_min_delay(first)
+        .with_max_delay(longest)
+        .with_jitter()
+        .without_max_times()
 }

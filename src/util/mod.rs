@@ -1,5 +1,6 @@
 //! Small helpers that know nothing of certificates.
 
+pub(crate) mod accept;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub(crate) mod backoff;
 pub(crate) mod descriptors;
@@ -7,4 +8,5 @@ pub(crate) mod named_bytes;
 pub(crate) mod sync;
 pub(crate) mod task;
 pub(crate) mod text;
+pub(crate) mod throttle;
 pub(crate) mod time;

@@ -69,7 +69,7 @@ const LAYOUTS: &[(&str, Layout)] = &[
     ("CR", |pem| pem.replace('\n', "\r").into()),
     ("a BOM on each block", |pem| pem.replace("-----BEGIN", "\u{feff}-----BEGIN").into()),
     ("UTF-16LE", |pem| utf16(&format!("\u{feff}{pem}"), u16::to_le_bytes)),
-    ("UTF-16BE without a BOM", |pem| utf16(pem, u16::to_be_bytes)),
+    ("UTF-16BE", |pem| utf16(&format!("\u{feff}{pem}"), u16::to_be_bytes)),
     ("indented", |pem| format!("  {}", pem.replace('\n', "\n\t  ")).into()),
     ("no-break spaces", |pem| pem.replace('\n', "\n\u{a0}").into()),
     ("no-break spaces in the labels", |pem| pem.replace(' ', "\u{a0}").into()),
@@ -84,7 +84,9 @@ const LAYOUTS: &[(&str, Layout)] = &[
     ("one line", |pem| pem.replace('\n', " ").into()),
     ("a JSON string", |pem| format!("{pem:?}").into()),
     ("base64 of the file", |pem| base64(pem).into()),
-    ("base64 of a UTF-16 file", |pem| base64(utf16(pem, u16::to_le_bytes)).into()),
+    ("base64 of a UTF-16 file", |pem| {
+        base64(utf16(&format!("\u{feff}{pem}"), u16::to_le_bytes)).into()
+    }),
 ];
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 pub(crate) mod calls;
 pub(crate) mod client;
+pub(crate) mod connect;
 pub(crate) mod definition;
 pub(crate) mod dialect;
 #[cfg(feature = "prometheus")]
@@ -13,6 +14,7 @@ pub(crate) mod service_identity;
 pub(crate) mod types;
 
 pub use client::ConsulBuilder;
+pub use connect::{ConnectIdentity, ConnectIdentityBuilder};
 pub use definition::{CheckDefinition, ServiceDefinition};
 pub use query::Query;
 pub use registration::{Registration, RegistrationBuilder};

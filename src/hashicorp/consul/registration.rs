@@ -19,10 +19,9 @@ use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::hashicorp::api::escape_name;
 use crate::refresh::health::{Health, HealthRecord};
-use crate::refresh::renewal::{self, Renewal, Renewed};
+use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
 use crate::refresh::requests::{Reload, Reloader};
 use crate::token::value::{Secret, Token};
-use crate::util::task::spawn_logged;
 
 impl Consul {
     /// Begins a registration that stays true. This client should have one address, the local
@@ -70,7 +69,7 @@ impl RegistrationBuilder {
         };
         renewal.register(&registrar.live_client().await?.0).await?;
         let (running, requests) = Reloader::channel();
-        let task = spawn_logged(renewal::run(renewal, Some(LOOK_EVERY), requests));
+        let task = keep_renewing(renewal, Some(LOOK_EVERY), requests);
         Ok(Registration { name, registrar, record, running, task })
     }
 }

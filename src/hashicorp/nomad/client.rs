@@ -5,15 +5,19 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::connection::{Rpc, exchange};
+use super::discovery::{by_function, parse_address};
+#[cfg(feature = "consul")]
+use super::discovery_consul::in_consul;
 use super::json::to_json;
 use super::names::RpcRules;
 use super::request::{Fields, Scope, header, is_read, server_error};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
-use crate::hashicorp::nomad::connection::DEFAULT_PORT;
+#[cfg(feature = "consul")]
+use crate::hashicorp::consul::client::Consul;
 use crate::identity::keyloader::Keyloader;
-use crate::net::address::{Address, Unparsed};
+use crate::net::address::Unparsed;
 use crate::net::options::Options;
 use crate::net::retry::{Call, Resend};
 use crate::net::servers::{Finder, Servers};
@@ -53,7 +57,6 @@ impl Nomad {
             server_name: Redacted(None),
             token: None,
             options: Options::new(),
-            #[cfg(feature = "consul")]
             discovery: None,
         }
     }
@@ -221,8 +224,7 @@ pub struct NomadBuilder {
     server_name: Redacted<Option<String>>,
     token: Option<Token>,
     options: Options,
-    #[cfg(feature = "consul")]
-    discovery: Option<(crate::hashicorp::consul::client::Consul, String)>,
+    discovery: Option<Finder>,
 }
 
 impl NomadBuilder {
@@ -247,7 +249,27 @@ impl NomadBuilder {
         consul: &crate::hashicorp::consul::client::Consul,
         service: impl Into<String>,
     ) -> Self {
-        Self { discovery: Some((consul.clone(), service.into())), ..self }
+        Self { discovery: Some(in_consul(consul.clone(), service.into())), ..self }
+    }
+
+    /// Finds servers with your own function, which gives addresses as for
+    /// [`address`](Self::address). It runs before the first call and again when no server answers,
+    /// one run at a time and for at most a minute. The first 32 addresses are tried in order.
+    ///
+    /// ```no_run
+    /// # fn run(keys: freshtls::Keyloader) -> Result<(), freshtls::Error> {
+    /// let nomad = freshtls::Nomad::builder(&keys)
+    ///     .discover_with(|| async { Ok::<_, std::io::Error>(["10.0.0.5", "10.0.0.6:4647"]) })
+    ///     .build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn discover_with<F, I, E>(self, find: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<I, E>> + Send + 'static,
+        I: IntoIterator<Item: AsRef<str>>,
+        E: std::fmt::Display,
+    {
+        Self { discovery: Some(by_function(find)), ..self }
     }
 
     /// The servers' region. Default: `global`.
@@ -275,21 +297,13 @@ impl NomadBuilder {
     /// # Errors
     /// When an address or name is not valid, or there is neither an address nor discovery.
     pub fn build(self) -> Result<Nomad, Error> {
-        #[cfg(feature = "consul")]
-        let finder: Option<Finder> = self
-            .discovery
-            .map(|(consul, service)| crate::hashicorp::nomad::discovery::finder(consul, service));
-        #[cfg(not(feature = "consul"))]
-        let finder: Option<Finder> = None;
-        if self.addresses.is_empty() && finder.is_none() {
+        if self.addresses.is_empty() && self.discovery.is_none() {
             return Err(Error::invalid(
                 "no Nomad server is named; give an address (--address) or use Consul (--discover)",
             ));
         }
-        let parse = |text: &String| {
-            Address::host_port(text.strip_prefix("nomad://").unwrap_or(text), DEFAULT_PORT)
-        };
-        let addresses = self.addresses.iter().map(parse).collect::<Result<_, _>>()?;
+        let addresses =
+            self.addresses.iter().map(|text| parse_address(text)).collect::<Result<_, _>>()?;
         let server_name =
             self.server_name.0.unwrap_or_else(|| format!("server.{}.nomad", self.region));
         crate::tls::names::server_name(&server_name)?;
@@ -300,9 +314,9 @@ impl NomadBuilder {
             &self.keys,
             Rpc { connector, server_name },
             addresses,
-            finder,
+            self.discovery,
             self.options,
-        );
+        )?;
         let scope = Scope { region: self.region, namespace: "default".into() };
         Ok(Nomad { servers, token: self.token, scope: Arc::new(scope) })
     }

@@ -1,72 +1,52 @@
-//! Finds Nomad servers in Consul's catalog.
-//!
-//! The catalog's addresses are used as they are. Asking a server for its peers would need a
-//! Nomad token or an anonymous policy, which an agent that is only joining does not have.
+//! Nomad's addresses, as they are listed or as a function of the user's finds them.
 
-use futures_util::FutureExt;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
 
+use tokio::time::timeout;
+
+use super::connection::DEFAULT_PORT;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::hashicorp::consul::client::Consul;
-use crate::hashicorp::consul::types::CatalogService;
 use crate::net::address::Address;
 use crate::net::servers::Finder;
 
-pub(super) fn finder(consul: Consul, service: String) -> Finder {
-    Box::new(move || find(consul.clone(), service.clone()).boxed())
+pub(super) fn parse_address(text: &str) -> Result<Address, Error> {
+    Address::host_port(text.strip_prefix("nomad://").unwrap_or(text), DEFAULT_PORT)
 }
 
-async fn find(consul: Consul, service: String) -> Result<Vec<Address>, Error> {
-    let nothing = |tried: String| {
-        Error::new(
-            ErrorKind::NoServers,
-            format!(
-                "found no Nomad server in Consul (service \"{service}\", tag \"rpc\"): {tried}"
-            ),
-        )
-    };
-    let mut tried = Vec::new();
-    match servers(&consul, &service).await {
-        Ok(found) if !found.is_empty() => return Ok(found),
-        Ok(_) => tried.push("the local datacenter lists none".to_owned()),
-        Err(error) if error.status().is_none() => {
-            return Err(nothing(error.to_string()).caused_by(error));
+pub(super) fn by_function<F, I, E>(find: impl Fn() -> F + Send + Sync + 'static) -> Finder
+where
+    F: Future<Output = Result<I, E>> + Send + 'static,
+    I: IntoIterator<Item: AsRef<str>>,
+    E: Display,
+{
+    let find = Arc::new(find);
+    Finder::new(move || {
+        let find = find.clone();
+        async move {
+            let nothing = |why: &dyn Display| {
+                Error::new(ErrorKind::NoServers, format!("discovery found no Nomad server: {why}"))
+            };
+            let found = timeout(MAX_SEARCH_TIME, find()).await;
+            let found = found
+                .map_err(|_| nothing(&"it took over a minute"))?
+                .map_err(|why| nothing(&why))?;
+            let (mut addresses, mut why_none) = (Vec::new(), "the list is empty".to_owned());
+            for text in found.into_iter().take(MAX_SERVERS) {
+                match parse_address(text.as_ref()) {
+                    Ok(address) => addresses.push(address),
+                    Err(error) => {
+                        tracing::warn!("a Nomad server that was discovered is left out: {error}");
+                        why_none = error.to_string();
+                    }
+                }
+            }
+            if addresses.is_empty() { Err(nothing(&why_none)) } else { Ok(addresses) }
         }
-        Err(error) => tried.push(format!("the local datacenter failed ({error})")),
-    }
-    let datacenters = consul.datacenters().await.unwrap_or_else(|error| {
-        tried.push(format!("listing datacenters failed ({error})"));
-        Vec::new()
-    });
-    // Consul lists the nearest first, and so its own.
-    for datacenter in datacenters.iter().skip(1).take(MAX_OTHER_DATACENTERS) {
-        match servers(&consul.in_datacenter(datacenter), &service).await {
-            Ok(found) if !found.is_empty() => return Ok(found),
-            Ok(_) => tried.push(format!("{datacenter} lists none")),
-            Err(error) => tried.push(format!("{datacenter} failed ({error})")),
-        }
-    }
-    Err(nothing(format!(
-        "{}. Consul also answers with an empty list when its token lacks service:read or node:read. \
-         Fix: check that token, and that the servers register under this name",
-        tried.join("; ")
-    )))
+    })
 }
 
-async fn servers(consul: &Consul, service: &str) -> Result<Vec<Address>, Error> {
-    let mut instances = consul.catalog_service(service).tag("rpc").stale().await?;
-    // A fleet of agents must not all pick the first.
-    fastrand::shuffle(&mut instances);
-    let address = |instance: &CatalogService| {
-        let usable = Address::host_port(instance.host(), instance.port);
-        usable
-            .inspect_err(|error| {
-                tracing::warn!("a Nomad server in Consul's catalog is left out: {error}")
-            })
-            .ok()
-    };
-    Ok(instances.iter().filter_map(address).take(MAX_SERVERS).collect())
-}
-
-const MAX_OTHER_DATACENTERS: usize = 8;
-const MAX_SERVERS: usize = 32;
+pub(super) const MAX_SERVERS: usize = 32;
+const MAX_SEARCH_TIME: Duration = Duration::from_secs(60);

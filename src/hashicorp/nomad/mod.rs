@@ -7,8 +7,9 @@ pub(crate) mod calls;
 pub(crate) mod channel;
 pub(crate) mod client;
 pub(crate) mod connection;
-#[cfg(feature = "consul")]
 pub(crate) mod discovery;
+#[cfg(feature = "consul")]
+pub(crate) mod discovery_consul;
 pub(crate) mod event_history;
 pub(crate) mod events;
 pub(crate) mod json;

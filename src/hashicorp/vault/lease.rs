@@ -12,7 +12,8 @@ use crate::error::call::Error;
 use crate::hashicorp::api::escape_name;
 use crate::hashicorp::wire::record;
 use crate::refresh::health::HealthRecord;
-use crate::refresh::renewal::{self, Renewal, Renewed};
+use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
+use crate::refresh::requests::Reloader;
 use crate::token::value::{Secret, Token, TokenSender};
 
 impl Vault {
@@ -38,7 +39,9 @@ impl Vault {
             parent_changes,
             lease,
         };
-        Ok(sender.token(Some(renewal::spawn(renewal, term.length()))))
+        let (reloader, requests) = Reloader::channel();
+        keep_renewing(renewal, term.length(), requests);
+        Ok(sender.token(Some(reloader)))
     }
 }
 
@@ -123,10 +126,10 @@ record! {
         "lease_id" lease_id: String,
         "lease_duration" lease_duration: u64,
         "renewable" renewable: bool,
-        "data" data: Credentials,
+        "data" data: Leased,
     }
 
-    struct Credentials {
+    struct Leased {
         "token" token: String,
     }
 }

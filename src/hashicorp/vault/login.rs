@@ -12,7 +12,8 @@ use crate::hashicorp::wire::record;
 use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::Changes;
 use crate::refresh::health::HealthRecord;
-use crate::refresh::renewal::{self, Renewal, Renewed};
+use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
+use crate::refresh::requests::Reloader;
 use crate::token::value::{Secret, Token, TokenSender};
 
 impl Vault {
@@ -72,7 +73,9 @@ impl CertLogin {
         let (secret, term, leaf) = self.log_in().await?;
         let sender = TokenSender::new(&self.name, secret, term.end());
         let renewal = LoginRenewal { login: self, sender: sender.clone(), changes, term, leaf };
-        Ok(sender.token(Some(renewal::spawn(renewal, term.length()))))
+        let (reloader, requests) = Reloader::channel();
+        keep_renewing(renewal, term.length(), requests);
+        Ok(sender.token(Some(reloader)))
     }
 
     async fn log_in(&self) -> Result<(Secret, Term, Option<Certificate>), Error> {

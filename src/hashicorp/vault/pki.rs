@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::Method;
@@ -20,17 +19,15 @@ use crate::hashicorp::api::escape_name;
 use crate::hashicorp::wire::record;
 use crate::identity::certificate::Certificate;
 use crate::identity::chain::certificates_in;
-use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::material::Material;
-use crate::identity::store::{SourceHealth, Store};
+use crate::identity::store::Store;
 use crate::refresh::deadline::ReadDeadline;
-use crate::refresh::health::HealthRecord;
-use crate::refresh::renewal::{self, Renewal, Renewed};
-use crate::refresh::requests::Reloader;
+use crate::source::credentials::Credentials;
 use crate::source::files::paths::Files;
+use crate::source::issued::{Issuer, keep_issued};
 use crate::util::named_bytes::NamedBytes;
-use crate::util::task::{blocking, spawn_logged};
+use crate::util::task::blocking;
 use crate::util::time::Timestamp;
 
 impl Vault {
@@ -112,49 +109,15 @@ impl Pki {
     /// # Errors
     /// When the first certificate cannot be had.
     pub async fn start(self) -> Result<Keyloader, Error> {
-        let (reloader, mut requests) = Reloader::channel();
-        if self.sighup {
-            let failed = |finding| LoadError::new(Store::subject(&self.name), finding);
-            requests.include_sighup().map_err(failed)?;
-        }
+        let (name, sighup) = (self.name.clone(), self.sighup);
         let mut requester = Requester {
             pki: self,
             key_type: KeyType::P256,
             roots: Vec::new(),
             deadline: ReadDeadline::default(),
         };
-        let first = requester.issue().await?;
-        let store = Store::new(&requester.pki.name, first);
-        store.log_expiries();
-        let renewer = Renewer { requester, store: store.clone() };
-        spawn_logged(renewal::run(renewer, lifetime(&store), requests));
-        Ok(Keyloader::new(store, reloader))
+        Ok(keep_issued(&name, requester.fetch().await?, requester, sighup).await?)
     }
-}
-
-struct Renewer {
-    requester: Requester,
-    store: Arc<Store>,
-}
-
-impl Renewal for Renewer {
-    fn record(&self) -> &HealthRecord {
-        self.store.record()
-    }
-
-    async fn renew(&mut self, _replace: bool) -> Result<Renewed, Error> {
-        let outcome = self.store.publish(self.requester.issue().await?, SourceHealth::Sound);
-        Ok(Renewed { outcome, lifetime: lifetime(&self.store) })
-    }
-
-    async fn outdated(&mut self) {
-        std::future::pending().await
-    }
-}
-
-/// From now rather than from NotBefore, which Vault backdates.
-fn lifetime(store: &Store) -> Option<Duration> {
-    store.current().leaf().map(|leaf| leaf.not_after().remaining().unwrap_or_default())
 }
 
 struct Requester {
@@ -164,12 +127,12 @@ struct Requester {
     deadline: ReadDeadline,
 }
 
-impl Requester {
-    async fn issue(&mut self) -> Result<Generation, Error> {
+impl Issuer for Requester {
+    async fn fetch(&mut self) -> Result<Credentials, Error> {
         let subject = Store::subject(&self.pki.name);
         let failed = |finding| LoadError::new(&subject, finding);
         // First, so that a fault here does not have Vault issue a certificate at each retry.
-        let mut material = self.read_extra_ca().await.map_err(failed)?;
+        let extra_ca = self.read_extra_ca().await.map_err(failed)?;
         let mut tried = Vec::new();
         let (key, signed) = loop {
             tried.push(self.key_type);
@@ -197,16 +160,21 @@ impl Requester {
         }
 
         let origin = format!("vault:{}/sign/{}", self.pki.mount, self.pki.role);
-        material.cert =
-            Some(NamedBytes::new(&origin, [vec![signed.certificate], chain].concat().join("\n")));
-        material.key = Some(NamedBytes::new("the key in memory", key.as_slice()));
-        material
-            .roots
-            .extend(self.roots.iter().map(|root| NamedBytes::new(&origin, root.der().as_ref())));
-        let provider = self.pki.vault.keyloader().current().provider().clone();
-        Ok(blocking(move || Generation::new(&material, provider, now)).await.map_err(failed)?)
+        let mut credentials = Credentials::new()
+            .certificate([vec![signed.certificate], chain].concat().join("\n"), key.as_slice())
+            .crypto_provider(self.pki.vault.keyloader().current().provider().clone());
+        for root in &self.roots {
+            credentials = credentials.ca(root.der().as_ref());
+        }
+        Ok(credentials.origin(&origin).also_trusting(extra_ca))
     }
 
+    async fn outdated(&mut self) {
+        std::future::pending().await
+    }
+}
+
+impl Requester {
     async fn read_extra_ca(&mut self) -> Result<Material, Finding> {
         let Some(files) = self.pki.extra_ca.clone() else { return Ok(Material::default()) };
         self.deadline.run(&files.paths(), move || files.read()).await.flatten()

@@ -31,6 +31,11 @@ pub(crate) fn items(bytes: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>,
         Some(inner) => blocks(&to_utf8(&inner), notes)?,
         None => Vec::new(),
     };
+    if unwrapped.is_empty() && text.contains(&0) {
+        let cause = "the file is neither PEM nor DER: it holds zero bytes, as does UTF-16 with no byte order mark";
+        let fix = format!("save it as UTF-8, or {CHECK_THE_WRITER}");
+        return Err(Finding::critical(Fault::Malformed, cause, fix));
+    }
     if unwrapped.is_empty() {
         let cause = if notes.is_empty() {
             "the file is neither PEM nor DER"

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::net::TcpStream;
-use tokio::sync::oneshot;
 use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::splice::{Broken, splice};
 use crate::error::call::Error;
@@ -44,7 +44,7 @@ impl Tunneller {
             .alpn(route.alpn.clone())
             .handshake_timeout(route.options.handshake_timeout);
         let protocol = Bytes { connector, server_name: route.server_name.0.clone() };
-        let servers = Servers::new(&route.keys, protocol, addresses, None, route.options.clone());
+        let servers = Servers::new(&route.keys, protocol, addresses, None, route.options.clone())?;
         Ok(Self { servers, max_age: route.max_age.unwrap_or(Duration::MAX), state })
     }
 
@@ -96,17 +96,17 @@ struct Bytes {
 
 impl Protocol for Bytes {
     /// The second part tells the pool of the end when it is dropped.
-    type Sender = (Mutex<Option<ClientStream<TcpStream>>>, oneshot::Sender<()>);
+    type Sender = (Mutex<Option<ClientStream<TcpStream>>>, DropGuard);
 
     async fn open(&self, address: &Address, options: &Options) -> Result<Opened<Self>, Error> {
         let tcp = connect_tcp(address, options).await?;
         let name = self.server_name.as_deref().unwrap_or(address.host());
         let tls = self.connector.connect(name, tcp).await?;
-        let (alive, ended) = oneshot::channel();
+        let ended = CancellationToken::new();
         let info = Some(TlsInfo::of(&tls, options));
         Ok(Opened {
-            sender: (Mutex::new(Some(tls)), alive),
-            driver: ended.map(drop).boxed(),
+            sender: (Mutex::new(Some(tls)), ended.clone().drop_guard()),
+            driver: ended.cancelled_owned().boxed(),
             capacity: Capacity::SingleUse,
             tls: info,
         })

@@ -6,24 +6,11 @@ use rustls::crypto::CryptoProvider;
 use super::followed::IdentityFiles;
 use super::paths::Files;
 use crate::error::finding::LoadError;
-use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::provider::default_provider;
-use crate::identity::store::Store;
 use crate::refresh::follow::{FollowOptions, Follower};
-use crate::refresh::requests::Reloader;
 
 impl Keyloader {
-    /// An identity with nothing in it, for a client whose addresses need no TLS.
-    pub(crate) fn empty(name: &str) -> Self {
-        Self::fixed(name, Generation::empty(default_provider()))
-    }
-
-    /// An identity that never changes.
-    pub(crate) fn fixed(name: &str, generation: Generation) -> Self {
-        Self::new(Store::new(name, generation), Reloader::channel().0)
-    }
-
     /// Begins a keyloader that follows `files`.
     pub fn builder(files: Files) -> KeyloaderBuilder {
         KeyloaderBuilder {
@@ -110,6 +97,6 @@ impl KeyloaderBuilder {
         let reloader = Follower::start(target.clone(), following).await?;
         let store = target.loaded_store();
         store.log_expiries();
-        Ok(Keyloader::new(store, reloader))
+        Ok(Keyloader::new(store, Some(reloader)))
     }
 }

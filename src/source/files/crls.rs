@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use crate::error::finding::Finding;
-use crate::identity::crl::CrlFile;
+use crate::identity::crl::{CrlFile, MAX_CRL_MIB};
 use crate::refresh::read::read_file_up_to;
 use crate::util::sync::lock;
 use crate::util::time::Timestamp;
@@ -78,6 +78,5 @@ fn stamp(file: &Metadata) -> Option<Stamp> {
     (at_rest && file.len() > ALWAYS_READ_BYTES).then_some(stamp)
 }
 
-const MAX_CRL_MIB: u64 = 64;
 /// Network file systems can report stale times, so small files are simply read.
 const ALWAYS_READ_BYTES: u64 = 1 << 20;

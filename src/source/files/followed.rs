@@ -12,7 +12,7 @@ use crate::identity::crl::CrlFile;
 use crate::identity::generation::Generation;
 use crate::identity::material::Material;
 use crate::identity::store::{SourceHealth, Store};
-use crate::refresh::follow::Followed;
+use crate::refresh::follow::{Followed, Judgement};
 use crate::refresh::health::HealthRecord;
 use crate::refresh::requests::Reload;
 use crate::util::time::Timestamp;
@@ -61,35 +61,25 @@ impl Followed for IdentityFiles {
         Ok(Content { material, crls })
     }
 
-    fn apply(&self, content: &Content, patient: bool) -> Result<Reload, Finding> {
+    fn apply(&self, content: &Content, judgement: Judgement) -> Result<Reload, Finding> {
         let (mut material, mut crl_fault) = (content.material.clone(), None);
         for (path, read) in self.files.crls().iter().zip(&content.crls) {
             material.crls.push(self.crls.or_last_good(path, read, &mut crl_fault)?);
         }
-        let now = Timestamp::now();
-        let next = Generation::new(&material, self.provider.clone(), now)?;
+        let next = Generation::parse(&material, self.provider.clone(), Timestamp::now())?;
         let Some(store) = self.store.get() else {
             if let Some(fault) = crl_fault {
                 return Err(fault);
             }
-            self.store.get_or_init(|| Store::new(&self.name, next));
+            let store = Store::open(&self.name, next)?;
+            self.store.get_or_init(|| store);
             return Ok(Reload::Changed);
         };
-        let current = store.current();
-        // Once ours has expired, anything that loads is better.
-        if let Some(finding) =
-            next.lost_intermediate(&current).filter(|_| now < current.not_after())
-        {
-            return Err(finding);
-        }
-        // A leaf from a new intermediate, whose chain may be appended in a moment.
-        let shorter = next.intermediates().len() < current.intermediates().len();
-        if let Some(finding) = next.unanchored().filter(|_| patient && shorter) {
-            return Err(finding);
-        }
+        let has_same_roots = next.roots().eq(store.current().roots());
+        let next = store.admit(next, judgement)?;
         let Some(fault) = crl_fault else { return Ok(store.publish(next, SourceHealth::Sound)) };
         // A new CA's list may be on its way, and the old lists would not cover its peers.
-        if !patient || next.roots().eq(current.roots()) {
+        if judgement == Judgement::Final || has_same_roots {
             store.publish(next, SourceHealth::Faulty);
         }
         Err(fault

@@ -120,7 +120,7 @@ impl Files {
             Roots::Path(path) => vec![read(path)?],
             Roots::Inline(name, pem) => vec![NamedBytes::new(name, pem.as_str())],
         };
-        Ok(Material { cert, key, key_password, roots, crls: Vec::new(), notes })
+        Ok(Material { cert, key, signer: None, key_password, roots, crls: Vec::new(), notes })
     }
 }
 

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::Retryable;
 use hyper::Method;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
@@ -112,19 +113,18 @@ impl ServiceIdentities {
     /// At once if Consul refuses, and after the timeout if it cannot be reached.
     pub async fn derive(&self, service: &str, task: &str) -> Result<Option<TaskToken>, Error> {
         let mark = Mark::new(&self.cluster, service, task)?;
-        let (mut backoff, mut last_error) = (Backoff::patient(), None);
+        let mut last_error = None;
         let attempts = async {
             // A revocation that is still under way would take the new token with it.
             self.revoker.settled(&mark.accessor()).await;
-            loop {
-                match self.create_or_read(&mark).await {
-                    Err(error) if Complaint::of(&error) == Some(Complaint::AclsOff) => {
-                        return Ok(None);
-                    }
-                    Err(error) if error.is_passing() => last_error = Some(error),
-                    outcome => return outcome.map(Some),
-                }
-                sleep(backoff.next_pause()).await;
+            let made = (|| self.create_or_read(&mark))
+                .retry(Backoff::patient_pauses())
+                .sleep(sleep)
+                .when(Error::is_passing)
+                .notify(|error, _| last_error = Some(error.clone()));
+            match made.await {
+                Err(error) if Complaint::of(&error) == Some(Complaint::AclsOff) => Ok(None),
+                outcome => outcome.map(Some),
             }
         };
         let outcome = timeout(self.timeout, attempts).await.unwrap_or_else(|_| {

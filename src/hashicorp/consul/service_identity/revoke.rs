@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use backon::Retryable;
 use hyper::Method;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -104,11 +105,14 @@ impl Revoker {
 
 impl Work {
     async fn revoke(&self, accessor: &str) {
-        let mut backoff = Backoff::patient();
-        while let Err(error) = self.delete(accessor).await {
-            self.record.failed(&format_args!("cannot revoke a task's token: {error}"));
-            sleep(backoff.next_pause()).await;
-        }
+        // It is tried until it works.
+        let _ = (|| self.delete(accessor))
+            .retry(Backoff::patient_pauses())
+            .sleep(sleep)
+            .notify(|error, _| {
+                self.record.failed(&format_args!("cannot revoke a task's token: {error}"))
+            })
+            .await;
         self.record.changed(None);
         lock(&self.pending).remove(accessor).inspect(|done| done.cancel());
     }

@@ -1,0 +1,135 @@
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+use rustls::sign::SigningKey;
+
+use crate::error::finding::{Fault, Finding};
+use crate::identity::crl::{CrlFile, MAX_CRL_MIB};
+use crate::identity::generation::Generation;
+use crate::identity::material::Material;
+use crate::identity::provider::default_provider;
+use crate::identity::signer::ExternalKey;
+use crate::refresh::read::MAX_FILE_MIB;
+use crate::util::named_bytes::NamedBytes;
+use crate::util::time::Timestamp;
+
+/// A certificate with its key, trust roots, or both, for a [pushed](crate::Keyloader::pushed)
+/// identity. The half that you leave out stays as it is.
+///
+/// Bytes may be PEM or DER, in any form that a file may have and with the same limits. They are
+/// wiped when this is dropped, and `Debug` does not show them.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Credentials {
+    material: Material,
+    provider: Option<Arc<CryptoProvider>>,
+}
+
+impl Credentials {
+    /// Nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Our certificate with its intermediates, in any order, and its private key.
+    pub fn certificate(mut self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
+        self.material.cert = Some(NamedBytes::new(CERTIFICATE, chain));
+        self.material.key = Some(NamedBytes::new("the pushed key", key));
+        self.material.signer = None;
+        self
+    }
+
+    /// The same, with a key that stays where it is, as in a hardware module.
+    ///
+    /// A key that cannot tell its public half signs one test message at each push, which shows
+    /// the certificate that it belongs to. Another `key` object counts as a change. Handshakes
+    /// call it on the runtime's threads, so it should answer quickly.
+    pub fn certificate_with_signer(
+        mut self,
+        chain: impl Into<Vec<u8>>,
+        key: Arc<dyn SigningKey>,
+    ) -> Self {
+        self.material.cert = Some(NamedBytes::new(CERTIFICATE, chain));
+        self.material.key = None;
+        self.material.signer = Some(ExternalKey(key));
+        self
+    }
+
+    /// The password of an encrypted PKCS#8 key.
+    pub fn key_password(mut self, password: impl Into<Vec<u8>>) -> Self {
+        self.material.key_password = Some(NamedBytes::new("the pushed password", password));
+        self
+    }
+
+    /// Adds CA certificates. Together they replace the roots and revocation lists in use.
+    pub fn ca(mut self, certificates: impl Into<Vec<u8>>) -> Self {
+        self.material.roots.push(NamedBytes::new("the pushed CA", certificates));
+        self
+    }
+
+    /// Adds revocation lists. Push them together with the [`ca`](Self::ca) certificates.
+    pub fn crl(mut self, lists: impl Into<Vec<u8>>) -> Self {
+        let lists = NamedBytes::new("the pushed revocation list", lists);
+        self.material.crls.push(Arc::new(CrlFile::new(lists)));
+        self
+    }
+
+    /// The identity's cryptography, as for [files](crate::KeyloaderBuilder::crypto_provider).
+    /// Only the first push chooses it.
+    pub fn crypto_provider(self, provider: Arc<CryptoProvider>) -> Self {
+        Self { provider: Some(provider), ..self }
+    }
+
+    /// Has messages name the certificate and the roots by where they come from.
+    #[cfg(any(feature = "consul", feature = "vault-pki"))]
+    pub(crate) fn origin(mut self, origin: &str) -> Self {
+        for part in self.material.cert.iter_mut().chain(&mut self.material.roots) {
+            part.path = origin.into();
+        }
+        self
+    }
+
+    /// Adds roots that were read from files.
+    #[cfg(feature = "vault-pki")]
+    pub(crate) fn also_trusting(mut self, read: Material) -> Self {
+        self.material.roots.extend(read.roots);
+        self.material.notes.extend(read.notes);
+        self
+    }
+
+    /// The first generation. Blocks.
+    pub(super) fn first(&self) -> Result<Generation, Finding> {
+        let provider = self.provider.clone().unwrap_or_else(default_provider);
+        self.after(&Generation::empty(provider))
+    }
+
+    /// The candidate to follow `current`. Blocks.
+    pub(super) fn after(&self, current: &Generation) -> Result<Generation, Finding> {
+        let Material { cert, key, roots, crls, .. } = &self.material;
+        let is_first = current.roots().next().is_none();
+        if roots.is_empty() && (is_first || cert.is_none() || !crls.is_empty()) {
+            let fix = "the first push needs them, and so does one with revocation lists or with no certificate";
+            return Err(Finding::critical(Fault::Empty, "no CA certificates were pushed", fix));
+        }
+        for part in cert.iter().chain(key).chain(roots) {
+            check_size(part, MAX_FILE_MIB)?;
+        }
+        for file in crls {
+            check_size(file.content(), MAX_CRL_MIB)?;
+        }
+        current.updated_with(&self.material, Timestamp::now())
+    }
+}
+
+fn check_size(part: &NamedBytes, limit_mib: u64) -> Result<(), Finding> {
+    if part.bytes.len() as u64 <= limit_mib << 20 {
+        return Ok(());
+    }
+    Err(part.fault(
+        Fault::Unreadable,
+        format!("it is larger than {limit_mib} MiB"),
+        "check what was pushed",
+    ))
+}
+
+const CERTIFICATE: &str = "the pushed certificate";

@@ -1,0 +1,62 @@
+//! An identity that a server issues, and that is fetched again on the shared schedule.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::credentials::Credentials;
+use super::pushed::CredentialsSender;
+use crate::error::call::Error;
+use crate::error::finding::LoadError;
+use crate::identity::keyloader::Keyloader;
+use crate::identity::store::Store;
+use crate::refresh::health::HealthRecord;
+use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
+use crate::refresh::requests::Reloader;
+
+pub(crate) trait Issuer: Send + 'static {
+    fn fetch(&mut self) -> impl Future<Output = Result<Credentials, Error>> + Send;
+
+    /// Waits until the server has something new, if it can tell. Cancel safe.
+    fn outdated(&mut self) -> impl Future<Output = ()> + Send;
+}
+
+/// Begins with `first`, and keeps asking `issuer` for as long as the keyloader exists.
+pub(crate) async fn keep_issued(
+    name: &str,
+    first: Credentials,
+    issuer: impl Issuer,
+    sighup: bool,
+) -> Result<Keyloader, LoadError> {
+    let (reloader, requests) = Reloader::with_sighup(sighup)
+        .map_err(|finding| LoadError::new(Store::subject(name), finding))?;
+    let (keys, sender) = Keyloader::pushed(name, first).await?;
+    let store = keys.store().clone();
+    keep_renewing(Reissue { issuer, sender, store: store.clone() }, lifetime(&store), requests);
+    Ok(Keyloader::new(store, Some(reloader)))
+}
+
+struct Reissue<I> {
+    issuer: I,
+    sender: CredentialsSender,
+    store: Arc<Store>,
+}
+
+impl<I: Issuer> Renewal for Reissue<I> {
+    fn record(&self) -> &HealthRecord {
+        self.store.record()
+    }
+
+    async fn renew(&mut self, _replace: bool) -> Result<Renewed, Error> {
+        let next = Arc::new(self.issuer.fetch().await?);
+        Ok(Renewed { outcome: self.sender.offer(next).await?, lifetime: lifetime(&self.store) })
+    }
+
+    async fn outdated(&mut self) {
+        self.issuer.outdated().await;
+    }
+}
+
+/// From now rather than from NotBefore, which issuers backdate.
+fn lifetime(store: &Store) -> Option<Duration> {
+    store.current().leaf().map(|leaf| leaf.not_after().remaining().unwrap_or_default())
+}
