@@ -45,13 +45,14 @@
 //! | `config` | Clients from a Nomad agent's config and the environment |
 //! | `prometheus` | A collector for `prometheus-client` |
 //! | `check`, `proxy` | Those commands as library calls |
+//! | `routes` | The proxy's route file, and routes from a Nomad agent's config |
 //! | `server` | Serving a tower service, with graceful retirement |
 //! | `axum`, `tonic`, `reqwest` | The listener for those servers; a reqwest client |
 //! | `testing` | A CA, writers and stand-in servers for rotation tests |
+//! | `commands` | The command line without its demo, and so without stand-in servers |
+//! | `demo`, `cli` | The whole command line, and all of the above but the four for other crates |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
-// Internal helpers serve several features. The build with all of them finds what none uses.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, unused_macros))]
 
 mod adapters;
 #[cfg(feature = "check")]
@@ -82,9 +83,6 @@ pub use adapters::reqwest;
 pub use error::call::Error;
 pub use error::finding::{Fault, Finding, LoadError, Severity};
 pub use error::kind::ErrorKind;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub use error::redact::redact_value;
 #[cfg(any(feature = "consul", feature = "nomad"))]
 pub use hashicorp::watch::{Indexed, Watch};
 #[cfg(feature = "consul")]
@@ -116,6 +114,14 @@ pub use source::pushed::CredentialsSender;
 pub use testing::fuzzing;
 pub use token::value::{Token, TokenSender};
 pub use util::time::Timestamp;
+
+/// What the commands share with the library. It is no part of the API.
+#[cfg(feature = "commands")]
+#[doc(hidden)]
+pub mod for_commands {
+    pub use crate::config::values::{duration, positive_duration};
+    pub use crate::error::redact::redact_value;
+}
 
 #[cfg(all(doctest, feature = "consul", feature = "nomad"))]
 #[doc = include_str!("../README.md")]

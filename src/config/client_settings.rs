@@ -2,9 +2,10 @@ use std::fmt;
 use std::path::PathBuf;
 
 use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
 
-use super::pki::PkiSettings;
-use crate::error::finding::{Fault, Finding};
+use super::values::one_or_many;
+use crate::error::finding::{Fault, Finding, LoadError};
 use crate::error::redact::{Redacted, WITHHELD};
 use crate::net::address::{Address, Unparsed};
 use crate::source::files::paths::{Files, Roots};
@@ -40,39 +41,76 @@ impl fmt::Display for Product {
 
 /// What one source says of one client. Begin with `default()`, and set the fields that you have;
 /// the next source fills the rest.
-#[derive(Clone, Default)]
+///
+/// The identity's fields are also the commands' flags and, through serde, the keys of a route.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[cfg_attr(feature = "commands", derive(clap::Args))]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ClientSettings {
     /// The servers.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(skip)]
     pub addresses: Vec<String>,
-    /// Our certificate. It comes from the same source as its key.
+    /// Our certificate, with its intermediates.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE"))]
     pub cert: Option<PathBuf>,
     /// Its key, unless the certificate's file holds it.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE", requires = "cert"))]
     pub key: Option<PathBuf>,
-    /// A file with the key's password.
+    /// A file whose first line is the key's password.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE"))]
     pub key_password_file: Option<PathBuf>,
-    /// A CA file or directory. Default: the system's roots, except for Nomad.
+    /// The CA certificates to verify servers against. Default: the system's, except for Nomad.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE|DIR"))]
     pub ca: Option<PathBuf>,
     /// CA certificates as PEM text, where `ca` is not set.
+    #[cfg_attr(feature = "commands", arg(skip))]
     pub ca_pem: Option<String>,
-    /// Files of revocation lists.
+    /// Refuse servers that this revocation list names (repeatable).
+    #[cfg_attr(feature = "commands", arg(long = "crl", value_name = "FILE"))]
+    #[serde(
+        rename = "crl",
+        deserialize_with = "one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub crls: Vec<PathBuf>,
-    /// The name to verify servers as.
+    /// The name or SPIFFE ID to verify the server as, where that is not its address.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "NAME"))]
     pub server_name: Option<String>,
     /// A file with the token, which is followed.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(skip)]
     pub token_file: Option<PathBuf>,
     /// A fixed token, where the same source names no file.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(skip)]
     pub token: Option<SecretString>,
     /// The namespace of calls.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(skip)]
     pub namespace: Option<String>,
     /// Nomad's region.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(skip)]
     pub region: Option<String>,
     /// Where a Vault standby may send us.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(skip)]
     pub allow_redirects: Vec<String>,
     /// Has Vault issue the identity. `cert` and `key` are then unused, and `ca` is trusted besides
     /// the roots that Vault has.
     #[cfg(feature = "vault-pki")]
-    pub vault_pki: Option<PkiSettings>,
+    #[cfg_attr(feature = "commands", arg(skip))]
+    pub vault_pki: Option<crate::config::pki::PkiSettings>,
+}
+
+impl TryFrom<&ClientSettings> for Files {
+    type Error = LoadError;
+
+    fn try_from(settings: &ClientSettings) -> Result<Self, LoadError> {
+        settings.files().map_err(|finding| LoadError::new("the identity", finding))
+    }
 }
 
 impl fmt::Debug for ClientSettings {
@@ -115,8 +153,28 @@ impl ClientSettings {
                 );
             }
         };
-        let files = self.crls.iter().fold(files, Files::crl);
-        Ok(self.key_password_file.iter().fold(files.with_roots(roots), Files::key_password_file))
+        let mut files = files.with_roots(roots);
+        for crl in &self.crls {
+            files = files.crl(crl);
+        }
+        if let Some(file) = &self.key_password_file {
+            files = files.key_password_file(file);
+        }
+        Ok(files)
+    }
+
+    /// Every file that is named.
+    #[cfg(feature = "routes")]
+    pub(super) fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let bootstrap_token = self.vault_pki.as_mut().and_then(|pki| pki.token_file.as_mut());
+        let single = [
+            &mut self.cert,
+            &mut self.key,
+            &mut self.key_password_file,
+            &mut self.ca,
+            &mut self.token_file,
+        ];
+        single.into_iter().flatten().chain(&mut self.crls).chain(bootstrap_token)
     }
 
     /// Whether the identity comes from Vault rather than from files.

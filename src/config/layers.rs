@@ -5,10 +5,19 @@ use std::path::PathBuf;
 use super::agent::go_bool;
 use super::client_settings::{ClientSettings, Product, setting};
 use super::settings::Settings;
-use crate::error::finding::Finding;
+use crate::error::finding::{Finding, LoadError};
 
 impl Settings {
-    pub(super) fn merge(&self, product: Product) -> Result<ClientSettings, Finding> {
+    /// What the three sources come to for one client.
+    ///
+    /// # Errors
+    /// When a setting is wrong.
+    pub fn resolve(&self, product: Product) -> Result<ClientSettings, LoadError> {
+        self.merge(product)
+            .map_err(|finding| LoadError::new(format!("the settings for {product}"), finding))
+    }
+
+    fn merge(&self, product: Product) -> Result<ClientSettings, Finding> {
         let explicit = self.explicit[product as usize].clone();
         match product {
             Product::Nomad => self.merge_nomad(explicit),

@@ -11,13 +11,31 @@
 
 pub(crate) mod agent;
 pub(crate) mod client_settings;
+pub(crate) mod clients;
+pub(crate) mod credentials;
+#[cfg(feature = "routes")]
+pub(crate) mod cure;
 pub(crate) mod hcl;
 pub(crate) mod layers;
 #[cfg(feature = "vault-pki")]
+pub(crate) mod optional_duration;
+#[cfg(feature = "vault-pki")]
 pub(crate) mod pki;
+#[cfg(feature = "routes")]
+pub(crate) mod route;
+#[cfg(feature = "routes")]
+pub(crate) mod route_file;
 pub(crate) mod settings;
+#[cfg(feature = "routes")]
+pub(crate) mod socket;
+pub(crate) mod values;
 
 pub use client_settings::{ClientSettings, Product};
+pub use clients::Clients;
+#[cfg(feature = "routes")]
+pub use cure::Cure;
 #[cfg(feature = "vault-pki")]
 pub use pki::PkiSettings;
-pub use settings::{Clients, Settings};
+#[cfg(feature = "routes")]
+pub use route::RouteSettings;
+pub use settings::Settings;

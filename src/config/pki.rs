@@ -4,28 +4,57 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::client_settings::{ClientSettings, Product};
-use super::settings::Settings;
-use crate::error::call::Error;
+use serde::{Deserialize, Serialize};
+
+use super::values::one_or_many;
 use crate::error::redact::Redacted;
-use crate::identity::keyloader::Keyloader;
 
 /// What to ask Vault's PKI engine for.
 ///
 /// Vault is reached as the agent's config or `VAULT_*` say, never with the explicit settings,
 /// which keeps the bootstrap identity apart. With no token, it logs in with that certificate.
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
+#[cfg_attr(feature = "commands", derive(clap::Args))]
+#[cfg_attr(
+    feature = "commands",
+    command(
+        next_help_heading = "An identity from Vault's PKI engine (reached as VAULT_* or --nomad-config say)"
+    )
+)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct PkiSettings {
-    /// The mount and the role, such as `pki/nomad-client`.
+    /// The mount and role that sign a key made in memory, such as `pki/nomad-client`.
+    #[cfg_attr(
+        feature = "commands",
+        arg(long = "vault-pki", value_name = "MOUNT/ROLE", required = false)
+    )]
+    #[cfg_attr(feature = "commands", arg(requires = "common_name", conflicts_with = "cert"))]
+    #[serde(default)]
     pub role: String,
     /// The certificate's common name.
+    #[cfg_attr(
+        feature = "commands",
+        arg(long, value_name = "NAME", required = false, requires = "role")
+    )]
+    #[serde(default)]
     pub common_name: String,
-    /// Further DNS names, IP addresses and URIs.
+    /// A further DNS name, IP address or URI (repeatable).
+    #[cfg_attr(
+        feature = "commands",
+        arg(long = "alt-name", value_name = "NAME", requires = "role")
+    )]
+    #[serde(default, rename = "alt_name", deserialize_with = "one_or_many")]
     pub alt_names: Vec<String>,
-    /// The lifetime to ask for.
+    /// The lifetime to ask for. Default: the role's.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "DURATION", requires = "role"))]
+    #[cfg_attr(feature = "commands", arg(value_parser = super::values::positive_duration))]
+    #[serde(default, with = "super::optional_duration")]
     pub ttl: Option<Duration>,
-    /// A file with the bootstrap token.
+    /// A file with the token for Vault. Default: `VAULT_TOKEN`, or a login with `VAULT_CLIENT_CERT`.
+    #[cfg_attr(feature = "commands", arg(id = "vault_token_file", long = "vault-token-file"))]
+    #[cfg_attr(feature = "commands", arg(value_name = "FILE", requires = "role"))]
+    #[serde(rename = "vault_token_file")]
     pub token_file: Option<PathBuf>,
 }
 
@@ -39,30 +68,6 @@ impl PkiSettings {
             ttl: None,
             token_file: None,
         }
-    }
-
-    pub(super) async fn start(
-        &self,
-        sources: &Settings,
-        name: &str,
-        ca: Option<&PathBuf>,
-    ) -> Result<Keyloader, Error> {
-        let wrong = || Error::invalid("the PKI role must be MOUNT/ROLE, such as pki/nomad-client");
-        let (mount, role) = self.role.trim_matches('/').rsplit_once('/').ok_or_else(wrong)?;
-        let bootstrap =
-            ClientSettings { token_file: self.token_file.clone(), ..ClientSettings::default() };
-        let mut vault =
-            Box::pin(sources.clone().explicit(Product::Vault, bootstrap).vault()).await?;
-        if vault.token().is_none() && vault.keyloader().current().leaf().is_some() {
-            vault = vault.with_token(vault.cert_login().start().await?);
-        }
-        let mut pki = vault.pki(mount, role, &self.common_name).name(name);
-        if sources.following.sighup {
-            pki = pki.reload_on_sighup();
-        }
-        pki = self.alt_names.iter().fold(pki, |pki, name| pki.alt_name(name));
-        pki = self.ttl.into_iter().fold(pki, |pki, ttl| pki.ttl(ttl));
-        ca.into_iter().fold(pki, |pki, ca| pki.also_trust(ca)).start().await
     }
 }
 

@@ -173,8 +173,24 @@ impl Certificate {
         &self.0.der
     }
 
-    /// Every subject alternative name, for messages.
-    pub(crate) fn names(&self) -> Vec<String> {
+    /// What `check --json` and the proxy's status say of it.
+    #[cfg(any(feature = "check", feature = "proxy"))]
+    pub fn to_json(&self) -> serde_json::Value {
+        serde_json::json!({
+            "subject": self.subject(),
+            "names": self.names(),
+            "issuer": self.issuer(),
+            "serial": self.serial(),
+            "fingerprint": self.fingerprint(),
+            "key_type": self.key_type(),
+            "not_before": self.not_before().to_string(),
+            "not_after": self.not_after().to_string(),
+            "expires_in_seconds": self.not_after().unix() - Timestamp::now().unix(),
+        })
+    }
+
+    /// Every subject alternative name: DNS names, then URIs, then IP addresses.
+    pub fn names(&self) -> Vec<String> {
         let addresses = self.ip_addresses().iter().map(IpAddr::to_string);
         self.dns_names().iter().chain(self.uris()).cloned().chain(addresses).collect()
     }

@@ -11,12 +11,16 @@
 //! # Ok(()) }
 //! ```
 
+pub(crate) mod admin;
 pub(crate) mod egress;
+#[cfg(feature = "routes")]
+pub(crate) mod from_settings;
 pub(crate) mod ingress;
 pub(crate) mod monitor;
 pub(crate) mod route;
 pub(crate) mod supervisor;
 
+pub use admin::Admin;
 pub use monitor::{Monitor, RouteStatus};
 pub use route::Route;
 pub use supervisor::Proxy;

@@ -9,6 +9,7 @@ use arc_swap::ArcSwapOption;
 use hyper::StatusCode;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
+use tokio_util::sync::CancellationToken;
 
 use super::ingress::slots::Slots;
 use super::route::Route;
@@ -20,7 +21,10 @@ use crate::util::throttle::Throttle;
 /// A view of a [`Proxy`](crate::proxy::Proxy). It is also a Prometheus collector for its routes and
 /// their identities.
 #[derive(Clone, Debug)]
-pub struct Monitor(pub(crate) Vec<Arc<RouteState>>);
+pub struct Monitor {
+    pub(super) routes: Vec<Arc<RouteState>>,
+    pub(super) draining: CancellationToken,
+}
 
 /// A snapshot of one route.
 #[derive(Clone, Debug)]
@@ -54,7 +58,18 @@ impl Monitor {
             requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
             upstream_error: state.failure.load().as_deref().cloned(),
         };
-        self.0.iter().map(status).collect()
+        self.routes.iter().map(status).collect()
+    }
+
+    /// Why the proxy should get no clients: it is draining, or an identity has expired. An
+    /// upstream's outage does not count, since restarting the proxy would not cure it.
+    pub fn unhealthy(&self) -> Option<String> {
+        if self.draining.is_cancelled() {
+            return Some("draining".into());
+        }
+        let expired =
+            self.routes().into_iter().find(|route| route.identity.expires_in_seconds() <= 0)?;
+        Some(format!("the identity of route {} has expired", expired.name))
     }
 
     /// One scrape in Prometheus's text format.
@@ -69,7 +84,7 @@ impl prometheus_client::collector::Collector for Monitor {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut out = Families(&mut encoder);
         let mut identities = Collector::new();
-        for state in &self.0 {
+        for state in &self.routes {
             identities = identities.keyloader(&state.route.keys);
         }
         identities.encode_identities(&mut out)?;

@@ -11,6 +11,8 @@ use crate::net::options::Options;
 #[must_use]
 pub struct Route {
     pub(crate) name: String,
+    /// The file and line that it comes from.
+    pub(crate) origin: Option<String>,
     pub(crate) keys: Keyloader,
     pub(crate) listen: String,
     pub(crate) upstreams: Unparsed,
@@ -43,6 +45,7 @@ impl Route {
     ) -> Self {
         Self {
             name: printable(name),
+            origin: None,
             keys: keys.clone(),
             listen: listen.into(),
             upstreams: Unparsed(vec![upstream.into()]),

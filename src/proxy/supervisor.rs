@@ -18,7 +18,10 @@ use crate::util::accept::next_connection;
 use crate::util::throttle::Throttle;
 
 /// Routes that are listening. Connections wait until [`serve`](Self::serve) is called.
-pub struct Proxy(Vec<Bound>);
+pub struct Proxy {
+    routes: Vec<Bound>,
+    shutdown: Shutdown,
+}
 
 struct Bound {
     listener: Listener,
@@ -45,29 +48,31 @@ impl Proxy {
         let budget = Budget::for_routes(routes.len());
         let mut all: Vec<Bound> = Vec::new();
         for route in routes {
-            let name = route.name.clone();
+            let (name, origin) = (route.name.clone(), route.origin.clone());
             if all.iter().any(|other| other.state.route.name == name) {
                 return Err(Error::invalid(format!("two routes are named \"{name}\"")));
             }
             let bound = Bound::new(route, &budget).await;
-            all.push(bound.map_err(|error| error.within(format!("route \"{name}\"")))?);
+            let place = origin.map(|origin| origin + ": ").unwrap_or_default();
+            all.push(bound.map_err(|error| error.within(format!("{place}route \"{name}\"")))?);
         }
-        Ok(Self(all))
+        Ok(Self { routes: all, shutdown: Shutdown::default() })
     }
 
     /// A view of the routes, for status and metrics.
     pub fn monitor(&self) -> Monitor {
-        Monitor(self.0.iter().map(|bound| bound.state.clone()).collect())
+        let routes = self.routes.iter().map(|bound| bound.state.clone()).collect();
+        Monitor { routes, draining: self.shutdown.draining.clone() }
     }
 
     /// Serves until `stop` ends. It then closes its listeners and idle connections, gives the
     /// rest `drain_timeout` to finish, and cuts them. Dropping the future cuts them at once.
     pub async fn serve(self, stop: impl Future<Output = ()>, drain_timeout: Duration) {
-        let shutdown = Shutdown::default();
+        let shutdown = self.shutdown.clone();
         let _cut_on_return = shutdown.cut.clone().drop_guard();
-        let states = self.monitor().0;
+        let states = self.monitor().routes;
         tokio::select! {
-            _ = join_all(self.0.into_iter().map(|bound| bound.accept(&shutdown))) => {}
+            _ = join_all(self.routes.into_iter().map(|bound| bound.accept(&shutdown))) => {}
             () = stop => {}
         }
         shutdown.draining.cancel();

@@ -157,3 +157,11 @@ async fn a_trusted_certificate_that_allows_servers_is_a_root() {
         assert_presents(settings, files, &server, issued.serial()).await;
     }
 }
+
+#[tokio::test]
+async fn utf16_with_no_byte_order_mark_is_named_as_the_cause() {
+    let world = crate::support::World::new(crate::server::Wire::Http1).await;
+    std::fs::write(world.dir.ca(), utf16(&world.ca.root_pem(), u16::to_le_bytes)).unwrap();
+    let error = world.keys.reload().await.unwrap_err().to_string();
+    assert!(error.contains("UTF-16") && error.contains("save it as UTF-8"), "{error}");
+}

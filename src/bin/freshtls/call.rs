@@ -5,14 +5,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use freshtls::config::Product;
+use freshtls::config::{PkiSettings, Product};
+use freshtls::for_commands::positive_duration;
 use freshtls::http::{ApiRequest, Method};
 use freshtls::metrics::Collector;
 use freshtls::{ErrorKind, Keyloader, Nomad, Options, Token};
 use serde_json::Value;
 use tokio::time::MissedTickBehavior;
 
-use crate::args::{Identity, Operation, VaultPki, positive_duration};
+use crate::args::{Identity, Operation};
 use crate::process::{Failure, print_line_aside, read_input, stop_signal};
 
 #[derive(Args)]
@@ -57,7 +58,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     identity: Identity,
     #[command(flatten)]
-    vault_pki: VaultPki,
+    vault_pki: Option<PkiSettings>,
     #[command(flatten)]
     operation: Operation,
 }
@@ -75,11 +76,11 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let stop = stop_signal()?;
     let calls = async {
         let (caller, collector) = prepare(&arguments, data).await?;
-        crate::admin::serve_metrics(arguments.operation.metrics.as_deref(), collector).await?;
+        arguments.operation.serve_metrics(|admin| admin.metrics(collector)).await?;
         let mut ticks = arguments.every.map(tokio::time::interval);
-        ticks
-            .iter_mut()
-            .for_each(|ticks| ticks.set_missed_tick_behavior(MissedTickBehavior::Delay));
+        if let Some(ticks) = &mut ticks {
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        }
         for _ in 0..arguments.count.unwrap_or(if ticks.is_some() { u64::MAX } else { 1 }) {
             if let Some(ticks) = &mut ticks {
                 ticks.tick().await;
@@ -137,22 +138,20 @@ async fn prepare(
     arguments: &Arguments,
     data: Option<Vec<u8>>,
 ) -> Result<(Caller, Collector), Failure> {
-    let mut flags = arguments.identity.flags();
-    flags.vault_pki = arguments.vault_pki.settings()?;
+    let mut flags = arguments.identity.flags.clone();
+    flags.vault_pki.clone_from(&arguments.vault_pki);
     flags.addresses.clone_from(&arguments.address);
     flags.token_file.clone_from(&arguments.token_file);
     flags.region.clone_from(&arguments.region);
     flags.namespace.clone_from(&arguments.namespace);
     flags.allow_redirects.clone_from(&arguments.allow_redirect);
-    let options = arguments.timeout.into_iter().fold(Options::new(), Options::timeout);
+    let options =
+        arguments.timeout.map_or_else(Options::new, |limit| Options::new().timeout(limit));
     let settings = arguments
         .identity
         .settings()?
         .options(options)
         .wait_for_files(arguments.operation.wait_for_files);
-    let export = |collector: Collector, keys: &Keyloader, token: Option<&Token>| {
-        token.into_iter().fold(collector.keyloader(keys), Collector::token)
-    };
 
     if arguments.server == Server::Nomad {
         if arguments.method.is_some() {
@@ -169,10 +168,10 @@ async fn prepare(
         let consul =
             if arguments.discover || unlisted { Some(settings.consul().await?) } else { None };
         let nomad = settings.nomad(consul.as_ref()).await?;
-        let collector = export(Collector::new(), nomad.keyloader(), nomad.token());
-        let collector = consul.iter().fold(collector, |collector, consul| {
-            export(collector, consul.keyloader(), consul.token())
-        });
+        let mut collector = export(Collector::new(), nomad.keyloader(), nomad.token());
+        if let Some(consul) = &consul {
+            collector = export(collector, consul.keyloader(), consul.token());
+        }
         return Ok((Caller::Rpc(nomad, arguments.target.clone(), fields), collector));
     }
     if arguments.discover {
@@ -194,7 +193,14 @@ async fn prepare(
             export(Collector::new(), vault.keyloader(), vault.token()),
         )
     };
-    Ok((Caller::Http(Box::new(data.into_iter().fold(request, ApiRequest::body))), collector))
+    Ok((Caller::Http(Box::new(request.body(data.unwrap_or_default()))), collector))
+}
+
+fn export(collector: Collector, keys: &Keyloader, token: Option<&Token>) -> Collector {
+    match token {
+        Some(token) => collector.keyloader(keys).token(token),
+        None => collector.keyloader(keys),
+    }
 }
 
 fn not_json(error: serde_json::Error) -> Failure {

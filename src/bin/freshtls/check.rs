@@ -7,10 +7,11 @@ use std::time::Duration;
 use clap::Args;
 use freshtls::check::{Check, Margin, Report, Role};
 use freshtls::config::{ClientSettings, Product};
+use freshtls::for_commands::positive_duration;
 use freshtls::{Certificate, Files, Finding, LoadError, Severity, Timestamp};
 use serde_json::{Value, json};
 
-use crate::args::{Identity, positive_duration};
+use crate::args::Identity;
 use crate::process::{Failure, print_line};
 
 /// For usage and other errors, as Nagios has it.
@@ -68,15 +69,16 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
                 let mut check =
                     Check::new(files).margin(arguments.warn_expiry).timeout(arguments.timeout);
                 let region = settings.region.or_else(|| (name == "nomad").then(|| "global".into()));
-                check = region.into_iter().fold(check, Check::nomad_region);
-                check = settings.server_name.into_iter().fold(check, Check::server_name);
-                arguments
-                    .connect
-                    .iter()
-                    .filter(|_| index == caller)
-                    .fold(check, Check::connect)
-                    .run()
-                    .await?
+                if let Some(region) = region {
+                    check = check.nomad_region(region);
+                }
+                if let Some(name) = settings.server_name {
+                    check = check.server_name(name);
+                }
+                if let Some(address) = arguments.connect.as_ref().filter(|_| index == caller) {
+                    check = check.connect(address);
+                }
+                check.run().await?
             }
             Err(error) => {
                 let mut report = Report::default();
@@ -102,7 +104,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
 type Named = (&'static str, Result<ClientSettings, LoadError>);
 
 fn identities(arguments: &Arguments) -> Result<Vec<Named>, Failure> {
-    let mut flags = arguments.identity.flags();
+    let mut flags = arguments.identity.flags.clone();
     flags.region.clone_from(&arguments.region);
     let settings = arguments.identity.settings()?;
     let has_files = |settings: &ClientSettings| settings.cert.is_some() || settings.ca.is_some();
@@ -140,11 +142,6 @@ fn severity(finding: &Finding) -> String {
     format!("{:?}", finding.severity()).to_lowercase()
 }
 
-fn names(certificate: &Certificate) -> Vec<String> {
-    let addresses = certificate.ip_addresses().iter().map(ToString::to_string);
-    certificate.dns_names().iter().chain(certificate.uris()).cloned().chain(addresses).collect()
-}
-
 fn as_json(verdict: &str, reports: &[(&str, Report)]) -> Value {
     let finding = |finding: &Finding| {
         json!({
@@ -163,13 +160,10 @@ fn as_json(verdict: &str, reports: &[(&str, Report)]) -> Value {
     json!({"status": verdict, "identities": identities.collect::<Value>()})
 }
 
-pub(crate) fn certificate_json(role: &str, certificate: &Certificate) -> Value {
-    json!({
-        "role": role, "subject": certificate.subject(), "names": names(certificate), "issuer": certificate.issuer(),
-        "serial": certificate.serial(), "fingerprint": certificate.fingerprint(), "key_type": certificate.key_type(),
-        "not_before": certificate.not_before().to_string(), "not_after": certificate.not_after().to_string(),
-        "expires_in_seconds": certificate.not_after().unix() - Timestamp::now().unix(),
-    })
+fn certificate_json(role: &str, certificate: &Certificate) -> Value {
+    let mut fields = certificate.to_json();
+    fields["role"] = role.into();
+    fields
 }
 
 fn as_text(verdict: &str, reports: &[(&str, Report)]) -> String {
@@ -189,8 +183,8 @@ fn as_text(verdict: &str, reports: &[(&str, Report)]) -> String {
             .filter(|(role, _)| *role != Role::Ca || roots <= MAX_ROOTS_SHOWN)
         {
             let _ = writeln!(text, "  {:<7} {}", role.name(), each.subject());
-            if !names(each).is_empty() {
-                let _ = writeln!(text, "          names   {}", names(each).join(", "));
+            if !each.names().is_empty() {
+                let _ = writeln!(text, "          names   {}", each.names().join(", "));
             }
             let _ = writeln!(
                 text,

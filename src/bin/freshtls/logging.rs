@@ -3,10 +3,14 @@
 //! A command that keeps running hands its lines to a thread, and drops them if that falls behind.
 
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::counter::ConstCounter;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
@@ -49,8 +53,16 @@ pub(crate) fn flush() {
     }
 }
 
-pub(crate) fn dropped_lines() -> u64 {
-    DROPPED.load(Relaxed)
+#[derive(Debug)]
+pub(crate) struct DroppedLines;
+
+impl Collector for DroppedLines {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> std::fmt::Result {
+        let counter = ConstCounter::new(DROPPED.load(Relaxed));
+        let help = "Log lines that were dropped because stderr did not take them.";
+        let name = "freshtls_log_lines_dropped";
+        counter.encode(encoder.encode_descriptor(name, help, None, counter.metric_type())?)
+    }
 }
 
 /// Takes a whole line with each write.
@@ -79,7 +91,7 @@ fn write_out(lines: Receiver<Vec<u8>>) {
             DROPPED.fetch_add(1, Relaxed);
         }
         let caught_up = UNWRITTEN.fetch_sub(1, Relaxed) == 1;
-        let dropped = dropped_lines();
+        let dropped = DROPPED.load(Relaxed);
         if written && caught_up && dropped > reported {
             tracing::warn!(
                 "dropped {} log lines, since stderr did not take them",

@@ -1,9 +1,10 @@
 //! The command line: arguments and printing only.
 
-mod admin;
 mod args;
 mod call;
 mod check;
+mod cli;
+#[cfg(feature = "demo")]
 mod demo;
 mod logging;
 mod process;
@@ -17,7 +18,7 @@ use std::sync::atomic::AtomicBool;
 
 use clap::{CommandFactory, Parser};
 
-use crate::args::{Cli, Command};
+use crate::cli::{Cli, Command};
 
 fn main() -> ExitCode {
     // First of all, since a writer may signal at any moment and an unhandled SIGHUP kills.
@@ -58,7 +59,7 @@ fn main() -> ExitCode {
 /// clap quotes the argument that it cannot place, which may be a secret.
 fn print_usage_error(error: &clap::Error) {
     let text = error.render().to_string();
-    let _ = match freshtls::redact_value(&text) {
+    let _ = match freshtls::for_commands::redact_value(&text) {
         safe if safe == text => error.print(),
         safe => writeln!(std::io::stderr(), "{}", safe.trim_end()),
     };
@@ -66,11 +67,12 @@ fn print_usage_error(error: &clap::Error) {
 
 async fn run(command: Command) -> Result<ExitCode, process::Failure> {
     match command {
+        #[cfg(feature = "demo")]
         Command::Demo => demo::run().await,
         Command::Call(arguments) => call::run(*arguments).await,
-        Command::Register(arguments) => register::run(arguments).await,
+        Command::Register(arguments) => register::run(*arguments).await,
         Command::Proxy(arguments) => proxy::run(*arguments).await,
-        Command::Check(arguments) => Ok(check::run(arguments).await.unwrap_or_else(|failure| {
+        Command::Check(arguments) => Ok(check::run(*arguments).await.unwrap_or_else(|failure| {
             failure.report();
             check::UNKNOWN.into()
         })),

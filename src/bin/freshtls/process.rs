@@ -5,7 +5,8 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use freshtls::{ErrorKind, redact_value};
+use freshtls::ErrorKind;
+use freshtls::for_commands::redact_value;
 use futures_util::StreamExt;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook_tokio::Signals;
@@ -54,14 +55,6 @@ impl Failure {
 
     pub(crate) fn usage(message: impl Display) -> Self {
         Self { code: 2, ..Self::new(message) }
-    }
-
-    /// Says where in a file the mistake is.
-    pub(crate) fn within(mut self, place: Option<&str>) -> Self {
-        if let Some((message, place)) = self.message.as_mut().zip(place) {
-            message.insert_str(0, &format!("{place}: "));
-        }
-        self
     }
 
     pub(crate) fn report(self) -> ExitCode {

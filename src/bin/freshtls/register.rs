@@ -35,9 +35,9 @@ pub(crate) struct Arguments {
 pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let mut stop = Box::pin(stop_signal()?);
     let service = ServiceDefinition::from_json(&read_input(&arguments.service)?);
-    let service = service
-        .map_err(|error| Failure::from(error).within(Some(&format!("{:?}", arguments.service))))?;
-    let mut flags = arguments.identity.flags();
+    let service =
+        service.map_err(|error| Failure::usage(format!("{:?}: {error}", arguments.service)))?;
+    let mut flags = arguments.identity.flags.clone();
     flags.addresses.extend(arguments.address);
     flags.token_file = arguments.token_file;
     let settings = arguments
@@ -54,22 +54,19 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         loaded = load => loaded?,
         () = &mut stop => return Ok(ExitCode::SUCCESS),
     };
-    let collector = consul
-        .token()
-        .into_iter()
-        .chain(&fallback)
-        .fold(Collector::new().keyloader(consul.keyloader()), Collector::token);
-    let builder = fallback
-        .into_iter()
-        .fold(consul.keep_registered(service), |builder, token| builder.fallback_token(token));
+    let mut collector = Collector::new().keyloader(consul.keyloader());
+    for token in consul.token().into_iter().chain(&fallback) {
+        collector = collector.token(token);
+    }
+    let mut builder = consul.keep_registered(service);
+    if let Some(token) = fallback {
+        builder = builder.fallback_token(token);
+    }
     let registration = builder.start().await?;
 
     // From here on, every way out removes the service.
-    let serving = crate::admin::serve_metrics(
-        arguments.operation.metrics.as_deref(),
-        collector.registration(&registration),
-    )
-    .await;
+    let collector = collector.registration(&registration);
+    let serving = arguments.operation.serve_metrics(|admin| admin.metrics(collector)).await;
     if serving.is_ok() {
         stop.await;
     }

@@ -14,8 +14,6 @@ use super::request::{Fields, Scope, header, is_read, server_error};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
-#[cfg(feature = "consul")]
-use crate::hashicorp::consul::client::Consul;
 use crate::identity::keyloader::Keyloader;
 use crate::net::address::Unparsed;
 use crate::net::options::Options;

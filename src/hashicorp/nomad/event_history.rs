@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::events::{Event, EventBatch};
+use super::event_types::{Event, EventBatch};
 
 pub(super) struct History {
     /// The index that the user asked to start at. It counts until the first delivery.

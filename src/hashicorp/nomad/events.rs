@@ -1,7 +1,6 @@
 //! Nomad's event stream.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +13,7 @@ use super::channel::Channel;
 use super::client::Nomad;
 use super::connection::{Mode, Rpc};
 use super::event_history::History;
+use super::event_types::EventBatch;
 use super::request::{Acknowledgement, Fields, MAX_HEADER_BYTES, server_error};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
@@ -240,29 +240,6 @@ impl Feed {
 }
 
 record! {
-    /// Events of one Raft index. An index can have several batches.
-    #[derive(Debug)]
-    pub struct EventBatch {
-        /// The index. To resume in another process, start at this same index, and expect repeats.
-        "Index" index: u64,
-        /// The events.
-        "Events" events: Vec<Event>,
-    }
-
-    /// One change. `Debug` leaves out the payload, which may hold secrets.
-    pub struct Event {
-        /// Such as `Job`.
-        "Topic" topic: String,
-        /// Such as `JobRegistered`.
-        "Type" kind: String,
-        /// The ID of what changed.
-        "Key" key: String,
-        /// Its namespace.
-        "Namespace" namespace: String,
-        /// The object after the change.
-        "Payload" payload: serde_json::Value,
-    }
-
     struct Frame {
         "Error" error: Option<Failure>,
         "Event" event: Data,
@@ -274,16 +251,6 @@ record! {
 
     struct Data {
         "Data" json: String,
-    }
-}
-
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Event")
-            .field("topic", &self.topic)
-            .field("kind", &self.kind)
-            .field("key", &self.key)
-            .finish_non_exhaustive()
     }
 }
 

@@ -11,6 +11,7 @@ pub(crate) mod discovery;
 #[cfg(feature = "consul")]
 pub(crate) mod discovery_consul;
 pub(crate) mod event_history;
+pub(crate) mod event_types;
 pub(crate) mod events;
 pub(crate) mod json;
 pub(crate) mod names;
@@ -20,6 +21,7 @@ pub(crate) mod scanner;
 pub(crate) mod types;
 
 pub use client::NomadBuilder;
-pub use events::{Event, EventBatch, Subscription};
+pub use event_types::{Event, EventBatch};
+pub use events::Subscription;
 pub use query::{Page, Query};
 pub use types::{Job, Member, NamespaceServices, Node, ServiceName, ServiceRegistration, Variable};

@@ -1,6 +1,7 @@
 //! Credentials that renew themselves, and what their tests share.
 
 mod chain;
+mod connect;
 mod identities;
 mod login;
 mod pki;

@@ -1,0 +1,52 @@
+//! The commands, and the flags that all of them take.
+
+use clap::{Parser, Subcommand};
+
+use crate::logging::LogFormat;
+
+/// mTLS for Nomad, Consul and Vault that never keeps an old certificate.
+#[derive(Parser)]
+#[command(name = "freshtls", version, max_term_width = 100)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// error, warn, info or debug [default: info for commands that keep running, else warn]
+    #[arg(long, global = true, value_name = "LEVEL", help_heading = "Logs")]
+    pub(crate) log_level: Option<tracing::Level>,
+    /// The form of the logs on stderr
+    #[arg(
+        long,
+        global = true,
+        value_name = "FORMAT",
+        default_value = "text",
+        help_heading = "Logs"
+    )]
+    pub(crate) log_format: LogFormat,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Show a rotation beside a client that loads its certificate once. Needs no set-up
+    #[cfg(feature = "demo")]
+    Demo,
+    /// Call Consul, Vault or Nomad's RPC port, once or again and again
+    Call(Box<crate::call::Arguments>),
+    /// Explain what is wrong with certificate files, or with a connection made with them
+    Check(Box<crate::check::Arguments>),
+    /// Plain in, mTLS out: lend a rotating identity to a program that cannot reload its own
+    Proxy(Box<crate::proxy::Arguments>),
+    /// Keep a Consul service registered, and its checks true, until stopped
+    Register(Box<crate::register::Arguments>),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    pub(crate) fn runs_on(&self) -> bool {
+        match self {
+            Self::Call(call) => call.every.is_some(),
+            Self::Proxy(_) | Self::Register(_) => true,
+            _ => false,
+        }
+    }
+}

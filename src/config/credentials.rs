@@ -1,0 +1,103 @@
+//! Starts the identities and tokens that the settings name.
+
+use std::path::PathBuf;
+
+use super::client_settings::ClientSettings;
+use super::settings::Settings;
+use crate::error::call::Error;
+use crate::error::finding::LoadError;
+use crate::identity::keyloader::Keyloader;
+use crate::source::files::paths::Files;
+use crate::token::value::Token;
+
+impl Settings {
+    pub(super) async fn load(
+        &self,
+        name: &str,
+        settings: &ClientSettings,
+    ) -> Result<(Keyloader, Option<Token>), Error> {
+        let token = match (&settings.token_file, &settings.token) {
+            (Some(file), _) => Some(self.token_file(file).await?),
+            (None, Some(secret)) => Some(Token::pushed(name, secret.clone())?.0),
+            (None, None) => None,
+        };
+        Ok((self.keyloader(name, settings).await?, token))
+    }
+
+    /// The token in a file, reloaded as these settings say.
+    ///
+    /// # Errors
+    /// When the file is not usable.
+    pub async fn token_file(&self, path: impl Into<PathBuf>) -> Result<Token, LoadError> {
+        Token::follow(path.into(), self.following.clone()).await
+    }
+
+    /// The identity that `settings` name, reloaded as these settings say.
+    ///
+    /// # Errors
+    /// When its files are not usable, or Vault does not issue it.
+    pub async fn keyloader(
+        &self,
+        name: &str,
+        settings: &ClientSettings,
+    ) -> Result<Keyloader, Error> {
+        if !settings.uses_tls() {
+            if settings.names_tls_files() {
+                tracing::warn!(
+                    "the address for {name} is not https://, so its certificate and CA are not used"
+                );
+            }
+            return Ok(Keyloader::empty(name));
+        }
+        #[cfg(feature = "vault-pki")]
+        if let Some(pki) = &settings.vault_pki {
+            return self.issue(name, settings, pki).await;
+        }
+        let mut builder = Keyloader::builder(Files::try_from(settings)?).name(name);
+        builder.following = self.following.clone();
+        Ok(builder.start().await?)
+    }
+
+    #[cfg(feature = "vault-pki")]
+    async fn issue(
+        &self,
+        name: &str,
+        settings: &ClientSettings,
+        asked: &super::pki::PkiSettings,
+    ) -> Result<Keyloader, Error> {
+        if !settings.crls.is_empty() {
+            return Err(Error::invalid(
+                "revocation lists go with identities from files, not with one from Vault's PKI",
+            ));
+        }
+        if settings.ca_pem.is_some() && settings.ca.is_none() {
+            tracing::warn!(
+                "a CA that is given as text is not trusted by {name}, whose identity comes from \
+                 Vault's PKI. Fix: name its file (--ca)"
+            );
+        }
+        let wrong = || Error::invalid("the PKI role must be MOUNT/ROLE, such as pki/nomad-client");
+        let (mount, role) = asked.role.trim_matches('/').rsplit_once('/').ok_or_else(wrong)?;
+        let bootstrap =
+            ClientSettings { token_file: asked.token_file.clone(), ..ClientSettings::default() };
+        let sources = self.clone().explicit(super::client_settings::Product::Vault, bootstrap);
+        let mut vault = Box::pin(sources.vault()).await?;
+        if vault.token().is_none() && vault.keyloader().current().leaf().is_some() {
+            vault = vault.with_token(vault.cert_login().start().await?);
+        }
+        let mut pki = vault.pki(mount, role, &asked.common_name).name(name);
+        if self.following.sighup {
+            pki = pki.reload_on_sighup();
+        }
+        for name in &asked.alt_names {
+            pki = pki.alt_name(name);
+        }
+        if let Some(ttl) = asked.ttl {
+            pki = pki.ttl(ttl);
+        }
+        if let Some(ca) = &settings.ca {
+            pki = pki.also_trust(ca);
+        }
+        pki.start().await
+    }
+}

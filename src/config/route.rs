@@ -1,0 +1,133 @@
+//! A route's settings, the same as flags and in the route file.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::client_settings::ClientSettings;
+use super::socket::{Checked, Group, Mode, User};
+use super::values::one_or_many;
+use crate::error::redact::Redacted;
+use crate::net::address::Unparsed;
+
+/// One route of the proxy, as flags or a route file give it.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[cfg_attr(feature = "commands", derive(clap::Args), command(next_help_heading = "Route"))]
+#[serde(default, deny_unknown_fields)]
+#[must_use]
+pub struct RouteSettings {
+    /// The name of the route and its identity, in logs and metrics. Default: default
+    #[cfg_attr(feature = "commands", arg(long, requires = "listen"))]
+    pub(crate) name: Option<String>,
+    /// Where local clients connect
+    #[cfg_attr(
+        feature = "commands",
+        arg(long, value_name = "unix:PATH|HOST:PORT", requires = "to")
+    )]
+    #[serde(deserialize_with = "local_address")]
+    pub(crate) listen: Option<String>,
+    /// `https://HOST:PORT` for requests, or `tls://HOST:PORT` for a byte tunnel (repeatable, for failover)
+    #[cfg_attr(feature = "commands", arg(long, value_name = "URL", requires = "listen"))]
+    #[serde(deserialize_with = "upstreams")]
+    pub(crate) to: Vec<String>,
+    /// A protocol that a tunnel offers, such as h2 for gRPC (repeatable)
+    #[cfg_attr(feature = "commands", arg(long, value_name = "PROTOCOL", value_delimiter = ','))]
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) alpn: Vec<String>,
+    /// Do not use HTTP/2 to the upstream, so that no two requests share a connection
+    #[cfg_attr(feature = "commands", arg(long))]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) http1_only: bool,
+    /// Cut each tunnel at this age, so that it cannot keep an old certificate for longer
+    #[cfg_attr(feature = "commands", arg(long, value_name = "DURATION"))]
+    #[cfg_attr(feature = "commands", arg(value_parser = super::values::positive_duration))]
+    #[serde(with = "super::optional_duration")]
+    pub(crate) max_age: Option<Duration>,
+    /// The Unix socket's permissions. Default: 0600
+    #[cfg_attr(feature = "commands", arg(long, value_name = "OCTAL"))]
+    pub(crate) socket_mode: Option<Checked<Mode>>,
+    /// The Unix socket's owner
+    #[cfg_attr(feature = "commands", arg(long, value_name = "USER|UID"))]
+    pub(crate) socket_owner: Option<Checked<User>>,
+    /// The Unix socket's group
+    #[cfg_attr(feature = "commands", arg(long, value_name = "GROUP|GID"))]
+    pub(crate) socket_group: Option<Checked<Group>>,
+    /// Listen on an address that is not loopback, lending the identity to that network
+    #[cfg_attr(feature = "commands", arg(long))]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) allow_remote: bool,
+    /// On TCP, allow this Host besides localhost (repeatable)
+    #[cfg_attr(feature = "commands", arg(long, value_name = "NAME"))]
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) allow_host: Vec<String>,
+    /// On TCP, allow web pages of this Origin (repeatable)
+    #[cfg_attr(feature = "commands", arg(long, value_name = "URL"))]
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) allow_origin: Vec<String>,
+    /// Follow a Vault standby's redirect, with the client's token, to this origin (repeatable)
+    #[cfg_attr(feature = "commands", arg(long, value_name = "URL"))]
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) allow_redirect: Vec<String>,
+    /// How many local connections may be open. Default: 10000
+    #[cfg_attr(feature = "commands", arg(long, value_name = "N"))]
+    pub(crate) max_connections: Option<std::num::NonZeroU32>,
+    /// How long a local client may take over a request's head. Default: 10s
+    #[cfg_attr(feature = "commands", arg(long, value_name = "DURATION"))]
+    #[cfg_attr(feature = "commands", arg(value_parser = super::values::positive_duration))]
+    #[serde(with = "super::optional_duration")]
+    pub(crate) header_timeout: Option<Duration>,
+    /// How long to wait for the head of a response. Default: 11m, for blocking queries
+    #[cfg_attr(feature = "commands", arg(long, value_name = "DURATION"))]
+    #[cfg_attr(feature = "commands", arg(value_parser = super::values::positive_duration))]
+    #[serde(with = "super::optional_duration")]
+    pub(crate) timeout: Option<Duration>,
+    /// Its keys stand beside the route's own.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(skip)]
+    pub(crate) identity: ClientSettings,
+    /// The file and line that it comes from.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(skip)]
+    pub(crate) origin: Option<String>,
+}
+
+impl RouteSettings {
+    /// The name of the route and of its identity.
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or("default")
+    }
+
+    /// Sets the identity, and the name that upstreams are verified as.
+    pub fn identity(self, identity: ClientSettings) -> Self {
+        Self { identity, ..self }
+    }
+}
+
+impl fmt::Debug for RouteSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RouteSettings")
+            .field("name", &Redacted(&self.name))
+            .field("listen", &Redacted(&self.listen))
+            .field("to", &Unparsed(self.to.clone()))
+            .field("identity", &self.identity)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Only the form is checked here, while the line is still known.
+fn local_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    let valid = has_port || text.starts_with("unix:");
+    valid.then_some(Some(text)).ok_or_else(|| D::Error::custom("expected unix:PATH or HOST:PORT"))
+}
+
+fn upstreams<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let urls: Vec<String> = one_or_many(deserializer)?;
+    let valid = urls.iter().all(|url| url.starts_with("https://") || url.starts_with("tls://"));
+    valid
+        .then_some(urls)
+        .ok_or_else(|| D::Error::custom("an upstream begins with https:// or tls://"))
+}

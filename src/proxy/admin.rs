@@ -1,0 +1,161 @@
+//! The plain HTTP port behind `--metrics`.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use prometheus_client::registry::Registry;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::monitor::{Monitor, RouteStatus};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
+use crate::error::redact::redact_value;
+use crate::identity::certificate::Certificate;
+use crate::metrics::collector::encode;
+use crate::util::accept::next_connection;
+use crate::util::throttle::Throttle;
+use crate::util::time::Timestamp;
+
+/// Serves `/metrics` and, for a proxy, `/health` and `/status`. It has no authentication.
+#[derive(Debug)]
+#[must_use = "nothing is answered until it is served"]
+pub struct Admin {
+    listener: TcpListener,
+    address: SocketAddr,
+    pages: Pages,
+}
+
+#[derive(Debug, Default)]
+struct Pages {
+    registry: Registry,
+    proxy: Option<Monitor>,
+}
+
+impl Admin {
+    /// Listens on `HOST:PORT`.
+    ///
+    /// # Errors
+    /// When the address is not valid, or is taken.
+    pub async fn bind(address: &str) -> Result<Self, Error> {
+        let failed = |error| {
+            let address = redact_value(address);
+            Error::new(
+                ErrorKind::Io,
+                format!("cannot serve metrics on {address:?}: {error}. Fix: give a free HOST:PORT"),
+            )
+        };
+        let listener = TcpListener::bind(address).await.map_err(failed)?;
+        Ok(Self {
+            address: listener.local_addr().map_err(failed)?,
+            listener,
+            pages: Pages::default(),
+        })
+    }
+
+    /// Where it listens, with the real port.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Adds to the metrics.
+    pub fn metrics(mut self, collector: impl prometheus_client::collector::Collector) -> Self {
+        self.pages.registry.register_collector(Box::new(collector));
+        self
+    }
+
+    /// Adds a proxy's metrics, health and status.
+    pub fn proxy(mut self, monitor: Monitor) -> Self {
+        self.pages.proxy = Some(monitor.clone());
+        self.metrics(monitor)
+    }
+
+    /// Answers until the future is dropped: 16 connections at a time, for 5 s each.
+    pub async fn serve(self) {
+        let (pages, warnings, mut connections) =
+            (Arc::new(self.pages), Throttle::seconds(5), JoinSet::new());
+        loop {
+            if connections.len() >= MAX_CONNECTIONS {
+                connections.join_next().await;
+            }
+            let (stream, _) = next_connection(|| self.listener.accept(), &warnings, || ()).await;
+            let pages = pages.clone();
+            let service = hyper::service::service_fn(move |request: Request<_>| {
+                std::future::ready(Ok::<_, Infallible>(pages.answer(request.uri().path())))
+            });
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .serve_connection(TokioIo::new(stream), service);
+            connections.spawn(timeout(CONNECTION_LIMIT, connection));
+        }
+    }
+}
+
+impl Pages {
+    fn answer(&self, path: &str) -> Response<String> {
+        let (status, content_type, body) = match (path, &self.proxy) {
+            ("/metrics", _) => (StatusCode::OK, METRICS, encode(&self.registry)),
+            ("/health", Some(proxy)) => match proxy.unhealthy() {
+                Some(why) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, why + "\n"),
+                None => (StatusCode::OK, TEXT, "ok\n".into()),
+            },
+            ("/status", Some(proxy)) => {
+                (StatusCode::OK, "application/json", format!("{:#}\n", status(proxy)))
+            }
+            _ => (StatusCode::NOT_FOUND, TEXT, "try /metrics\n".into()),
+        };
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        response
+    }
+}
+
+fn status(proxy: &Monitor) -> Value {
+    json!({
+        "now": Timestamp::now().to_string(),
+        "draining": proxy.draining.is_cancelled(),
+        "routes": proxy.routes().iter().map(route_status).collect::<Value>(),
+    })
+}
+
+fn route_status(route: &RouteStatus) -> Value {
+    let (identity, generation) = (&route.identity, route.identity.generation());
+    let mut certificate = generation.leaf().map(Certificate::to_json);
+    if let Some(leaf) = &mut certificate {
+        leaf["role"] = "leaf".into();
+    }
+    json!({
+        "name": route.name,
+        "listen": route.listen,
+        "to": route.upstreams,
+        "connections": route.connections,
+        "upstream_error": route.upstream_error,
+        "identity": {
+            "name": identity.name(),
+            "generation": generation.number(),
+            "expires_in_seconds": identity.expires_in_seconds(),
+            "certificate": certificate,
+            "roots": generation.roots().count(),
+            "reload_error": identity.health().last_error(),
+            "connections": {
+                "current": identity.current_connections(),
+                "draining": identity.draining_connections(),
+            },
+        },
+    })
+}
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
+/// They come out of the descriptors that reloads need too.
+const MAX_CONNECTIONS: usize = 16;
+const CONNECTION_LIMIT: Duration = Duration::from_secs(5);

@@ -1,0 +1,51 @@
+//! Makes a route from its settings.
+
+use super::route::Route;
+use crate::config::route::RouteSettings;
+use crate::config::settings::Settings;
+use crate::error::call::Error;
+use crate::error::redact::Redacted;
+use crate::net::address::Unparsed;
+use crate::net::options::Options;
+
+impl Route {
+    /// Loads the route's identity, which is then reloaded as `sources` say.
+    ///
+    /// # Errors
+    /// When a setting is missing, or the identity is not usable. For a route from a file, the
+    /// message names its line.
+    pub async fn from_settings(
+        settings: &RouteSettings,
+        sources: &Settings,
+    ) -> Result<Self, Error> {
+        let placed = |error: Error| match &settings.origin {
+            Some(origin) => error.within(origin),
+            None => error,
+        };
+        let (Some(listen), [first, ..]) = (&settings.listen, &settings.to[..]) else {
+            return Err(placed(Error::invalid("a route needs `listen` and `to`")));
+        };
+        let keys = sources.keyloader(settings.name(), &settings.identity).await.map_err(placed)?;
+        let defaults = Self::new(settings.name(), &keys, listen, first);
+        let settings = settings.clone();
+        Ok(Self {
+            origin: settings.origin,
+            upstreams: Unparsed(settings.to),
+            server_name: Redacted(settings.identity.server_name),
+            alpn: settings.alpn,
+            http1_only: settings.http1_only,
+            max_age: settings.max_age,
+            socket_mode: settings.socket_mode.map(|mode| mode.value.0),
+            socket_owner: settings.socket_owner.map(|user| user.value.0),
+            socket_group: settings.socket_group.map(|group| group.value.0),
+            allow_remote: settings.allow_remote,
+            hosts: settings.allow_host,
+            origins: settings.allow_origin,
+            redirects: Unparsed(settings.allow_redirect),
+            header_timeout: settings.header_timeout.unwrap_or(defaults.header_timeout),
+            options: Options { timeout: settings.timeout, ..defaults.options },
+            ..defaults
+        }
+        .max_connections(settings.max_connections.map_or(defaults.max_connections, Into::into)))
+    }
+}
