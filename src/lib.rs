@@ -1,6 +1,6 @@
 //! mTLS clients that never keep an old certificate.
 //!
-//! A [`Keyloader`] follows a certificate, its key and the CA on disk. Clients take its current
+//! A [`Keyloader`] follows a certificate, its key and the CA, on disk or as you push them. Clients take its current
 //! [`Generation`] at each handshake, and retire their connections when it changes.
 //!
 //! ```no_run

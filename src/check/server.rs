@@ -98,9 +98,9 @@ pub(super) async fn examine_server(
         }
         // Nomad's RPC port hangs up on a handshake that comes without its opening byte.
         Err(error) if error.finding().map(Finding::fault) == Some(Fault::Unreachable) => {
-            report.findings.push(error.to_finding().with_fix(PORT_ADVICE));
+            report.findings.push(to_finding(error).with_fix(PORT_ADVICE));
         }
-        Err(error) => report.findings.push(error.to_finding()),
+        Err(error) => report.findings.push(to_finding(error)),
     }
     if outcome.err().is_none_or(|error| error.kind() == ErrorKind::CertificateRefused)
         && let Ok(Some(server)) =
@@ -110,6 +110,28 @@ pub(super) async fn examine_server(
         report.certificates.push((Role::Server, server));
     }
     Ok(())
+}
+
+/// A call's error as a finding.
+fn to_finding(error: &Error) -> Finding {
+    let server = error.server().unwrap_or("the server");
+    let Some(finding) = error.finding() else {
+        let fix = "check the address, that the server runs, and any firewall between";
+        return Finding::critical(
+            Fault::Unreachable,
+            format!("{server}: {}", error.message()),
+            fix,
+        );
+    };
+    let headline = error.message().strip_suffix(&finding.to_string()).unwrap_or_default();
+    let fault = if error.kind() == ErrorKind::CertificateRefused {
+        Fault::Refused
+    } else {
+        finding.fault()
+    };
+    let told =
+        Finding::critical(fault, format!("{server}: {headline}{}", finding.cause()), finding.fix());
+    told.at_any(finding.path())
 }
 
 async fn open(address: &Address, opening: &[u8]) -> Option<tokio::net::TcpStream> {

@@ -15,6 +15,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 /// The same, and not zero.
 #[cfg_attr(not(feature = "commands"), expect(unreachable_pub, reason = "the commands need it"))]
+#[cfg_attr(not(feature = "vault-pki"), expect(dead_code, reason = "only its flags"))]
 pub fn positive_duration(text: &str) -> Result<Duration, String> {
     let positive = Some(duration(text)?).filter(|duration| !duration.is_zero());
     positive.ok_or_else(|| "it must be more than zero".into())

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::finding::{Fault, Finding, LoadError};
+use super::finding::{Finding, LoadError};
 use super::kind::ErrorKind;
 use super::printable::printable;
 
@@ -24,11 +24,23 @@ struct Details {
     finding: Option<Finding>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
     /// What the server meant, in a type of the client that understood it.
+    #[cfg_attr(
+        not(any(feature = "consul", feature = "vault")),
+        expect(dead_code, reason = "only those clients")
+    )]
     cause: Option<Arc<dyn Any + Send + Sync>>,
     /// The server provably did not act on the request.
     unprocessed: bool,
+    #[cfg_attr(
+        not(any(feature = "http", feature = "nomad")),
+        expect(dead_code, reason = "only clients retry")
+    )]
     retry_after: Option<Duration>,
     /// The request cannot be sent again, since its body was a stream.
+    #[cfg_attr(
+        not(any(feature = "http", feature = "nomad")),
+        expect(dead_code, reason = "only clients retry")
+    )]
     last_attempt: bool,
 }
 
@@ -119,40 +131,17 @@ impl Error {
     }
 
     /// Overrides what the kind suggests.
+    #[cfg(any(feature = "http", feature = "nomad"))]
     pub(crate) fn processed(mut self, may_have_been: bool) -> Self {
         self.0.unprocessed = !may_have_been;
         self
     }
 
     /// Puts `context` before the message.
+    #[cfg(any(feature = "consul", feature = "proxy"))]
     pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
         self.0.message = format!("{}: {}", printable(context), self.0.message);
         self
-    }
-
-    /// This error as `check` reports it.
-    pub(crate) fn to_finding(&self) -> Finding {
-        let server = self.server().unwrap_or("the server");
-        let Some(finding) = self.finding() else {
-            let fix = "check the address, that the server runs, and any firewall between";
-            return Finding::critical(
-                Fault::Unreachable,
-                format!("{server}: {}", self.0.message),
-                fix,
-            );
-        };
-        let headline = self.0.message.strip_suffix(&finding.to_string()).unwrap_or_default();
-        let fault = if self.kind() == ErrorKind::CertificateRefused {
-            Fault::Refused
-        } else {
-            finding.fault()
-        };
-        let told = Finding::critical(
-            fault,
-            format!("{server}: {headline}{}", finding.cause()),
-            finding.fix(),
-        );
-        told.at_any(finding.path())
     }
 }
 
@@ -184,6 +173,7 @@ impl Error {
         self
     }
 
+    #[cfg(feature = "nomad")]
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
@@ -195,20 +185,24 @@ impl Error {
         self
     }
 
+    #[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
     pub(crate) fn with_status(mut self, status: Option<u16>) -> Self {
         self.0.status = status;
         self
     }
 
+    #[cfg(any(feature = "consul", feature = "vault"))]
     pub(crate) fn with_cause(mut self, cause: Option<impl Any + Send + Sync>) -> Self {
         self.0.cause = cause.map(|cause| Arc::new(cause) as _);
         self
     }
 
+    #[cfg(any(feature = "consul", feature = "vault"))]
     pub(crate) fn typed_cause<T: Any + Copy>(&self) -> Option<T> {
         self.0.cause.as_ref()?.downcast_ref().copied()
     }
 
+    #[cfg(any(feature = "consul", feature = "vault"))]
     pub(crate) fn with_retry_after(mut self, pause: Option<Duration>) -> Self {
         self.0.retry_after = pause;
         self
@@ -219,6 +213,7 @@ impl Error {
     }
 
     /// Says that the request cannot be sent again, since its body was a stream.
+    #[cfg(feature = "http")]
     pub(crate) fn last_attempt(mut self) -> Self {
         self.0.last_attempt = true;
         self

@@ -15,7 +15,8 @@ use crate::error::kind::ErrorKind;
 use crate::http::client::Client;
 use crate::http::request_body::Payload;
 use crate::net::retry::Call;
-use crate::token::value::{Secret, Token, scrub};
+use crate::token::refusal::{advice, scrub};
+use crate::token::value::{Secret, Token};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Api {
@@ -92,7 +93,7 @@ impl Api {
                 _ => ErrorKind::Rejected,
             });
         let colon = if words.is_empty() { "" } else { ": " };
-        let advice = crate::token::value::advice(kind, self.token.as_ref());
+        let advice = advice(kind, self.token.as_ref());
         let product = self.dialect.product;
         let error =
             Error::new(kind, format!("{product} answered {}{colon}{words}{advice}", reply.status))

@@ -2,8 +2,6 @@
 
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub(crate) mod api;
-#[cfg(feature = "http")]
-pub(crate) mod blocking_query;
 #[cfg(feature = "consul")]
 pub mod consul;
 #[cfg(feature = "nomad")]

@@ -11,9 +11,9 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
 use super::api::{Api, RESERVED, sensitive};
-use super::blocking_query::blocking_wait;
 use super::reply::ApiReply;
 use crate::error::call::Error;
+use crate::http::long_poll::blocking_wait;
 use crate::http::request_body::Payload;
 use crate::http::semantics::{is_oversized, is_read};
 use crate::net::retry::Call;
@@ -153,6 +153,7 @@ impl ApiRequest {
         Self { accept, ..self }
     }
 
+    #[cfg(feature = "consul")]
     pub(crate) fn once(self, once: bool) -> Self {
         Self { once, ..self }
     }

@@ -151,7 +151,7 @@ mod tests {
     use std::sync::{Arc, Mutex};
 
     use super::*;
-    use crate::error::call::ErrorKind;
+    use crate::error::kind::ErrorKind;
 
     #[tokio::test(start_paused = true)]
     async fn follows_the_index_rules() {

@@ -13,9 +13,10 @@ use hyper::{Request, Response, StatusCode, Uri};
 
 use super::connection::Http;
 use super::exchange::exchange;
+use super::long_poll::{blocking_wait, with_wait_left};
 use super::request_body::{BoxError, Payload};
 use super::response_body::ResponseBody;
-use super::semantics::{LongPolls, is_oversized, is_read, other_server};
+use super::semantics::{is_oversized, is_read, other_server};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
@@ -44,7 +45,6 @@ pub struct Client(Arc<Shared>);
 struct Shared {
     servers: Arc<Servers<Http>>,
     redirect_targets: Vec<Arc<Pool<Http>>>,
-    long_polls: LongPolls,
 }
 
 impl Client {
@@ -57,7 +57,6 @@ impl Client {
             redirect_origins: Unparsed::default(),
             server_name: Redacted(None),
             alpn: &["h2", "http/1.1"],
-            long_polls: LongPolls::NONE,
             options: Options::new(),
         }
     }
@@ -94,7 +93,7 @@ impl Client {
             repeatable: is_read(&head.method),
             once: false,
             unshared: is_oversized(&head),
-            wait: (self.0.long_polls.wait)(&head.uri),
+            wait: blocking_wait(&head.uri),
             timeout: Some(limit),
         };
         // Counts the 503s that were passed over, so that the last server's answer is returned.
@@ -121,6 +120,7 @@ impl Client {
         servers.run(call, &attempt).await
     }
 
+    #[cfg(any(feature = "consul", feature = "vault"))]
     pub(crate) fn servers(&self) -> &Arc<Servers<Http>> {
         &self.0.servers
     }
@@ -133,7 +133,7 @@ impl Client {
         payload: &Payload,
         resend: Resend,
     ) -> Result<Response<ResponseBody>, Error> {
-        let shortened = (self.0.long_polls.shortened)(&head.uri, resend);
+        let shortened = with_wait_left(&head.uri, resend);
         let uri = shortened.as_ref().unwrap_or(&head.uri);
         let response = exchange(checkout, head, uri, payload).await?;
         match other_server(&response, &head.uri) {
@@ -227,7 +227,6 @@ pub struct ClientBuilder {
     redirect_origins: Unparsed,
     server_name: Redacted<Option<String>>,
     alpn: &'static [&'static str],
-    long_polls: LongPolls,
     options: Options,
 }
 
@@ -261,10 +260,6 @@ impl ClientBuilder {
         Self { options, ..self }
     }
 
-    pub(crate) fn long_polls(self, long_polls: LongPolls) -> Self {
-        Self { long_polls, ..self }
-    }
-
     /// Makes the client. It connects at its first request.
     ///
     /// # Errors
@@ -283,7 +278,7 @@ impl ClientBuilder {
             .into_iter()
             .map(|origin| servers.new_pool(origin))
             .collect();
-        Ok(Client(Arc::new(Shared { servers, redirect_targets, long_polls: self.long_polls })))
+        Ok(Client(Arc::new(Shared { servers, redirect_targets })))
     }
 }
 

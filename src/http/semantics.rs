@@ -1,27 +1,11 @@
 //! What a request or a redirect means for retries.
 
-use std::time::Duration;
-
 use hyper::header::LOCATION;
 use hyper::http::request::Parts;
 use hyper::{Method, Response, Uri};
 use percent_encoding::percent_decode_str;
 
 use crate::net::address::Address;
-use crate::net::retry::Resend;
-
-/// How a kind of server spells a request whose reply it holds back.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct LongPolls {
-    /// How long the server may hold the reply. Zero for any other request.
-    pub(crate) wait: fn(&Uri) -> Duration,
-    /// The URI for sending it again, so that it ends when the first would have.
-    pub(crate) shortened: fn(&Uri, Resend) -> Option<Uri>,
-}
-
-impl LongPolls {
-    pub(super) const NONE: Self = Self { wait: |_| Duration::ZERO, shortened: |_, _| None };
-}
 
 pub(crate) fn is_read(method: &Method) -> bool {
     matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method == "LIST"

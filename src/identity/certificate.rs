@@ -195,6 +195,7 @@ impl Certificate {
         self.dns_names().iter().chain(self.uris()).cloned().chain(addresses).collect()
     }
 
+    #[cfg_attr(not(feature = "nomad"), expect(dead_code, reason = "only its RPC port asks"))]
     pub(crate) fn common_name(&self) -> Option<&str> {
         self.0.common_name.as_deref()
     }

@@ -133,6 +133,7 @@ fn check_form(cert: &NamedBytes, leaf: &Certificate) -> Result<(), Finding> {
 }
 
 /// For describing a file that does not load.
+#[cfg(any(feature = "check", feature = "vault-pki"))]
 pub(crate) fn certificates_in(source: &NamedBytes) -> Vec<Certificate> {
     source.items(&mut Vec::new()).and_then(|items| certificates(source, &items)).unwrap_or_default()
 }

@@ -21,12 +21,17 @@ pub(crate) struct Address {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Endpoint {
-    Tcp { host: Host, port: u16 },
+    Tcp {
+        host: Host,
+        port: u16,
+    },
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only HTTP has URLs"))]
     Unix(PathBuf),
 }
 
 impl Address {
     /// `https://`, `http://` or `unix://`. A bare `host:port` means `https://`.
+    #[cfg(feature = "http")]
     pub(crate) fn url(text: &str) -> Result<Self, Error> {
         let text = text.trim();
         let (scheme, rest) = text.split_once("://").unwrap_or(("https", text));
@@ -57,11 +62,13 @@ impl Address {
     }
 
     /// `host`, `host:port` or an IPv6 address, to be spoken to in TLS.
+    #[cfg(any(feature = "nomad", feature = "proxy"))]
     pub(crate) fn host_port(text: &str, default_port: u16) -> Result<Self, Error> {
         let endpoint = tcp(text.trim(), default_port).map_err(|why| invalid(text, why))?;
         Ok(Self { endpoint, tls: true, prefix: String::new() })
     }
 
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only HTTP has URLs"))]
     pub(crate) fn host(&self) -> &str {
         match &self.endpoint {
             Endpoint::Tcp { host, .. } => host.name(),
@@ -69,6 +76,7 @@ impl Address {
         }
     }
 
+    #[cfg(feature = "http")]
     pub(crate) fn same_origin(&self, other: &Self) -> bool {
         self.endpoint == other.endpoint && self.tls == other.tls
     }

@@ -8,7 +8,8 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use tokio::time::timeout;
 
-use crate::util::task::{SingleFlight, blocking};
+use crate::util::single_flight::SingleFlight;
+use crate::util::task::blocking;
 
 /// A DNS name or an IP address. Clones share their lookups.
 #[derive(Clone, Debug)]

@@ -23,6 +23,10 @@ pub struct Options {
     pub(crate) keepalive: Duration,
     pub(crate) max_connection_age: Duration,
     pub(crate) drain_deadline: Option<Duration>,
+    #[cfg_attr(
+        not(any(feature = "consul", feature = "nomad", feature = "vault")),
+        expect(dead_code, reason = "only they read whole replies")
+    )]
     pub(crate) max_reply_bytes: usize,
 }
 

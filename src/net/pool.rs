@@ -331,6 +331,7 @@ impl<P: Protocol> Checkout<P> {
     }
 
     /// The call has ended in good order.
+    #[cfg(feature = "http")]
     pub(crate) fn finish(mut self) {
         self.mid_call = false;
     }

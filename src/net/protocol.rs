@@ -42,6 +42,7 @@ pub(crate) enum Capacity {
     /// One after another. A call that is abandoned spoils the connection.
     Serial,
     /// One, which must begin at once.
+    #[cfg_attr(not(feature = "proxy"), expect(dead_code, reason = "for tunnels"))]
     SingleUse,
 }
 
@@ -63,6 +64,7 @@ impl TlsInfo {
         }
     }
 
+    #[cfg(feature = "http")]
     pub(crate) fn refusal(&self) -> Option<Error> {
         self.refusal.get().cloned()
     }

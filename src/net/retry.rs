@@ -30,6 +30,7 @@ pub(crate) struct Call {
 
 impl Call {
     /// A read that the server answers at once.
+    #[cfg(any(feature = "nomad", feature = "proxy"))]
     pub(crate) const READ: Self = Self {
         repeatable: true,
         once: false,
@@ -70,6 +71,7 @@ impl Resend {
     }
 
     /// Whether the same query is still waiting on an older connection.
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only HTTP asks"))]
     pub(crate) fn is_move(self) -> bool {
         self.is_move
     }

@@ -18,7 +18,7 @@ use super::retry::{Call, timed_out};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
-use crate::util::task::SingleFlight;
+use crate::util::single_flight::SingleFlight;
 use crate::util::time::after;
 
 /// Looks for servers. An empty result is an error that says where it looked.
@@ -106,6 +106,7 @@ impl<P: Protocol> Servers<P> {
         &self.options
     }
 
+    #[cfg(feature = "nomad")]
     pub(crate) fn protocol(&self) -> &P {
         &self.protocol
     }
@@ -125,6 +126,7 @@ impl<P: Protocol> Servers<P> {
     }
 
     /// Sends later calls to `address` first, if it is one of ours.
+    #[cfg(feature = "http")]
     pub(crate) fn prefer(&self, address: &Address) {
         if let Some(index) = self.pools().iter().position(|pool| pool.address() == address) {
             self.preferred.store(index, Relaxed);
@@ -141,6 +143,10 @@ impl<P: Protocol> Servers<P> {
     }
 
     /// Holds `steps`, which may be several runs, to the time of one call.
+    #[cfg_attr(
+        not(any(feature = "consul", feature = "nomad", feature = "vault")),
+        expect(dead_code, reason = "only their calls have steps")
+    )]
     pub(crate) async fn within<T>(
         &self,
         call: Call,

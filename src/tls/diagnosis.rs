@@ -167,6 +167,7 @@ pub(super) fn distrust(
 }
 
 /// Why a rustls server with our roots would refuse our chain, where Go's may not.
+#[cfg_attr(not(feature = "check"), expect(dead_code, reason = "only it asks"))]
 pub(crate) fn own_chain_fault(generation: &Generation) -> Option<Finding> {
     let (leaf, chain) = (generation.leaf()?, &generation.certified_key()?.cert);
     let now = UnixTime::now();

@@ -62,6 +62,10 @@ impl<S> ClientStream<S> {
     }
 
     /// When our identity or the server's certificate expires, whichever is first.
+    #[cfg_attr(
+        not(any(feature = "http", feature = "nomad")),
+        expect(dead_code, reason = "only pools ask")
+    )]
     pub(crate) fn expiry(&self) -> Timestamp {
         let ours = self.generation.not_after();
         self.peer_der().and_then(Certificate::expiry_of).map_or(ours, |theirs| theirs.min(ours))
@@ -71,6 +75,10 @@ impl<S> ClientStream<S> {
         Some(self.tls.get_ref().1.peer_certificates()?.first()?)
     }
 
+    #[cfg_attr(
+        not(any(feature = "http", feature = "nomad")),
+        expect(dead_code, reason = "only pools ask")
+    )]
     pub(crate) fn refusal(&self) -> &Refusal {
         &self.refusal
     }

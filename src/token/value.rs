@@ -4,9 +4,7 @@ use std::sync::Arc;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::watch;
 
-use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding, LoadError};
-use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::refresh::health::{Health, HealthRecord};
 use crate::refresh::requests::{Reload, Reloader};
@@ -19,7 +17,11 @@ use crate::util::time::Timestamp;
 pub struct Token {
     state: Arc<State>,
     /// Asks the token's source to look again, and keeps that source running.
-    reloader: Option<Reloader>,
+    #[cfg_attr(
+        not(any(feature = "consul", feature = "nomad", feature = "vault")),
+        expect(dead_code, reason = "only clients ask")
+    )]
+    pub(super) reloader: Option<Reloader>,
 }
 
 struct State {
@@ -69,43 +71,26 @@ impl Token {
         self.state.record.health()
     }
 
+    #[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
+    pub(super) fn subject(&self) -> &str {
+        self.state.record.subject()
+    }
+
     pub(crate) fn secret(&self) -> Secret {
         self.state.secret.borrow().clone()
     }
 
+    #[cfg(any(feature = "consul", feature = "vault"))]
     pub(crate) fn subscribe(&self) -> watch::Receiver<Secret> {
         self.state.secret.subscribe()
     }
 
     /// Waits for a change of the token, if there is one to watch. Cancel safe.
+    #[cfg(any(feature = "consul", feature = "vault"))]
     pub(crate) async fn changed(changes: Option<&mut watch::Receiver<Secret>>) {
         if async { changes?.changed().await.ok() }.await.is_none() {
             std::future::pending().await
         }
-    }
-
-    /// Whether a call that sent `sent` and failed with `error` should be made again: once, if
-    /// the token was dead and a fresh look finds another.
-    pub(crate) async fn earns_retry(
-        token: Option<&Self>,
-        sent: Option<&Secret>,
-        error: &Error,
-        used: &mut bool,
-    ) -> bool {
-        let (Some(token), Some(sent)) = (token, sent) else { return false };
-        if error.kind() != ErrorKind::TokenDead || std::mem::replace(used, true) {
-            return false;
-        }
-        let replaced = || !Arc::ptr_eq(&token.secret(), sent);
-        if let Some(reloader) = token.reloader.as_ref().filter(|_| !replaced()) {
-            // Its failure is in the token's own health; the caller reports the dead token.
-            let _ = tokio::time::timeout(
-                LOOK_AGAIN_TIMEOUT,
-                reloader.reload(token.state.record.subject()),
-            )
-            .await;
-        }
-        replaced()
     }
 }
 
@@ -197,37 +182,4 @@ pub(crate) fn validate(text: &str) -> Result<Secret, Finding> {
     Ok(Arc::new(text.into()))
 }
 
-/// What to add to a server's error of this kind.
-pub(crate) fn advice(kind: ErrorKind, token: Option<&Token>) -> String {
-    match (kind, token) {
-        (ErrorKind::TokenDead, Some(token)) => {
-            format!(
-                ". Fix: replace {}, which has expired, was revoked or is for another cluster",
-                token.state.record.subject()
-            )
-        }
-        (ErrorKind::TokenTooWeak, Some(token)) => {
-            format!(". Fix: give {} a policy that allows this", token.state.record.subject())
-        }
-        (ErrorKind::TokenDead | ErrorKind::TokenTooWeak, None) => {
-            ". Fix: send a token (--token-file)".into()
-        }
-        _ => String::new(),
-    }
-}
-
-/// What a server said, fit for an error: short, and without the token that it may have quoted.
-pub(crate) fn scrub(text: &str, secret: Option<&Secret>) -> String {
-    let text = secret
-        .filter(|secret| !secret.expose_secret().is_empty())
-        .map_or_else(|| text.to_owned(), |secret| text.replace(secret.expose_secret(), "<token>"));
-    let mut short = text.split_whitespace().take(MAX_QUOTED_CHARS).collect::<Vec<_>>().join(" ");
-    if let Some((end, _)) = short.char_indices().nth(MAX_QUOTED_CHARS) {
-        short.replace_range(end.., "...");
-    }
-    short
-}
-
 const MAX_TOKEN_BYTES: usize = 16 << 10;
-const MAX_QUOTED_CHARS: usize = 400;
-const LOOK_AGAIN_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);

@@ -16,6 +16,10 @@ impl Backoff {
     }
 
     /// Between the attempts of work in the background: up to 10 s.
+    #[cfg_attr(
+        not(any(feature = "consul", feature = "nomad", feature = "vault")),
+        expect(dead_code, reason = "only they work in the background")
+    )]
     pub(crate) fn patient() -> Self {
         Self::new(Self::patient_pauses())
     }

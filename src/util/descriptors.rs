@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use rustix::process::{Resource, getrlimit};
 
 /// How many descriptors accepted connections may still take.
+#[cfg(feature = "proxy")]
 pub(crate) fn available() -> u64 {
     let open = std::fs::read_dir("/dev/fd").map_or(0, Iterator::count);
     below_reserve().saturating_sub(open as u64)

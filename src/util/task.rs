@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::Dispatch;
@@ -55,38 +55,6 @@ pub(crate) async fn blocking<R: Send + 'static>(work: impl FnOnce() -> R + Send 
         Ok(Err(panic)) => resume_unwind(panic),
         // The job answers before it is dropped, and `job` keeps it until then.
         Err(_) => std::future::pending().await,
-    }
-}
-
-/// Work that several callers wait for. It runs in a task, so that none of them can hold it up.
-#[derive(Debug)]
-pub(crate) struct SingleFlight<T>(Mutex<Option<watch::Receiver<Option<T>>>>);
-
-impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
-    /// Waits for the work that is running, or else for what `start` returns. `None` if the
-    /// runtime that ran it has stopped. Cancel safe.
-    pub(crate) async fn join<F>(&self, start: impl FnOnce() -> F) -> Option<T>
-    where
-        F: Future<Output = T> + Send + 'static,
-    {
-        let mut result = {
-            let mut latest = lock(&self.0);
-            // The channel closes when the work has ended.
-            let running = latest.take().filter(|result| result.has_changed().is_ok());
-            let result = running.unwrap_or_else(|| {
-                let ((sender, result), work) = (watch::channel(None), start());
-                spawn_logged(async move { drop(sender.send(Some(work.await))) });
-                result
-            });
-            latest.insert(result).clone()
-        };
-        result.wait_for(Option::is_some).await.ok()?.clone()
-    }
-}
-
-impl<T> Default for SingleFlight<T> {
-    fn default() -> Self {
-        Self(Mutex::new(None))
     }
 }
 

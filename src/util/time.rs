@@ -78,6 +78,7 @@ pub(crate) fn after(span: Duration) -> tokio::time::Instant {
 }
 
 /// Such as `20ms` or `1h30m`. humantime panics on some sums near the largest duration.
+#[cfg(feature = "http")]
 pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
     let short =
         text.len() <= 32 && text.split(char::is_alphabetic).all(|number| number.len() <= 10);

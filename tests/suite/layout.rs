@@ -67,6 +67,8 @@ fn imports() -> BTreeMap<PathBuf, BTreeSet<PathBuf>> {
             let defining = candidates.find(|candidate| sources.contains_key(candidate));
             named.insert(defining.unwrap_or_else(|| panic!("{file:?}: {word} names no file")));
         }
+        // A macro names its own file.
+        named.remove(file);
         all.insert(file.clone(), named);
     }
     all

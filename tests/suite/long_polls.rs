@@ -68,7 +68,7 @@ async fn long_polls_at_each_of_many_rotations_leave_no_old_connection(wire: Wire
 #[tokio::test]
 async fn the_plain_client_hides_an_error_that_only_the_move_met() {
     let world = World::with(Wire::Http1, |keys| keys.settle_time(ms(200))).await;
-    let client = Client::builder(&world.keys, world.url()).blocking_queries().build().unwrap();
+    let client = Client::builder(&world.keys, world.url()).build().unwrap();
     world.server.script([Reply::Hold, Reply::Error(429, None, String::new())]);
     let poll = tokio::spawn(async move { client.get("/v1/kv/a?index=7&stale").await });
     world.server.until_seen(1).await;

@@ -147,7 +147,7 @@ impl ConsulBuilder {
     /// When an address or the server name is not valid.
     pub fn build(self) -> Result<Consul, Error> {
         let api = Api {
-            client: self.client.blocking_queries().build()?,
+            client: self.client.build()?,
             token: self.token,
             headers: self.headers,
             dialect: &DIALECT,

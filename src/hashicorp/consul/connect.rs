@@ -23,7 +23,7 @@ use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::Keyloader;
 use crate::source::credentials::Credentials;
 use crate::source::issued::{Issuer, keep_issued};
-use crate::token::value::scrub;
+use crate::token::refusal::scrub;
 use crate::util::backoff::Backoff;
 
 impl Consul {

@@ -20,7 +20,8 @@ use crate::net::options::Options;
 use crate::net::retry::{Call, Resend};
 use crate::net::servers::{Finder, Servers};
 use crate::tls::connector::Connector;
-use crate::token::value::{Secret, Token, advice};
+use crate::token::refusal::advice;
+use crate::token::value::{Secret, Token};
 
 /// A Nomad RPC client. Clones share their connections.
 ///

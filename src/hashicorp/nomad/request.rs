@@ -13,7 +13,8 @@ use super::channel::Channel;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::wire::record;
-use crate::token::value::{Secret, scrub};
+use crate::token::refusal::scrub;
+use crate::token::value::Secret;
 
 /// The fields of a request's body. Go flattens the common ones into each request type.
 #[derive(Clone, Default)]

@@ -38,9 +38,8 @@ impl Forwarder {
         guard: Option<Guard>,
         state: Arc<RouteState>,
     ) -> Result<Self, Error> {
-        let mut builder = Client::builder(&route.keys, &route.upstreams[0])
-            .blocking_queries()
-            .options(route.options.clone());
+        let mut builder =
+            Client::builder(&route.keys, &route.upstreams[0]).options(route.options.clone());
         for upstream in &route.upstreams[1..] {
             builder = builder.address(upstream);
         }

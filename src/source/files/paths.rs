@@ -25,6 +25,7 @@ pub struct Files {
 pub(crate) enum Roots {
     Path(PathBuf),
     /// PEM text, and the name of the setting that holds it.
+    #[cfg_attr(not(feature = "config"), expect(dead_code, reason = "only settings hold PEM text"))]
     Inline(&'static str, String),
 }
 
@@ -61,10 +62,12 @@ impl Files {
         self
     }
 
+    #[cfg(feature = "config")]
     pub(crate) fn with_roots(self, roots: Roots) -> Self {
         Self { roots, ..self }
     }
 
+    #[cfg(feature = "check")]
     pub(crate) fn key(&self) -> Option<&Path> {
         self.key.as_deref()
     }
@@ -85,6 +88,10 @@ impl Files {
     }
 
     /// Blocks.
+    #[cfg_attr(
+        not(any(feature = "check", feature = "vault-pki")),
+        expect(dead_code, reason = "only they read once")
+    )]
     pub(crate) fn read(&self) -> Result<Material, Finding> {
         let material = self.read_without_crls()?;
         let crls = self.crls.iter().map(|path| read_crl(path)).collect::<Result<_, _>>()?;
@@ -92,6 +99,7 @@ impl Files {
     }
 
     /// Why each file that cannot be read cannot. Blocks.
+    #[cfg(feature = "check")]
     pub(crate) fn read_faults(&self) -> Vec<Finding> {
         let mut paths = self.paths();
         paths.dedup();

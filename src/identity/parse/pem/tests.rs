@@ -4,9 +4,9 @@ use rustls::pki_types::CertificateDer;
 use super::*;
 
 const BLOCKS: [&str; 3] = [
-    include_str!("../../../certs-test/ca.crt"),
-    include_str!("../../../certs-test/p256.crt"),
-    include_str!("../../../certs-test/ed25519.crt"),
+    include_str!("../../../../certs-test/ca.crt"),
+    include_str!("../../../../certs-test/p256.crt"),
+    include_str!("../../../../certs-test/ed25519.crt"),
 ];
 
 fn read(bytes: &[u8]) -> Result<Vec<Vec<u8>>, Finding> {

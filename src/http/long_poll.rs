@@ -1,24 +1,14 @@
-//! Blocking queries, as the HTTP APIs of Consul and Nomad spell them.
+//! A long poll: a read with an `index` or `hash` parameter, which the server holds for up to `wait`.
 
 use std::time::Duration;
 
 use hyper::Uri;
 use percent_encoding::percent_decode_str;
 
-use crate::http::client::ClientBuilder;
-use crate::http::semantics::LongPolls;
 use crate::net::retry::Resend;
 use crate::util::time::parse_duration;
 
-impl ClientBuilder {
-    /// Takes a read with an `index` or `hash` parameter for a blocking query of Consul or Nomad.
-    /// After a rotation it then moves to a current connection, with what is left of its `wait`.
-    pub fn blocking_queries(self) -> Self {
-        self.long_polls(LongPolls { wait: blocking_wait, shortened: with_wait_left })
-    }
-}
-
-/// How long Consul or Nomad may hold the reply to a request for `uri`.
+/// How long the server may hold the reply to a request for `uri`.
 pub(crate) fn blocking_wait(uri: &Uri) -> Duration {
     let index = parameter(uri, "index").or(parameter(uri, "hash"));
     if index.is_none_or(|index| index == "0") {
@@ -29,7 +19,8 @@ pub(crate) fn blocking_wait(uri: &Uri) -> Duration {
     stated_wait(uri).unwrap_or(unstated)
 }
 
-fn with_wait_left(uri: &Uri, resend: Resend) -> Option<Uri> {
+/// The URI for sending a long poll again, so that it ends when the first would have.
+pub(super) fn with_wait_left(uri: &Uri, resend: Resend) -> Option<Uri> {
     let left = resend.wait_left(|| stated_wait(uri).unwrap_or(DEFAULT_WAIT))?;
     let others: Vec<_> =
         uri.query()?.split('&').filter(|pair| !pair.starts_with("wait=")).collect();
