@@ -8,7 +8,7 @@ use super::client_settings::setting;
 use super::hcl::{self, Entry, Mistake, Value};
 use crate::error::finding::Finding;
 use crate::refresh::read::{explain, read_file};
-use crate::util::text::to_utf8;
+use crate::util::encoding::to_utf8;
 
 #[derive(Clone, Default)]
 pub(crate) struct Agent {

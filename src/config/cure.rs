@@ -30,7 +30,9 @@ impl Settings {
             }
             let mut identity =
                 self.clone().explicit(product, template.identity.clone()).resolve(product)?;
-            if !identity.addresses.iter().all(|address| address.starts_with("https://")) {
+            // A flag that names a file would turn a plain address into a TLS one.
+            let nomads_own = self.resolve(product).unwrap_or_else(|_| identity.clone());
+            if !nomads_own.addresses.iter().all(|address| address.starts_with("https://")) {
                 tracing::warn!("Nomad's {product} address is not https://, so it gets no route");
                 continue;
             }

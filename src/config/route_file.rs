@@ -12,7 +12,7 @@ use super::client_settings::ClientSettings;
 use super::route::RouteSettings;
 use crate::error::call::Error;
 use crate::error::redact::redact_value;
-use crate::util::text::to_utf8;
+use crate::util::encoding::to_utf8;
 
 impl RouteSettings {
     /// Reads the routes in `content`, which is that of the file at `path`. Relative file names

@@ -20,7 +20,7 @@ pub struct Settings {
     pub(crate) agent: Agent,
     /// By [`Product`].
     pub(super) explicit: [ClientSettings; 3],
-    pub(super) options: Options,
+    pub(crate) options: Options,
     pub(super) following: FollowOptions,
 }
 

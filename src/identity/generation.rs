@@ -39,7 +39,7 @@ impl Generation {
         provider: Arc<CryptoProvider>,
         now: Timestamp,
     ) -> Result<Self, Finding> {
-        Self::empty(provider).updated_with(material, now)
+        Ok(Self::empty(provider.clone()).with(&Halves::parse(material, &provider, now)?, now))
     }
 
     /// No certificate, and trusts nobody.
@@ -47,22 +47,11 @@ impl Generation {
         Self::combine(None, Arc::new(Trust::empty(provider.clone())), provider, Timestamp::MIN)
     }
 
-    /// A candidate that has the halves which `material` holds, and otherwise ours. Blocks.
-    pub(crate) fn updated_with(
-        &self,
-        material: &Material,
-        now: Timestamp,
-    ) -> Result<Self, Finding> {
-        let chain = match &material.cert {
-            Some(cert) => Some(Arc::new(Chain::parse(cert, material, &self.provider, now)?)),
-            None => self.chain.clone(),
-        };
-        let trust = if material.roots.is_empty() {
-            self.trust.clone()
-        } else {
-            Arc::new(Trust::parse(material, self.provider.clone())?)
-        };
-        Ok(Self::combine(chain, trust, self.provider.clone(), now))
+    /// A candidate that has these halves, and otherwise ours.
+    pub(crate) fn with(&self, halves: &Halves, now: Timestamp) -> Self {
+        let chain = halves.chain.clone().or_else(|| self.chain.clone());
+        let trust = halves.trust.as_ref().unwrap_or(&self.trust).clone();
+        Self::combine(chain, trust, self.provider.clone(), now)
     }
 
     fn combine(
@@ -223,6 +212,31 @@ impl fmt::Debug for Generation {
             .field("leaf", &self.leaf())
             .field("roots", &self.roots().count())
             .finish_non_exhaustive()
+    }
+}
+
+/// A certificate with its key, trust roots, or both, that have been parsed and not yet combined.
+#[derive(Clone)]
+pub(crate) struct Halves {
+    pub(crate) chain: Option<Arc<Chain>>,
+    pub(crate) trust: Option<Arc<Trust>>,
+}
+
+impl Halves {
+    /// Blocks.
+    pub(crate) fn parse(
+        material: &Material,
+        provider: &Arc<CryptoProvider>,
+        now: Timestamp,
+    ) -> Result<Self, Finding> {
+        let mut halves = Self { chain: None, trust: None };
+        if let Some(cert) = &material.cert {
+            halves.chain = Some(Arc::new(Chain::parse(cert, material, provider, now)?));
+        }
+        if !material.roots.is_empty() {
+            halves.trust = Some(Arc::new(Trust::parse(material, provider.clone())?));
+        }
+        Ok(halves)
     }
 }
 

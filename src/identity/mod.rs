@@ -1,5 +1,6 @@
 //! Turns bytes into a validated generation, and publishes it.
 
+pub(crate) mod admission;
 pub(crate) mod certificate;
 pub(crate) mod chain;
 pub(crate) mod crl;

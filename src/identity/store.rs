@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use tokio::sync::watch;
 
+use super::admission::{Admitted, admit, check_dates};
 use super::generation::Generation;
 use super::traffic::{OpenConnection, Traffic};
 use crate::error::finding::Finding;
@@ -20,9 +21,6 @@ pub(crate) enum SourceHealth {
     Sound,
     Faulty,
 }
-
-/// A generation that has passed the rules of [`Store::admit`].
-pub(crate) struct Admitted(Generation);
 
 /// The state that one writer publishes to and that handshakes read.
 #[derive(Debug)]
@@ -86,32 +84,18 @@ impl Store {
         OpenConnection::new(&self.traffic, generation)
     }
 
-    /// The rules that every source's candidate must pass to replace what is in use.
+    /// Judges a source's candidate against what is in use.
     pub(crate) fn admit(
         &self,
         next: Generation,
         judgement: Judgement,
     ) -> Result<Admitted, Finding> {
-        let (current, now) = (self.current(), Timestamp::now());
-        check_dates(&next, now)?;
-        // Once ours has expired, anything that loads is better.
-        if now < current.not_after()
-            && let Some(finding) = next.lost_intermediate(&current)
-        {
-            return Err(finding);
-        }
-        // A leaf from a new intermediate, whose chain may be appended in a moment.
-        if judgement == Judgement::Provisional
-            && next.intermediates().len() < current.intermediates().len()
-            && let Some(finding) = next.unanchored()
-        {
-            return Err(finding);
-        }
-        Ok(Admitted(next))
+        admit(next, &self.current(), judgement)
     }
 
     /// A source makes one call at a time. With revocation lists it blocks.
-    pub(crate) fn publish(&self, Admitted(mut next): Admitted, source: SourceHealth) -> Reload {
+    pub(crate) fn publish(&self, next: Admitted, source: SourceHealth) -> Reload {
+        let mut next = next.into_generation();
         let previous = self.current();
         if next.same_content(&previous) {
             if source == SourceHealth::Sound {
@@ -148,8 +132,4 @@ impl Store {
             tracing::warn!(identity, "{note}");
         }
     }
-}
-
-fn check_dates(generation: &Generation, now: Timestamp) -> Result<(), Finding> {
-    generation.date_faults(now).into_iter().next().map_or(Ok(()), Err)
 }

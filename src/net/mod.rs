@@ -9,5 +9,6 @@ pub(crate) mod long_poll;
 pub(crate) mod options;
 pub(crate) mod pool;
 pub(crate) mod protocol;
+pub(crate) mod retirement;
 pub(crate) mod retry;
 pub(crate) mod servers;

@@ -14,9 +14,10 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use super::address::Address;
-use super::connection::{Connection, Supervisor, Trace};
+use super::connection::{Connection, Trace};
 use super::options::Options;
 use super::protocol::{Capacity, Opened, Protocol};
+use super::retirement::Supervisor;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::identity::store::Store;

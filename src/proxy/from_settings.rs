@@ -9,7 +9,8 @@ use crate::net::address::Unparsed;
 use crate::net::options::Options;
 
 impl Route {
-    /// Loads the route's identity, which is then reloaded as `sources` say.
+    /// Loads the route's identity, which is then reloaded as `sources` say. Their options apply
+    /// where the route sets none.
     ///
     /// # Errors
     /// When a setting is missing, or the identity is not usable. For a route from a file, the
@@ -26,7 +27,8 @@ impl Route {
             return Err(placed(Error::invalid("a route needs `listen` and `to`")));
         };
         let keys = sources.keyloader(settings.name(), &settings.identity).await.map_err(placed)?;
-        let defaults = Self::new(settings.name(), &keys, listen, first);
+        let defaults =
+            Self::new(settings.name(), &keys, listen, first).options(sources.options.clone());
         let settings = settings.clone();
         Ok(Self {
             origin: settings.origin,
@@ -43,7 +45,10 @@ impl Route {
             origins: settings.allow_origin,
             redirects: Unparsed(settings.allow_redirect),
             header_timeout: settings.header_timeout.unwrap_or(defaults.header_timeout),
-            options: Options { timeout: settings.timeout, ..defaults.options },
+            options: Options {
+                timeout: settings.timeout.or(sources.options.timeout),
+                ..defaults.options
+            },
             ..defaults
         }
         .max_connections(settings.max_connections.map_or(defaults.max_connections, Into::into)))

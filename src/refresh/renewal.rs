@@ -66,8 +66,8 @@ struct Schedule<R> {
 }
 
 impl<R: Renewal> Refresh for Schedule<R> {
-    /// Those who asked meanwhile complained of what has just been replaced.
-    const SHARES_CHANGES: bool = true;
+    /// Calls that were refused meanwhile complained of what has just been replaced.
+    const SHARES_CHANGES: bool = R::IS_ASKED_BY_REFUSALS;
 
     async fn due(&mut self) {
         let _ = timeout_at(self.next_try, self.renewal.outdated()).await;

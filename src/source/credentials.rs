@@ -5,9 +5,8 @@ use rustls::sign::SigningKey;
 
 use crate::error::finding::{Fault, Finding};
 use crate::identity::crl::{CrlFile, MAX_CRL_MIB};
-use crate::identity::generation::Generation;
+use crate::identity::generation::Halves;
 use crate::identity::material::Material;
-use crate::identity::provider::default_provider;
 use crate::identity::signer::ExternalKey;
 use crate::refresh::read::MAX_FILE_MIB;
 use crate::util::named_bytes::NamedBytes;
@@ -22,7 +21,8 @@ use crate::util::time::Timestamp;
 #[must_use]
 pub struct Credentials {
     material: Material,
-    provider: Option<Arc<CryptoProvider>>,
+    drops_crls: bool,
+    pub(super) provider: Option<Arc<CryptoProvider>>,
 }
 
 impl Credentials {
@@ -61,17 +61,23 @@ impl Credentials {
         self
     }
 
-    /// Adds CA certificates. Together they replace the roots and revocation lists in use.
+    /// Adds CA certificates. Together they replace the roots in use.
     pub fn ca(mut self, certificates: impl Into<Vec<u8>>) -> Self {
         self.material.roots.push(NamedBytes::new("the pushed CA", certificates));
         self
     }
 
-    /// Adds revocation lists. Push them together with the [`ca`](Self::ca) certificates.
+    /// Adds revocation lists. Together they replace those in use, which otherwise stay. Push them
+    /// with the [`ca`](Self::ca) certificates.
     pub fn crl(mut self, lists: impl Into<Vec<u8>>) -> Self {
         let lists = NamedBytes::new("the pushed revocation list", lists);
         self.material.crls.push(Arc::new(CrlFile::new(lists)));
         self
+    }
+
+    /// Ends the use of the revocation lists that were pushed before.
+    pub fn without_crls(self) -> Self {
+        Self { drops_crls: true, ..self }
     }
 
     /// The identity's cryptography, as for [files](crate::KeyloaderBuilder::crypto_provider).
@@ -97,17 +103,22 @@ impl Credentials {
         self
     }
 
-    /// The first generation. Blocks.
-    pub(super) fn first(&self) -> Result<Generation, Finding> {
-        let provider = self.provider.clone().unwrap_or_else(default_provider);
-        self.after(&Generation::empty(provider))
+    /// Takes over the `earlier` revocation lists if it says nothing of them, and returns its own.
+    pub(super) fn inherit_crls(&mut self, earlier: &[Arc<CrlFile>]) -> Vec<Arc<CrlFile>> {
+        if self.material.crls.is_empty() && !self.drops_crls && !self.material.roots.is_empty() {
+            self.material.crls = earlier.to_vec();
+        }
+        self.material.crls.clone()
     }
 
-    /// The candidate to follow `current`. Blocks.
-    pub(super) fn after(&self, current: &Generation) -> Result<Generation, Finding> {
+    /// Blocks.
+    pub(super) fn parse(
+        &self,
+        provider: &Arc<CryptoProvider>,
+        is_first: bool,
+    ) -> Result<Halves, Finding> {
         let Material { cert, key, roots, crls, .. } = &self.material;
-        let is_first = current.roots().next().is_none();
-        if roots.is_empty() && (is_first || cert.is_none() || !crls.is_empty()) {
+        if roots.is_empty() && (is_first || cert.is_none() || !crls.is_empty() || self.drops_crls) {
             let fix = "the first push needs them, and so does one with revocation lists or with no certificate";
             return Err(Finding::critical(Fault::Empty, "no CA certificates were pushed", fix));
         }
@@ -117,7 +128,7 @@ impl Credentials {
         for file in crls {
             check_size(file.content(), MAX_CRL_MIB)?;
         }
-        current.updated_with(&self.material, Timestamp::now())
+        Halves::parse(&self.material, provider, Timestamp::now())
     }
 }
 

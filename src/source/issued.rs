@@ -11,7 +11,7 @@ use crate::identity::keyloader::Keyloader;
 use crate::identity::store::Store;
 use crate::refresh::health::HealthRecord;
 use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
-use crate::refresh::requests::Reloader;
+use crate::refresh::requests::{Reload, Reloader};
 
 pub(crate) trait Issuer: Send + 'static {
     fn fetch(&mut self) -> impl Future<Output = Result<Credentials, Error>> + Send;
@@ -47,8 +47,11 @@ impl<I: Issuer> Renewal for Reissue<I> {
     }
 
     async fn renew(&mut self, _replace: bool) -> Result<Renewed, Error> {
-        let next = Arc::new(self.issuer.fetch().await?);
-        Ok(Renewed { outcome: self.sender.offer(next).await?, lifetime: lifetime(&self.store) })
+        let outcome = self.sender.offer(self.issuer.fetch().await?).await?;
+        // An issuer that keeps giving the same certificate must not be asked ever faster.
+        let shortest =
+            if outcome == Reload::Unchanged { MIN_UNCHANGED_LIFETIME } else { Duration::ZERO };
+        Ok(Renewed { outcome, lifetime: lifetime(&self.store).map(|left| left.max(shortest)) })
     }
 
     async fn outdated(&mut self) {
@@ -60,3 +63,5 @@ impl<I: Issuer> Renewal for Reissue<I> {
 fn lifetime(store: &Store) -> Option<Duration> {
     store.current().leaf().map(|leaf| leaf.not_after().remaining().unwrap_or_default())
 }
+
+const MIN_UNCHANGED_LIFETIME: Duration = Duration::from_secs(15);

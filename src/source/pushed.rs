@@ -6,16 +6,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::time::sleep;
+use rustls::crypto::CryptoProvider;
+use tokio::time::{sleep, timeout};
 
 use super::credentials::Credentials;
 use crate::error::finding::{Fault, Finding, LoadError};
+use crate::identity::crl::CrlFile;
+use crate::identity::generation::{Generation, Halves};
 use crate::identity::keyloader::Keyloader;
+use crate::identity::provider::default_provider;
 use crate::identity::store::{SourceHealth, Store};
 use crate::refresh::follow::Judgement;
 use crate::refresh::requests::Reload;
 use crate::util::sync::lock;
 use crate::util::task::{blocking, spawn_logged};
+use crate::util::time::Timestamp;
 
 impl Keyloader {
     /// An identity that the program replaces through the returned sender, with nothing on disk.
@@ -36,13 +41,18 @@ impl Keyloader {
     /// When `first` is not usable, or has no CA.
     pub async fn pushed(
         name: &str,
-        first: Credentials,
+        mut first: Credentials,
     ) -> Result<(Self, CredentialsSender), LoadError> {
-        let owned_name = name.to_owned();
-        let store = blocking(move || Store::open(&owned_name, first.first()?)).await;
-        let store = store.map_err(|finding| LoadError::new(Store::subject(name), finding))?;
+        let failed = |finding| LoadError::new(Store::subject(name), finding);
+        let provider = first.provider.clone().unwrap_or_else(default_provider);
+        let crls = first.inherit_crls(&[]);
+        let halves = parse(first, provider.clone(), true).await.map_err(failed)?;
+        let (name, first) =
+            (name.to_owned(), Generation::empty(provider).with(&halves, Timestamp::now()));
+        let store = blocking(move || Store::open(&name, first)).await.map_err(failed)?;
         store.log_expiries();
-        let sender = CredentialsSender { store, turns: Arc::default() };
+        let sender = CredentialsSender { store, order: Arc::default() };
+        *lock(&sender.order.crls) = crls;
         Ok((Self::new(sender.store.clone(), None), sender))
     }
 }
@@ -51,35 +61,45 @@ impl Keyloader {
 #[derive(Clone, Debug)]
 pub struct CredentialsSender {
     store: Arc<Store>,
-    turns: Arc<Turns>,
+    order: Arc<Order>,
 }
 
+/// Keeps pushes in the order in which they began.
 #[derive(Debug, Default)]
-struct Turns {
+struct Order {
+    begun: AtomicU64,
+    /// The latest push that was not valid yet. Only that one is held.
+    held: AtomicU64,
     /// Held from reading the current generation until the next is published.
-    publishing: Mutex<()>,
-    /// How many pushes there have been.
-    pushes: AtomicU64,
+    published: Mutex<Published>,
+    /// The revocation lists in use.
+    crls: Mutex<Vec<Arc<CrlFile>>>,
+}
+
+/// The number of the push that each half in use came from.
+#[derive(Debug, Default)]
+struct Published {
+    chain: u64,
+    trust: u64,
+}
+
+#[derive(Clone)]
+struct Push {
+    number: u64,
+    halves: Halves,
+    crls: Vec<Arc<CrlFile>>,
 }
 
 impl CredentialsSender {
     /// Checks `next` and puts it to use. Once this returns, no new request uses an older
-    /// certificate. A push that is cancelled may still take effect.
+    /// certificate. A push that is cancelled may still take effect, but never over a later one.
     ///
     /// # Errors
     /// When `next` is not usable. The last good generation stays in use, and the fault shows in
     /// the status, the metrics and the log. A certificate that is not valid yet is also held, and
-    /// used from the second that it is valid, unless you push again first.
+    /// used from the second that it is valid, unless a later one is in use by then.
     pub async fn set(&self, next: Credentials) -> Result<Reload, LoadError> {
-        let (push, next) = (self.turns.pushes.fetch_add(1, Relaxed) + 1, Arc::new(next));
-        let outcome = self.offer(next.clone()).await;
-        if let Err(error) = &outcome {
-            self.store.record().failed(error);
-            if error.fault() == Fault::NotYetValid {
-                spawn_logged(hold(Arc::downgrade(&self.store), self.turns.clone(), next, push));
-            }
-        }
-        outcome
+        self.offer(next).await.inspect_err(|error| self.store.record().failed(error))
     }
 
     /// Shows in the status, the metrics and the log that the program could not get new
@@ -88,33 +108,80 @@ impl CredentialsSender {
         self.store.record().renewal_failed(&cause);
     }
 
-    /// As [`set`](Self::set), for a source that records its own failures and tries again.
-    pub(crate) async fn offer(&self, next: Arc<Credentials>) -> Result<Reload, LoadError> {
-        let sender = self.clone();
-        let outcome = blocking(move || sender.publish(&next, None)).await;
-        outcome.map_err(|finding| LoadError::new(self.store.record().subject(), finding))
+    /// As [`set`](Self::set), for a source that records its own failures.
+    pub(crate) async fn offer(&self, mut next: Credentials) -> Result<Reload, LoadError> {
+        let failed = |finding| LoadError::new(self.store.record().subject(), finding);
+        let number = self.order.begun.fetch_add(1, Relaxed) + 1;
+        let crls = next.inherit_crls(&lock(&self.order.crls));
+        let halves =
+            parse(next, self.store.current().provider().clone(), false).await.map_err(failed)?;
+        let push = Push { number, halves, crls };
+        let outcome = self.publish(push.clone()).await;
+        if is_early(&outcome) {
+            spawn_logged(hold(Arc::downgrade(&self.store), self.order.clone(), push));
+        }
+        outcome.map_err(failed)
     }
 
-    /// Publishes nothing if `only_after` is not the latest push. Blocks.
-    fn publish(&self, next: &Credentials, only_after: Option<u64>) -> Result<Reload, Finding> {
-        let _turn = lock(&self.turns.publishing);
-        if only_after.is_some_and(|push| push != self.turns.pushes.load(Relaxed)) {
-            return Ok(Reload::Unchanged);
-        }
-        let admitted = self.store.admit(next.after(&self.store.current())?, Judgement::Final)?;
-        Ok(self.store.publish(admitted, SourceHealth::Sound))
+    async fn publish(&self, push: Push) -> Result<Reload, Finding> {
+        let (Self { store, order }, Push { number, mut halves, crls }) = (self.clone(), push);
+        blocking(move || {
+            let mut published = lock(&order.published);
+            halves.chain.take_if(|_| published.chain > number);
+            halves.trust.take_if(|_| published.trust > number);
+            if halves.chain.is_none() && halves.trust.is_none() {
+                return Ok(Reload::Unchanged);
+            }
+            let admitted =
+                store.admit(store.current().with(&halves, Timestamp::now()), Judgement::Final)?;
+            if halves.chain.is_some() {
+                published.chain = number;
+            }
+            if halves.trust.is_some() {
+                published.trust = number;
+                *lock(&order.crls) = crls;
+            }
+            Ok(store.publish(admitted, SourceHealth::Sound))
+        })
+        .await
     }
 }
 
-/// Offers `next` each second until it is valid, or `push` is no longer the latest.
-async fn hold(store: Weak<Store>, turns: Arc<Turns>, next: Arc<Credentials>, push: u64) {
+/// Outside any lock and with a deadline, since an external key may hang.
+async fn parse(
+    next: Credentials,
+    provider: Arc<CryptoProvider>,
+    is_first: bool,
+) -> Result<Halves, Finding> {
+    let parsed = timeout(PARSE_LIMIT, blocking(move || next.parse(&provider, is_first))).await;
+    parsed.unwrap_or_else(|_| {
+        let cause = "checking what was pushed has hung for 10 s";
+        Err(Finding::critical(
+            Fault::Unreadable,
+            cause,
+            "check the device or service that holds the key",
+        ))
+    })
+}
+
+/// Offers `push` each second until it is valid, or a later one has replaced it.
+async fn hold(store: Weak<Store>, order: Arc<Order>, push: Push) {
+    order.held.fetch_max(push.number, Relaxed);
     loop {
         sleep(Duration::from_secs(1)).await;
-        let Some(store) = store.upgrade() else { return };
-        let (sender, next) = (CredentialsSender { store, turns: turns.clone() }, next.clone());
-        let outcome = blocking(move || sender.publish(&next, Some(push))).await;
-        if !outcome.is_err_and(|finding| finding.fault() == Fault::NotYetValid) {
+        let Some(store) = store.upgrade().filter(|_| order.held.load(Relaxed) == push.number)
+        else {
+            return;
+        };
+        if !is_early(&CredentialsSender { store, order: order.clone() }.publish(push.clone()).await)
+        {
             return;
         }
     }
 }
+
+fn is_early(outcome: &Result<Reload, Finding>) -> bool {
+    outcome.as_ref().is_err_and(|finding| finding.fault() == Fault::NotYetValid)
+}
+
+const PARSE_LIMIT: Duration = Duration::from_secs(10);

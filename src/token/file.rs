@@ -11,8 +11,8 @@ use crate::refresh::follow::{FollowOptions, Followed, Follower, Judgement};
 use crate::refresh::health::HealthRecord;
 use crate::refresh::read::read_file;
 use crate::refresh::requests::Reload;
+use crate::util::encoding::to_utf8;
 use crate::util::named_bytes::NamedBytes;
-use crate::util::text::to_utf8;
 
 impl Token {
     /// A token that follows a file, by events and by a poll every second. White space around it

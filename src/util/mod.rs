@@ -4,11 +4,11 @@ pub(crate) mod accept;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub(crate) mod backoff;
 pub(crate) mod descriptors;
+pub(crate) mod encoding;
 pub(crate) mod named_bytes;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub(crate) mod single_flight;
 pub(crate) mod sync;
 pub(crate) mod task;
-pub(crate) mod text;
 pub(crate) mod throttle;
 pub(crate) mod time;

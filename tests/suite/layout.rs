@@ -104,7 +104,7 @@ fn the_transport_knows_no_product() {
         if ["tls", "net", "http", "metrics"].iter().any(|layer| file.starts_with(layer)) {
             let code = text.split("#[cfg(test)]").next().unwrap().lines();
             let code = code.filter(|line| {
-                !["//", "#[cfg"].iter().any(|start| line.trim_start().starts_with(start))
+                !line.trim_start().starts_with("//") && !line.contains("feature = ")
             });
             for line in code.map(str::to_lowercase) {
                 let named = ["nomad", "consul", "vault"].iter().any(|name| line.contains(name));

@@ -1,7 +1,7 @@
 //! An identity that the program pushes, and clients that need none.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use freshtls::testing::{Authority, Issued, Leaf};
 use freshtls::{
@@ -97,6 +97,7 @@ async fn a_certificate_that_is_not_valid_yet_is_held_until_it_is() {
     let (keys, sender, caller) = start(&world, own(&world.issue())).await;
     let early = world.issue_valid(4, 3600);
     assert_eq!(sender.set(own(&early)).await.unwrap_err().fault(), Fault::NotYetValid);
+    sender.set(Credentials::new().ca(world.ca.root_pem())).await.unwrap();
     caller.until_served(early.serial()).await;
     assert_eq!(keys.status().health().last_error(), None);
 }
@@ -106,19 +107,22 @@ async fn a_certificate_that_is_not_valid_yet_is_held_until_it_is() {
 struct Opaque {
     key: Arc<dyn SigningKey>,
     uses: AtomicUsize,
+    /// It hangs while somebody else holds this.
+    device: Mutex<()>,
 }
 
 impl Opaque {
     fn holding(issued: &Issued) -> Arc<Self> {
         let der = PrivateKeyDer::from_pem_slice(issued.key_pem().as_bytes()).unwrap();
         let key = rustls::crypto::aws_lc_rs::sign::any_supported_type(&der).unwrap();
-        Arc::new(Self { key, uses: AtomicUsize::new(0) })
+        Arc::new(Self { key, uses: AtomicUsize::new(0), device: Mutex::new(()) })
     }
 }
 
 impl SigningKey for Opaque {
     fn choose_scheme(&self, offered: &[SignatureScheme]) -> Option<Box<dyn Signer>> {
         self.uses.fetch_add(1, SeqCst);
+        drop(self.device.lock());
         self.key.choose_scheme(offered)
     }
 
@@ -142,6 +146,37 @@ async fn a_key_that_stays_outside_signs_the_handshake(wire: Wire) {
     assert_eq!(sender.set(signed_by(Opaque::holding(&ours))).await.unwrap(), Reload::Changed);
     let unrelated = Opaque::holding(&world.ca.issue(Leaf::client()));
     assert_eq!(sender.set(signed_by(unrelated)).await.unwrap_err().fault(), Fault::KeyMismatch);
+}
+
+#[tokio::test]
+#[expect(clippy::await_holding_lock, reason = "that is the hang")]
+async fn a_key_that_hangs_holds_up_no_later_push_and_does_not_undo_it() {
+    let world = World::new(Wire::Http2).await;
+    let (_keys, sender, caller) = start(&world, own(&world.issue())).await;
+    let (slow, later) = (world.issue(), world.issue());
+    let key = Opaque::holding(&slow);
+    let device = key.device.lock().unwrap();
+    let (second, signed) =
+        (sender.clone(), Credentials::new().certificate_with_signer(slow.chain_pem(), key.clone()));
+    let hanging = tokio::spawn(async move { second.set(signed).await });
+    until("it hangs", || key.uses.load(SeqCst) == 1).await;
+    soon(sender.set(own(&later))).await.unwrap();
+    drop(device);
+    assert_eq!(soon(hanging).await.unwrap().unwrap(), Reload::Unchanged);
+    assert_eq!(caller.read().await.unwrap(), later.serial());
+}
+
+#[tokio::test]
+async fn revocation_lists_stay_until_they_are_replaced_or_ended() {
+    let world = World::new(Wire::Http2).await;
+    let first = own(&world.issue()).crl(world.ca.crl(&[], from_now(60)));
+    let (keys, sender, _) = start(&world, first).await;
+    let renewal = || own(&world.issue()).ca(world.ca.root_pem());
+    sender.set(renewal()).await.unwrap();
+    assert!(keys.current().crl_next_update().is_some());
+    sender.set(renewal().without_crls()).await.unwrap();
+    sender.set(renewal()).await.unwrap();
+    assert_eq!(keys.current().crl_next_update(), None);
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::error::call::Error;
-use crate::util::text::to_utf8;
+use crate::util::encoding::to_utf8;
 
 /// A service to register, in the form of the agent API. `Debug` shows only its name and ID, as
 /// checks may carry credentials.

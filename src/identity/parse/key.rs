@@ -8,8 +8,8 @@ use zeroize::Zeroizing;
 use super::item::{Item, Kind};
 use crate::error::finding::{Fault, Finding};
 use crate::error::printable::shell_word;
+use crate::util::encoding::to_utf8;
 use crate::util::named_bytes::NamedBytes;
-use crate::util::text::to_utf8;
 
 /// The keys in `items`, of which there is at least one.
 pub(crate) fn private_keys(

@@ -10,7 +10,7 @@ use zeroize::Zeroizing;
 use super::der;
 use super::item::{CHECK_THE_WRITER, Item, Kind};
 use crate::error::finding::{Fault, Finding};
-use crate::util::text::to_utf8;
+use crate::util::encoding::to_utf8;
 
 pub(crate) fn items(bytes: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>, Finding> {
     if der::looks_binary(bytes) {

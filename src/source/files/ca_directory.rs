@@ -6,8 +6,8 @@ use std::path::Path;
 
 use crate::error::finding::{Fault, Finding};
 use crate::refresh::read::{explain, read_file};
+use crate::util::encoding::to_utf8;
 use crate::util::named_bytes::NamedBytes;
-use crate::util::text::to_utf8;
 
 /// The certificate files directly inside a CA directory.
 pub(crate) fn read_roots(
