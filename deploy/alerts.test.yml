@@ -159,3 +159,19 @@ tests:
       - eval_time: 11m
         alertname: FreshtlsCrlOverdue
         exp_alerts: []
+
+  - name: a refused certificate fires at once, and clears when it is accepted
+    interval: 1m
+    input_series:
+      - series: 'freshtls_cert_refused{identity="web"}'
+        values: '0 0 2 0'
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: FreshtlsCertificateRefused
+        exp_alerts:
+          - exp_labels: {identity: web, severity: critical}
+            exp_annotations:
+              summary: Servers refuse the current certificate of web. The log says which, and why.
+      - eval_time: 3m
+        alertname: FreshtlsCertificateRefused
+        exp_alerts: []

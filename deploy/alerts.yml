@@ -23,6 +23,14 @@ groups:
         annotations:
           summary: "{{ $labels.identity }} cannot load its new files. The log says why."
 
+      # No `for`: with a fall-back the clock is running, and without one calls are failing.
+      - alert: FreshtlsCertificateRefused
+        expr: freshtls_cert_refused > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Servers refuse the current certificate of {{ $labels.identity }}. The log says which, and why."
+
       # One stray refusal leaves the window before the `for` is up.
       - alert: FreshtlsHandshakesRefused
         expr: increase(freshtls_handshakes_total{result=~"refused|untrusted"}[3m]) > 0

@@ -17,12 +17,13 @@
 //!
 //! # Promises
 //! 1. **Never stale.** A request that starts after a reload never uses an older certificate: not
-//!    by a pooled connection, and not by a resumed TLS session.
+//!    by a pooled connection, and not by a resumed TLS session. The one exception is a server
+//!    that has refused the new one, if you asked for a fall-back.
 //! 2. **Never dropped.** A rotation fails no request and cuts no stream, unless you set a drain
 //!    deadline.
 //! 3. **Never worse.** A bad reload keeps the last good identity. It shows in the status, the
-//!    metrics and the log, and so do a read that hangs for 10 s and a certificate that has expired
-//!    in use. A bad first load is an error.
+//!    metrics and the log, and so do a read that hangs for 10 s, a certificate that a server
+//!    refuses, and one that has expired in use. A bad first load is an error.
 //! 4. **Quiet.** Unchanged content makes no new generation and no reconnect.
 //! 5. **No secrets out.** No key or token appears in a log, an error, `Debug` or a metric.
 //! 6. **No globals.** The library installs no crypto provider, recorder, subscriber or unrequested
@@ -94,6 +95,7 @@ pub use hashicorp::{vault, vault::client::Vault};
 pub use identity::certificate::Certificate;
 pub use identity::generation::Generation;
 pub use identity::keyloader::{Changes, Keyloader};
+pub use identity::standing::ServerRefusal;
 pub use identity::status::Status;
 pub use identity::traffic::HandshakeResult;
 pub use identity::validity::Validity;

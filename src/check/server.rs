@@ -19,8 +19,8 @@ use crate::http::client::Client;
 use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::Keyloader;
 use crate::net::address::Address;
-use crate::net::dial::connect_tcp;
 use crate::net::options::Options;
+use crate::net::tcp::connect_tcp;
 use crate::tls::connector::Connector;
 use crate::util::time::{Timestamp, rough_span};
 

@@ -1,6 +1,7 @@
 //! Routes for the Consul and Vault of a Nomad agent's config, and what to put there instead.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::client_settings::Product;
 use super::route::RouteSettings;
@@ -47,6 +48,9 @@ impl Settings {
                 listen: Some(format!("unix:{socket}")),
                 to: identity.addresses.clone(),
                 identity,
+                fall_back: template
+                    .fall_back
+                    .or(Some(self.options.fall_back).filter(|it| !it.is_zero())),
                 ..template.clone()
             });
         }
@@ -71,7 +75,8 @@ impl Cure {
         &self.instructions
     }
 
-    /// A route file, with the instructions as comments. It holds no token.
+    /// A route file, with the instructions as comments. It holds no token. Its routes ask for a
+    /// fall-back of 12 h, unless another was set.
     ///
     /// # Errors
     /// When a file's name is not UTF-8.
@@ -81,7 +86,11 @@ impl Cure {
             text += format!("# {}", line.trim_start_matches("# ")).trim_end();
             text += "\n";
         }
-        Ok(text + "\n" + &to_toml(&self.routes)?)
+        let mut routes = self.routes.clone();
+        for route in &mut routes {
+            route.fall_back.get_or_insert(FALL_BACK);
+        }
+        Ok(text + "\n" + &to_toml(&routes)?)
     }
 }
 
@@ -101,6 +110,8 @@ fn absolute(path: &Path) -> Result<PathBuf, Error> {
         .map_err(|error| Error::new(ErrorKind::Io, format!("cannot place {path:?}: {error}")))
 }
 
+/// Long enough for a night. The old certificate's own expiry usually comes first.
+const FALL_BACK: Duration = Duration::from_secs(12 * 3600);
 const INTRODUCTION: &str = "\
 # Change these blocks in Nomad's config, and restart Nomad once. The config then no longer
 # names the real servers, so first save the routes with --print-config, for use with --config.";

@@ -83,6 +83,10 @@ pub struct RouteSettings {
     #[cfg_attr(feature = "commands", arg(value_parser = super::values::positive_duration))]
     #[serde(with = "super::optional_duration")]
     pub(crate) timeout: Option<Duration>,
+    /// As a flag, it is shared with the other commands.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(with = "super::optional_duration")]
+    pub(crate) fall_back: Option<Duration>,
     /// Its keys stand beside the route's own.
     #[cfg_attr(feature = "commands", arg(skip))]
     #[serde(skip)]

@@ -22,6 +22,7 @@ use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
 use crate::identity::keyloader::Keyloader;
 use crate::net::address::{Address, Unparsed};
+use crate::net::dialer::TlsSettings;
 use crate::net::options::Options;
 use crate::net::pool::{Checkout, Pool};
 use crate::net::retry::{Call, Resend};
@@ -268,12 +269,11 @@ impl ClientBuilder {
         let parse = |list: &[String]| {
             list.iter().map(|text| Address::url(text)).collect::<Result<Vec<_>, _>>()
         };
-        self.server_name.0.as_deref().map(crate::tls::names::server_name).transpose()?;
         let connector = Connector::new(&self.keys)
             .alpn(self.alpn.iter().copied())
             .handshake_timeout(self.options.handshake_timeout);
-        let http = Http { connector, server_name: self.server_name.0 };
-        let servers = Servers::new(&self.keys, http, parse(&self.addresses)?, None, self.options)?;
+        let tls = TlsSettings { connector, server_name: self.server_name.0, preamble: &[] };
+        let servers = Servers::new(&self.keys, tls, parse(&self.addresses)?, None, self.options)?;
         let redirect_targets = parse(&self.redirect_origins)?
             .into_iter()
             .map(|origin| servers.new_pool(origin))

@@ -20,17 +20,14 @@ use super::failure::lost;
 use super::request_body::Outgoing;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::net::address::{Address, Endpoint};
-use crate::net::dial::connect_tcp;
+use crate::net::address::Endpoint;
+use crate::net::dialer::Dialer;
 use crate::net::options::Options;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
-use crate::tls::connector::Connector;
+use crate::net::tcp::connect_tcp;
 use crate::tls::stream::ClientStream;
 
-pub(crate) struct Http {
-    pub(super) connector: Connector,
-    pub(super) server_name: Option<String>,
-}
+pub(crate) struct Http;
 
 pub(crate) enum Sender {
     Http1(Mutex<http1::SendRequest<Outgoing>>, HeaderValue),
@@ -40,7 +37,8 @@ pub(crate) enum Sender {
 impl Protocol for Http {
     type Sender = Sender;
 
-    async fn open(&self, address: &Address, options: &Options) -> Result<Opened<Self>, Error> {
+    async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
+        let (address, options) = (&dialer.address, &dialer.options);
         if let Endpoint::Unix(path) = &address.endpoint {
             let stream = UnixStream::connect(path).await.map_err(|error| {
                 Error::new(ErrorKind::Unreachable, format!("cannot connect: {error}"))
@@ -51,12 +49,10 @@ impl Protocol for Http {
         let authority = address.to_string();
         let authority =
             authority.strip_suffix(if address.tls { ":443" } else { ":80" }).unwrap_or(&authority);
-        let tcp = connect_tcp(address, options).await?;
         if !address.tls {
-            return open_http1(tcp, authority, None).await;
+            return open_http1(connect_tcp(address, options).await?, authority, None).await;
         }
-        let name = self.server_name.as_deref().unwrap_or(address.host());
-        let tls = self.connector.connect(name, tcp).await?;
+        let tls = dialer.connect_tls().await?;
         let info = TlsInfo::of(&tls, options);
         match tls.alpn_protocol() {
             Some(b"h2") => open_http2(tls, authority, info, options).await,

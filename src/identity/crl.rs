@@ -19,7 +19,7 @@ pub(super) struct Crl {
     pub(super) next_update: Timestamp,
     /// When it was issued, and its number for lists of the same second.
     age: (Timestamp, Option<BigUint>),
-    issuer: String,
+    pub(super) issuer: String,
 }
 
 /// The content of one file of lists. It is parsed only once, however many generations use it.
@@ -128,6 +128,21 @@ impl Crl {
             age: (timestamp(list.last_update()), list.crl_number().cloned()),
             issuer: printable(list.issuer()),
         })
+    }
+
+    /// Whether it has the serial of this certificate. In doubt, it does.
+    #[cfg(any(feature = "http", feature = "nomad"))]
+    pub(super) fn lists(&self, certificate: &[u8]) -> bool {
+        let list = webpki::BorrowedCertRevocationList::from_der(&self.der);
+        let (Ok(list), Ok((_, certificate))) =
+            (list, x509_parser::parse_x509_certificate(certificate))
+        else {
+            return true;
+        };
+        !matches!(
+            webpki::CertRevocationList::from(list).find_serial(certificate.raw_serial()),
+            Ok(None)
+        )
     }
 
     /// An overdue list is still enforced. Refusing every peer would turn a late refresh into an outage.

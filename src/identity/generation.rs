@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use rustls::crypto::CryptoProvider;
 use rustls::sign::CertifiedKey;
+use tokio_util::sync::CancellationToken;
 
 use super::certificate::Certificate;
 use super::chain::Chain;
@@ -19,7 +20,11 @@ use crate::util::time::Timestamp;
 /// Every handshake takes the generation that is current at that moment, whole.
 pub struct Generation {
     pub(super) number: u64,
-    chain: Option<Arc<Chain>>,
+    /// The number of the generation that brought this chain.
+    pub(super) chain_number: u64,
+    /// Only a fall-back has it. It is cancelled when that may no longer be used.
+    pub(super) withdrawn: Option<CancellationToken>,
+    pub(super) chain: Option<Arc<Chain>>,
     trust: Arc<Trust>,
     /// The issuers between the leaf and `anchor`, without cross-signed alternatives.
     path: Vec<Certificate>,
@@ -54,6 +59,29 @@ impl Generation {
         Self::combine(chain, trust, self.provider.clone(), now)
     }
 
+    /// An earlier chain with our trust, unless it has expired or our lists revoke it. Blocks.
+    #[cfg(any(feature = "http", feature = "nomad"))]
+    pub(super) fn with_earlier(&self, chain: Arc<Chain>, chain_number: u64) -> Option<Self> {
+        let now = Timestamp::now();
+        let fall_back = Self {
+            number: self.number,
+            chain_number,
+            withdrawn: Some(CancellationToken::new()),
+            connections: self.connections.clone(),
+            ..Self::combine(Some(chain), self.trust.clone(), self.provider.clone(), now)
+        };
+        let is_revoked = fall_back
+            .leaf()
+            .into_iter()
+            .chain(&fall_back.path)
+            .any(|each| self.trust.revokes(each));
+        (!is_revoked && fall_back.date_faults(now).is_empty()).then_some(fall_back)
+    }
+
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.withdrawn.as_ref().is_some_and(CancellationToken::is_cancelled)
+    }
+
     fn combine(
         chain: Option<Arc<Chain>>,
         trust: Arc<Trust>,
@@ -68,7 +96,18 @@ impl Generation {
             let cause = format!("left out {} more items", notes.split_off(MAX_NOTES).len());
             notes.push(Finding::skipped(cause, "tidy the files"));
         }
-        Self { number: 1, chain, trust, path, anchor, provider, notes, connections: Arc::default() }
+        Self {
+            number: 1,
+            chain_number: 1,
+            withdrawn: None,
+            chain,
+            trust,
+            path,
+            anchor,
+            provider,
+            notes,
+            connections: Arc::default(),
+        }
     }
 
     /// Counts from 1, and goes up with every change.

@@ -1,5 +1,6 @@
 //! Turns bytes into a validated generation, and publishes it.
 
+pub(crate) mod acceptance;
 pub(crate) mod admission;
 pub(crate) mod certificate;
 pub(crate) mod chain;
@@ -11,6 +12,7 @@ pub(crate) mod material;
 pub(crate) mod parse;
 pub(crate) mod provider;
 pub(crate) mod signer;
+pub(crate) mod standing;
 pub(crate) mod status;
 pub(crate) mod store;
 pub(crate) mod traffic;

@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::generation::Generation;
+use super::standing::ServerRefusal;
 use super::store::Store;
 use super::traffic::HandshakeResult;
 use crate::refresh::health::Health;
@@ -13,6 +14,7 @@ pub struct Status {
     name: Arc<str>,
     generation: Arc<Generation>,
     health: Health,
+    refusals: Vec<ServerRefusal>,
     current_connections: u64,
     draining_connections: u64,
     handshakes: [u64; HandshakeResult::ALL.len()],
@@ -25,6 +27,7 @@ impl Status {
         Self {
             name: store.name().clone(),
             health: store.record().health(),
+            refusals: store.acceptance().refusals(&generation),
             current_connections,
             draining_connections: store
                 .traffic
@@ -41,7 +44,7 @@ impl Status {
         &self.name
     }
 
-    /// The generation in use.
+    /// The current generation.
     pub fn generation(&self) -> &Arc<Generation> {
         &self.generation
     }
@@ -51,9 +54,26 @@ impl Status {
         &self.health
     }
 
-    /// Seconds until the identity stops working. Negative afterwards.
+    /// The servers that refuse the current certificate, as far as this crate's clients have met them.
+    pub fn refusals(&self) -> &[ServerRefusal] {
+        &self.refusals
+    }
+
+    /// The current generation, and then the fall-back of each server that has one.
+    pub fn in_use(&self) -> impl Iterator<Item = &Arc<Generation>> {
+        [&self.generation]
+            .into_iter()
+            .chain(self.refusals.iter().filter_map(ServerRefusal::fall_back))
+    }
+
+    /// Of those, the one that stops working first.
+    pub(crate) fn first_to_expire(&self) -> &Generation {
+        self.in_use().min_by_key(|generation| generation.not_after()).unwrap_or(&self.generation)
+    }
+
+    /// Seconds until the identity, or a fall-back that is in use, stops working. Negative afterwards.
     pub fn expires_in_seconds(&self) -> i64 {
-        self.generation.not_after().unix() - Timestamp::now().unix()
+        self.first_to_expire().not_after().unix() - Timestamp::now().unix()
     }
 
     /// Open connections that were made with the generation in use.

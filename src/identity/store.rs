@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use tokio::sync::watch;
 
+use super::acceptance::Acceptance;
 use super::admission::{Admitted, admit, check_dates};
 use super::generation::Generation;
 use super::traffic::{OpenConnection, Traffic};
@@ -29,6 +30,7 @@ pub(crate) struct Store {
     current: ArcSwap<Generation>,
     pub(super) published: watch::Sender<u64>,
     record: HealthRecord,
+    acceptance: Acceptance,
     pub(super) traffic: Arc<Traffic>,
 }
 
@@ -47,6 +49,7 @@ impl Store {
             published: watch::Sender::new(first.number),
             record: HealthRecord::new(Self::subject(name), Some(first.not_after())),
             current: ArcSwap::from_pointee(first),
+            acceptance: Acceptance::default(),
             traffic: Arc::default(),
         };
         store.log(&store.current(), &[]);
@@ -66,6 +69,10 @@ impl Store {
         &self.record
     }
 
+    pub(crate) fn acceptance(&self) -> &Acceptance {
+        &self.acceptance
+    }
+
     pub(crate) fn current(&self) -> Arc<Generation> {
         self.current.load_full()
     }
@@ -77,6 +84,17 @@ impl Store {
     /// Waits until a generation later than `number` is in use.
     pub(crate) async fn superseded(&self, number: u64) {
         let _ = self.published.subscribe().wait_for(|published| *published > number).await;
+    }
+
+    /// Waits until `generation` may start no more calls: it is superseded, or it is a fall-back
+    /// that has ended.
+    #[cfg(any(feature = "http", feature = "nomad"))]
+    pub(crate) async fn retired(&self, generation: &Generation) {
+        let superseded = self.superseded(generation.number);
+        match &generation.withdrawn {
+            Some(withdrawn) => drop(withdrawn.run_until_cancelled(superseded).await),
+            None => superseded.await,
+        }
     }
 
     /// Counts a connection that uses `generation`.
@@ -105,6 +123,12 @@ impl Store {
         }
         next.trust().prepare(previous.trust());
         next.number = previous.number + 1;
+        if next.chain == previous.chain {
+            next.chain_number = previous.chain_number;
+        } else {
+            next.chain_number = next.number;
+            self.acceptance.replacing(&previous);
+        }
         let next = Arc::new(next);
         self.current.store(next.clone());
         match source {

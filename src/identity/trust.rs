@@ -163,6 +163,12 @@ impl Trust {
         self.at(now).server_roots.clone()
     }
 
+    #[cfg(any(feature = "http", feature = "nomad"))]
+    pub(super) fn revokes(&self, certificate: &Certificate) -> bool {
+        let newest = self.crls.iter().find(|crl| crl.issuer == certificate.issuer());
+        newest.is_some_and(|crl| crl.lists(certificate.der()))
+    }
+
     pub(super) fn first_due_crl(&self) -> Option<&Crl> {
         crl::first_due(&self.crls)
     }

@@ -84,7 +84,7 @@ impl Collector {
                 .collect()
         };
         let by_role = |status: &Status, edge: fn(Validity) -> Timestamp| {
-            let generation = status.generation();
+            let generation = status.first_to_expire();
             let roles = [
                 ("leaf", generation.leaf().map(|leaf| leaf.validity())),
                 ("chain", generation.chain_validity()),
@@ -98,8 +98,10 @@ impl Collector {
                 .collect()
         };
         let info = |status: &Status| {
-            let leaf = status.generation().leaf();
-            Vec::from_iter(leaf.map(|leaf| {
+            let mut leaves: Vec<_> = status.in_use().filter_map(|it| it.leaf()).collect();
+            leaves.sort_by_key(|leaf| leaf.fingerprint());
+            leaves.dedup();
+            Vec::from_iter(leaves.into_iter().map(|leaf| {
                 Series::new(1)
                     .label("serial", leaf.serial())
                     .label("fingerprint", leaf.fingerprint())
@@ -145,6 +147,16 @@ impl Collector {
             each(&crl),
         )?;
         out.gauge("cert_info", "The certificate in use.", each(&info))?;
+        out.gauge(
+            "cert_refused",
+            "How many servers refuse the current certificate.",
+            each(&|status| vec![Series::new(status.refusals().len())]),
+        )?;
+        out.gauge(
+            "fallback_active",
+            "How many servers are being called with an earlier certificate.",
+            each(&|status| vec![Series::new(status.in_use().count() - 1)]),
+        )?;
         out.gauge(
             "generation",
             "Goes up with each change of the identity.",

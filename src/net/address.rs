@@ -68,7 +68,6 @@ impl Address {
         Ok(Self { endpoint, tls: true, prefix: String::new() })
     }
 
-    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only HTTP has URLs"))]
     pub(crate) fn host(&self) -> &str {
         match &self.endpoint {
             Endpoint::Tcp { host, .. } => host.name(),

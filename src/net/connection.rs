@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use tokio_util::sync::CancellationToken;
 
 use super::protocol::{Capacity, Protocol, TlsInfo};
+use crate::identity::generation::Generation;
 use crate::tls::stream::Refusal;
 
 pub(super) struct Connection<P: Protocol> {
     pub(super) sender: P::Sender,
     /// `None` without TLS, as is `refusal`.
-    pub(super) generation: Option<u64>,
+    pub(super) generation: Option<Arc<Generation>>,
     pub(super) refusal: Option<Refusal>,
     pub(super) capacity: Capacity,
     pub(super) activity: Arc<Activity>,
@@ -34,7 +35,7 @@ impl<P: Protocol> Connection<P> {
     pub(super) fn new(sender: P::Sender, capacity: Capacity, tls: Option<&TlsInfo>) -> Arc<Self> {
         Arc::new(Self {
             sender,
-            generation: tls.map(|tls| tls.generation),
+            generation: tls.map(|tls| tls.generation.clone()),
             refusal: tls.map(|tls| tls.refusal.clone()),
             capacity,
             activity: Arc::default(),
@@ -52,11 +53,12 @@ impl<P: Protocol> Connection<P> {
     }
 
     pub(super) fn is_older_than(&self, generation: u64) -> bool {
-        self.generation.is_some_and(|own| own < generation)
+        self.generation.as_ref().is_some_and(|own| own.number() < generation)
     }
 
     pub(super) fn is_retired(&self) -> bool {
         self.activity.retired.is_cancelled()
+            || self.generation.as_ref().is_some_and(|own| own.is_withdrawn())
     }
 
     pub(super) fn retire(&self) {

@@ -154,6 +154,11 @@ impl<'a, P: Protocol> Run<'a, P> {
             // A pooled connection that has died says nothing about its server.
             let stale = trace.reused && error.kind() == ErrorKind::ConnectionLost;
             stale_connections += 1;
+            if stale_connections <= MAX_STALE_CONNECTIONS
+                && pool.dialer().may_fall_back_from(&error)
+            {
+                continue;
+            }
             if !stale || stale_connections > MAX_STALE_CONNECTIONS {
                 if blames_server(&error) {
                     self.servers.move_on_from(pool.address());

@@ -2,7 +2,7 @@
 
 pub(crate) mod address;
 pub(crate) mod connection;
-pub(crate) mod dial;
+pub(crate) mod dialer;
 pub(crate) mod failover;
 pub(crate) mod host;
 pub(crate) mod long_poll;
@@ -12,3 +12,4 @@ pub(crate) mod protocol;
 pub(crate) mod retirement;
 pub(crate) mod retry;
 pub(crate) mod servers;
+pub(crate) mod tcp;

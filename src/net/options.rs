@@ -12,6 +12,7 @@ use crate::tls::handshake::HANDSHAKE_TIMEOUT;
 /// | [`keepalive`](Self::keepalive) | 10 s |
 /// | [`max_connection_age`](Self::max_connection_age) | 30 min |
 /// | [`drain_deadline`](Self::drain_deadline) | none |
+/// | [`fall_back`](Self::fall_back) | none |
 /// | [`max_reply_bytes`](Self::max_reply_bytes) | 64 MiB |
 #[derive(Clone, Debug)]
 #[must_use]
@@ -23,6 +24,7 @@ pub struct Options {
     pub(crate) keepalive: Duration,
     pub(crate) max_connection_age: Duration,
     pub(crate) drain_deadline: Option<Duration>,
+    pub(crate) fall_back: Duration,
     #[cfg_attr(
         not(any(feature = "consul", feature = "nomad", feature = "vault")),
         expect(dead_code, reason = "only they read whole replies")
@@ -41,6 +43,7 @@ impl Options {
             keepalive: Duration::from_secs(10),
             max_connection_age: Duration::from_secs(30 * 60),
             drain_deadline: None,
+            fall_back: Duration::ZERO,
             max_reply_bytes: 64 << 20,
         }
     }
@@ -89,6 +92,18 @@ impl Options {
     /// upgraded connection, such as a WebSocket, belongs to its caller and is not cut.
     pub fn drain_deadline(self, deadline: Duration) -> Self {
         Self { drain_deadline: Some(deadline), ..self }
+    }
+
+    /// Calls a server that refuses the current certificate with the last one that it accepted, for
+    /// at most `limit` after that one was replaced. Zero is off.
+    ///
+    /// The old certificate and key go with the current roots and revocation lists, and are never
+    /// used once they have expired or are revoked. The current certificate is tried again at least
+    /// every 5 s, beside the calls, and takes over once it is accepted. Each new certificate costs
+    /// one more handshake with each server. Only certificates that are replaced after the client
+    /// was built can be fallen back to.
+    pub fn fall_back(self, limit: Duration) -> Self {
+        Self { fall_back: limit, ..self }
     }
 
     /// The largest reply that is read into memory. Bodies of the plain HTTP client stream, and

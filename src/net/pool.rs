@@ -15,21 +15,17 @@ use tokio::time::{Instant, timeout_at};
 
 use super::address::Address;
 use super::connection::{Connection, Trace};
-use super::options::Options;
+use super::dialer::Dialer;
 use super::protocol::{Capacity, Opened, Protocol};
 use super::retirement::Supervisor;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::identity::store::Store;
 use crate::util::backoff::Backoff;
 use crate::util::sync::lock;
 use crate::util::task::spawn_logged;
 
 pub(crate) struct Pool<P: Protocol> {
-    address: Address,
-    protocol: Arc<P>,
-    store: Arc<Store>,
-    options: Arc<Options>,
+    dialer: Arc<Dialer>,
     sharing: Sharing,
     unshared: OnceLock<Arc<Self>>,
     state: Mutex<State<P>>,
@@ -70,12 +66,7 @@ struct Waiter<P: Protocol> {
 }
 
 impl<P: Protocol> Pool<P> {
-    pub(super) fn new(
-        address: Address,
-        protocol: Arc<P>,
-        store: Arc<Store>,
-        options: Arc<Options>,
-    ) -> Self {
+    pub(super) fn new(dialer: Arc<Dialer>) -> Self {
         let state = State {
             available: Vec::new(),
             waiters: VecDeque::new(),
@@ -86,10 +77,7 @@ impl<P: Protocol> Pool<P> {
             last_silence: None,
         };
         Self {
-            address,
-            protocol,
-            store,
-            options,
+            dialer,
             sharing: Sharing::Shared,
             unshared: OnceLock::new(),
             state: Mutex::new(state),
@@ -100,15 +88,18 @@ impl<P: Protocol> Pool<P> {
         }
     }
 
+    pub(super) fn dialer(&self) -> &Arc<Dialer> {
+        &self.dialer
+    }
+
     pub(crate) fn address(&self) -> &Address {
-        &self.address
+        &self.dialer.address
     }
 
     /// The same server's connections for calls that might take a shared one down with them.
     pub(crate) fn unshared(&self) -> &Arc<Self> {
         self.unshared.get_or_init(|| {
-            let (address, protocol) = (self.address.clone(), self.protocol.clone());
-            let pool = Self::new(address, protocol, self.store.clone(), self.options.clone());
+            let pool = Self::new(self.dialer.clone());
             Arc::new(Self { sharing: Sharing::Unshared, ..pool })
         })
     }
@@ -123,7 +114,7 @@ impl<P: Protocol> Pool<P> {
         let mut checkout = self.wait_in_queue().await?;
         // The caller may not have been polled for a long time. Only one more turn, so that rapid
         // rotations cannot starve it.
-        if checkout.is_older_than(self.store.current_number()) {
+        if checkout.is_older_than(self.dialer.store.current_number()) {
             drop(checkout);
             checkout = self.wait_in_queue().await?;
         }
@@ -137,7 +128,9 @@ impl<P: Protocol> Pool<P> {
             if let Some(checkout) = self.take_available(&mut state) {
                 return Ok(checkout);
             }
-            state.waiters.push_back(Waiter { generation: self.store.current_number(), reply });
+            state
+                .waiters
+                .push_back(Waiter { generation: self.dialer.store.current_number(), reply });
         }
         self.start_dials();
         outcome.await.unwrap_or_else(|_| {
@@ -146,7 +139,7 @@ impl<P: Protocol> Pool<P> {
     }
 
     fn take_available(self: &Arc<Self>, state: &mut State<P>) -> Option<Checkout<P>> {
-        let current = self.store.current_number();
+        let current = self.dialer.store.current_number();
         loop {
             let connection = state.available.pop()?;
             connection.listed.store(false, Relaxed);
@@ -203,8 +196,8 @@ impl<P: Protocol> Pool<P> {
         let supervisor = Supervisor {
             connection: Arc::downgrade(&connection),
             activity: connection.activity.clone(),
-            store: self.store.clone(),
-            options: self.options.clone(),
+            store: self.dialer.store.clone(),
+            options: self.dialer.options.clone(),
             idle_check: if is_surplus { SURPLUS_IDLE_CHECK } else { IDLE_CHECK },
         };
         let driver = tokio::spawn(driver);
@@ -337,6 +330,11 @@ impl<P: Protocol> Checkout<P> {
         self.mid_call = false;
     }
 
+    #[cfg(feature = "nomad")]
+    pub(crate) fn dialer(&self) -> &Arc<Dialer> {
+        &self.pool.dialer
+    }
+
     pub(crate) fn sender(&self) -> &P::Sender {
         &self.connection.sender
     }
@@ -362,10 +360,10 @@ impl<P: Protocol> Checkout<P> {
     pub(crate) fn broke(&self, error: Error) -> Error {
         self.connection.retire();
         let refusal = self.connection.refusal.as_ref().and_then(|refusal| refusal.get());
-        let Some((refusal, generation)) = refusal.zip(self.connection.generation) else {
+        let Some((refusal, generation)) = refusal.zip(self.connection.generation.as_ref()) else {
             return error;
         };
-        self.pool.note_failure(generation);
+        self.pool.note_failure(generation.number());
         refusal.clone()
     }
 }
@@ -391,10 +389,14 @@ impl<P: Protocol> Dial<P> {
         let pool = &self.pool;
         let pause = lock(&pool.state).pause;
         if let Some((until, failed_generation)) = pause {
-            let _ = timeout_at(until, pool.store.superseded(failed_generation)).await;
+            let _ = timeout_at(until, pool.dialer.store.superseded(failed_generation)).await;
         }
-        let generation = pool.store.current_number();
-        match pool.protocol.open(&pool.address, &pool.options).await {
+        let generation = pool.dialer.store.current_number();
+        let mut opened = P::open(&pool.dialer).await;
+        if opened.as_ref().is_err_and(|error| pool.dialer.may_fall_back_from(error)) {
+            opened = P::open(&pool.dialer).await;
+        }
+        match opened {
             Ok(opened) => pool.adopt(opened),
             Err(error) => {
                 pool.note_failure(generation);

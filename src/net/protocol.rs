@@ -6,10 +6,11 @@ use std::sync::atomic::AtomicUsize;
 use futures_util::future::BoxFuture;
 use tokio::net::TcpStream;
 
-use super::address::Address;
-use super::dial::ShutdownHandle;
+use super::dialer::Dialer;
 use super::options::Options;
+use super::tcp::ShutdownHandle;
 use crate::error::call::Error;
+use crate::identity::generation::Generation;
 use crate::tls::stream::{ClientStream, Refusal};
 use crate::util::time::Timestamp;
 
@@ -18,11 +19,7 @@ pub(crate) trait Protocol: Send + Sync + Sized + 'static {
     /// What calls are made through. Dropping it closes the connection.
     type Sender: Send + Sync + 'static;
 
-    fn open(
-        &self,
-        address: &Address,
-        options: &Options,
-    ) -> impl Future<Output = Result<Opened<Self>, Error>> + Send;
+    fn open(dialer: &Arc<Dialer>) -> impl Future<Output = Result<Opened<Self>, Error>> + Send;
 }
 
 /// A connection that has just been made.
@@ -48,7 +45,7 @@ pub(crate) enum Capacity {
 
 /// What the pool must know of a TLS connection.
 pub(crate) struct TlsInfo {
-    pub(super) generation: u64,
+    pub(super) generation: Arc<Generation>,
     pub(super) expiry: Timestamp,
     pub(super) refusal: Refusal,
     pub(super) shutdown: Option<ShutdownHandle>,
@@ -57,7 +54,7 @@ pub(crate) struct TlsInfo {
 impl TlsInfo {
     pub(crate) fn of(stream: &ClientStream<TcpStream>, options: &Options) -> Self {
         Self {
-            generation: stream.generation().number(),
+            generation: stream.generation().clone(),
             expiry: stream.expiry(),
             refusal: stream.refusal().clone(),
             shutdown: ShutdownHandle::attach(stream.get_ref(), options),

@@ -36,11 +36,15 @@ impl<P: Protocol> Supervisor<P> {
         let lifetime =
             lifetime(self.options.max_connection_age, tls.as_ref().map(|tls| tls.expiry));
         let (generation, shutdown) =
-            tls.map_or((u64::MAX, None), |tls| (tls.generation, tls.shutdown));
+            tls.map_or((None, None), |tls| (Some(tls.generation), tls.shutdown));
+        let outdated = async || match &generation {
+            Some(generation) => self.store.retired(generation).await,
+            None => std::future::pending().await,
+        };
         let closed = tokio::select! {
             _ = &mut driver => true,
             () = self.activity.retired.cancelled() => false,
-            () = self.store.superseded(generation) => false,
+            () = outdated() => false,
             () = sleep_until(after(lifetime)) => false,
             () = self.until_idle() => false,
         };
@@ -48,7 +52,7 @@ impl<P: Protocol> Supervisor<P> {
         on_retirement();
         if !closed && let Some((shutdown, deadline)) = shutdown.zip(self.options.drain_deadline) {
             let overdue = async {
-                self.store.superseded(generation).await;
+                outdated().await;
                 sleep(deadline).await;
             };
             tokio::select! {

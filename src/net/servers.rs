@@ -11,6 +11,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 
 use super::address::Address;
+use super::dialer::{Dialer, TlsSettings};
 use super::options::Options;
 use super::pool::Pool;
 use super::protocol::Protocol;
@@ -18,6 +19,7 @@ use super::retry::{Call, timed_out};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
+use crate::tls::names::server_name;
 use crate::util::single_flight::SingleFlight;
 use crate::util::time::after;
 
@@ -45,7 +47,7 @@ impl std::fmt::Debug for Finder {
 
 pub(crate) struct Servers<P: Protocol> {
     keys: Keyloader,
-    protocol: Arc<P>,
+    tls: Arc<TlsSettings>,
     options: Arc<Options>,
     /// Discovered servers, then the listed ones.
     pools: ArcSwap<Vec<Arc<Pool<P>>>>,
@@ -67,11 +69,12 @@ struct Discovery {
 impl<P: Protocol> Servers<P> {
     pub(crate) fn new(
         keys: &Keyloader,
-        protocol: P,
+        tls: TlsSettings,
         listed: Vec<Address>,
         finder: Option<Finder>,
         options: Options,
     ) -> Result<Arc<Self>, Error> {
+        tls.server_name.as_deref().map(server_name).transpose()?;
         let needs_tls = finder.is_some() || listed.iter().any(|address| address.tls);
         if needs_tls && keys.current().roots().next().is_none() {
             return Err(Error::invalid(
@@ -87,7 +90,7 @@ impl<P: Protocol> Servers<P> {
         });
         let servers = Self {
             keys: keys.clone(),
-            protocol: Arc::new(protocol),
+            tls: Arc::new(tls),
             options: Arc::new(options),
             pools: ArcSwap::default(),
             listed,
@@ -106,11 +109,6 @@ impl<P: Protocol> Servers<P> {
         &self.options
     }
 
-    #[cfg(feature = "nomad")]
-    pub(crate) fn protocol(&self) -> &P {
-        &self.protocol
-    }
-
     pub(crate) fn pools(&self) -> Arc<Vec<Arc<Pool<P>>>> {
         self.pools.load_full()
     }
@@ -118,7 +116,7 @@ impl<P: Protocol> Servers<P> {
     /// A pool outside the rounds, such as for the target of a redirect.
     pub(crate) fn new_pool(&self, address: Address) -> Arc<Pool<P>> {
         let store = self.keys.store().clone();
-        Arc::new(Pool::new(address, self.protocol.clone(), store, self.options.clone()))
+        Arc::new(Pool::new(Dialer::new(address, self.options.clone(), store, self.tls.clone())))
     }
 
     pub(super) fn preferred(&self) -> usize {

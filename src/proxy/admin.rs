@@ -20,6 +20,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::redact::redact_value;
 use crate::identity::certificate::Certificate;
+use crate::identity::standing::ServerRefusal;
 use crate::metrics::collector::encode;
 use crate::util::accept::next_connection;
 use crate::util::throttle::Throttle;
@@ -146,11 +147,21 @@ fn route_status(route: &RouteStatus) -> Value {
             "certificate": certificate,
             "roots": generation.roots().count(),
             "reload_error": identity.health().last_error(),
+            "refused_by": identity.refusals().iter().map(refusal_status).collect::<Value>(),
             "connections": {
                 "current": identity.current_connections(),
                 "draining": identity.draining_connections(),
             },
         },
+    })
+}
+
+fn refusal_status(refusal: &ServerRefusal) -> Value {
+    json!({
+        "server": refusal.server(),
+        "since": refusal.since().to_string(),
+        "error": refusal.error().to_string(),
+        "fall_back": refusal.fall_back().and_then(|it| it.leaf()).map(Certificate::to_json),
     })
 }
 

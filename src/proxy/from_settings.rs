@@ -47,6 +47,7 @@ impl Route {
             header_timeout: settings.header_timeout.unwrap_or(defaults.header_timeout),
             options: Options {
                 timeout: settings.timeout.or(sources.options.timeout),
+                fall_back: settings.fall_back.unwrap_or(sources.options.fall_back),
                 ..defaults.options
             },
             ..defaults

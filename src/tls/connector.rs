@@ -1,5 +1,5 @@
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -7,7 +7,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::diagnosis;
 use super::diagnosis::ServerRules;
 use super::handshake::{HANDSHAKE_TIMEOUT, alpn_list, handshake_result};
-use super::stream::ClientStream;
+use super::stream::{ClientStream, Observer};
 use super::verify::{ClientSide, Identity};
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding};
@@ -62,9 +62,19 @@ impl Connector {
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
+        self.connect_as(self.keys.current(), None, server_name, stream).await
+    }
+
+    /// The same with this `generation`, telling `observer` what the server says of it.
+    pub(crate) async fn connect_as<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        generation: Arc<Generation>,
+        observer: Option<Weak<dyn Observer>>,
+        server_name: &str,
+        stream: S,
+    ) -> Result<ClientStream<S>, Error> {
         let store = self.keys.store();
         let name = crate::tls::names::server_name(server_name)?;
-        let generation = store.current();
         let sni = name.sni();
         let side = ClientSide::new(Identity::Snapshot(generation.clone()), Some(name));
         let mut config = side.config()?;
@@ -80,6 +90,7 @@ impl Connector {
                     generation,
                     store.name().clone(),
                     self.rules.clone(),
+                    observer,
                 ));
             }
             Ok(Err(error)) => self.explain(error, &side, server_name, &generation),
@@ -93,7 +104,15 @@ impl Connector {
             }
         };
         open.count(handshake_result(&error));
-        Err(error.of(store.name()))
+        let error = error.of(store.name());
+        // Anybody can send an alert.
+        if error.kind() == ErrorKind::CertificateRefused
+            && side.has_verified()
+            && let Some(observer) = observer.as_ref().and_then(Weak::upgrade)
+        {
+            observer.refused(&generation, &error);
+        }
+        Err(error)
     }
 
     #[cfg(feature = "nomad")]
@@ -134,7 +153,10 @@ impl Connector {
             Some(rustls::Error::AlertReceived(alert)) => diagnosis::refusal(
                 *alert,
                 generation,
-                diagnosis::Side::Client(self.rules.as_deref()),
+                diagnosis::Side::Client {
+                    rules: self.rules.as_deref(),
+                    verified: side.has_verified(),
+                },
             )
             .unwrap_or_else(|| {
                 let fix =

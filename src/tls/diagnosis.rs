@@ -23,14 +23,18 @@ pub(crate) trait ServerRules: std::fmt::Debug + Send + Sync {
 #[derive(Clone, Copy)]
 pub(super) enum Side<'a> {
     Server,
-    Client(Option<&'a dyn ServerRules>),
+    Client {
+        rules: Option<&'a dyn ServerRules>,
+        /// The server's certificate has passed, so ours has been sent.
+        verified: bool,
+    },
 }
 
 impl Side<'_> {
     fn fault(self, leaf: &Certificate) -> Option<Finding> {
         match self {
             Self::Server => None,
-            Self::Client(rules) => usage_fault(leaf).or_else(|| rules?.objection(leaf)),
+            Self::Client { rules, .. } => usage_fault(leaf).or_else(|| rules?.objection(leaf)),
         }
     }
 }
@@ -62,6 +66,19 @@ pub(super) fn refusal(alert: Alert, generation: &Generation, side: Side<'_>) -> 
         ),
         // How TLS 1.2 servers ask for a certificate that is missing.
         Alert::HandshakeFailure if generation.leaf().is_none() => (Fault::Refused, "", ""),
+        // By now the rest has been agreed, so these can only be about our certificate.
+        Alert::HandshakeFailure
+        | Alert::IllegalParameter
+        | Alert::DecodeError
+        | Alert::InsufficientSecurity
+            if matches!(side, Side::Client { verified: true, .. }) =>
+        {
+            (
+                Fault::Refused,
+                "the peer cannot use its key type, size or encoding",
+                "see the peer's log for the reason",
+            )
+        }
         _ => return None,
     };
     let Some(leaf) = generation.leaf() else {

@@ -1,6 +1,6 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
@@ -22,7 +22,15 @@ pub struct ClientStream<S> {
     generation: Arc<Generation>,
     identity: Arc<str>,
     rules: Option<Arc<dyn ServerRules>>,
+    observer: Option<Weak<dyn Observer>>,
     refusal: Refusal,
+}
+
+/// Hears what a verified server says of the certificate that it was shown.
+pub(crate) trait Observer: Send + Sync {
+    fn accepted(&self, generation: &Generation);
+
+    fn refused(self: Arc<Self>, generation: &Generation, error: &Error);
 }
 
 /// The server's refusal of our certificate, if it came before any data. HTTP/2 and yamux flatten
@@ -36,9 +44,10 @@ impl<S> ClientStream<S> {
         generation: Arc<Generation>,
         identity: Arc<str>,
         rules: Option<Arc<dyn ServerRules>>,
+        observer: Option<Weak<dyn Observer>>,
     ) -> Self {
         open.presume_ok();
-        Self { tls, open, generation, identity, rules, refusal: Refusal::default() }
+        Self { tls, open, generation, identity, rules, observer, refusal: Refusal::default() }
     }
 
     /// The generation that the handshake used.
@@ -89,7 +98,7 @@ impl<S> ClientStream<S> {
             Some(rustls::Error::AlertReceived(alert)) => diagnosis::refusal(
                 *alert,
                 &self.generation,
-                diagnosis::Side::Client(self.rules.as_deref()),
+                diagnosis::Side::Client { rules: self.rules.as_deref(), verified: true },
             ),
             _ => None,
         };
@@ -99,11 +108,39 @@ impl<S> ClientStream<S> {
         };
         self.open.count(HandshakeResult::Refused);
         let refusal = self.refusal.get_or_init(|| refusal.of(&self.identity).caused_by(error));
+        if let Some(observer) = self.observer.as_ref().and_then(Weak::upgrade) {
+            observer.refused(&self.generation, refusal);
+        }
         io::Error::new(io::ErrorKind::PermissionDenied, refusal.clone())
+    }
+
+    fn note_acceptance(&mut self) {
+        self.open.count(HandshakeResult::Ok);
+        if let Some(observer) = self.observer.as_ref().and_then(Weak::upgrade) {
+            observer.accepted(&self.generation);
+        }
     }
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> ClientStream<S> {
+    /// Learns the server's verdict with no byte of any protocol, and tells the observer.
+    ///
+    /// Under TLS 1.3 only a refusal is spoken. So we close our half: a server that has accepted us
+    /// closes too, or greets us, or at least has not objected within `patience`.
+    #[cfg(any(feature = "http", feature = "nomad"))]
+    pub(crate) async fn await_verdict(mut self, patience: std::time::Duration) {
+        let answer = tokio::time::timeout(patience, async {
+            let _ = std::future::poll_fn(|cx| Pin::new(&mut self.tls).poll_shutdown(cx)).await;
+            std::future::poll_fn(|cx| Pin::new(&mut self.tls).poll_fill_buf(cx).map_ok(drop)).await
+        });
+        match answer.await {
+            Ok(Err(error)) if error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) => {
+                self.explain(error);
+            }
+            _ => self.note_acceptance(),
+        }
+    }
+
     /// A server that refuses us closes at once, so a write can fail while its alert lies unread.
     fn poll_written<T>(
         &mut self,
@@ -133,11 +170,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for ClientStream<S> {
         if self.open.is_counted() {
             return Poll::Ready(outcome);
         }
-        Poll::Ready(
-            outcome
-                .map(|()| self.open.count(HandshakeResult::Ok))
-                .map_err(|error| self.explain(error)),
-        )
+        Poll::Ready(outcome.map(|()| self.note_acceptance()).map_err(|error| self.explain(error)))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Our implementations of rustls's verifier and resolver traits, which 0.24 renames.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -30,6 +32,7 @@ pub(super) struct ClientSide {
     algorithms: WebPkiSupportedAlgorithms,
     /// The server's chain, if we refused it.
     refused: OnceLock<Vec<Certificate>>,
+    verified: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -52,7 +55,13 @@ impl Identity {
 impl ClientSide {
     pub(super) fn new(identity: Identity, expected: Option<ServerId>) -> Arc<Self> {
         let algorithms = identity.generation().provider().signature_verification_algorithms;
-        Arc::new(Self { identity, expected, algorithms, refused: OnceLock::new() })
+        Arc::new(Self {
+            identity,
+            expected,
+            algorithms,
+            refused: OnceLock::new(),
+            verified: false.into(),
+        })
     }
 
     pub(super) fn config(self: &Arc<Self>) -> Result<ClientConfig, crate::error::call::Error> {
@@ -65,6 +74,11 @@ impl ClientSide {
                 .with_client_cert_resolver(self.clone());
         config.resumption = Resumption::disabled();
         Ok(config)
+    }
+
+    /// Whether the server's certificate has passed.
+    pub(super) fn has_verified(&self) -> bool {
+        self.verified.load(Relaxed)
     }
 
     pub(super) fn refused_chain(&self) -> &[Certificate] {
@@ -147,7 +161,9 @@ impl ServerCertVerifier for ClientSide {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.verify(leaf, intermediates, name, now).inspect_err(|_| {
+        let verdict = self.verify(leaf, intermediates, name, now);
+        self.verified.store(verdict.is_ok(), Relaxed);
+        verdict.inspect_err(|_| {
             self.refused.get_or_init(|| parse_chain(leaf, intermediates));
         })
     }

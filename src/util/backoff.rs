@@ -12,7 +12,11 @@ pub(crate) struct Backoff {
 impl Backoff {
     /// Between dials of one server, and between the rounds of one call: up to 1 s.
     pub(crate) fn quick() -> Self {
-        Self::new(doubling(Duration::from_millis(20), Duration::from_millis(500)))
+        Self::between(Duration::from_millis(20), Duration::from_millis(500))
+    }
+
+    pub(crate) fn between(first: Duration, longest: Duration) -> Self {
+        Self::new(doubling(first, longest))
     }
 
     /// Between the attempts of work in the background: up to 10 s.

@@ -12,5 +12,6 @@ async fn the_demo_shows_load_once_failing_and_freshtls_not() {
         "{last_row}"
     );
     assert!(ended.stdout.contains("stand-ins") && ended.stdout.contains("freshtls:    0 of "));
+    assert!(ended.stdout.contains("calls fell back") && !ended.stdout.contains(" 0 calls fell"));
     assert!(!ended.stdout.contains('\x1b'), "a pipe gets no colours");
 }

@@ -8,6 +8,7 @@ mod consul_calls;
 mod credentials;
 mod discovery;
 mod errors;
+mod fall_back;
 mod host_faults;
 mod isolation;
 mod monitoring;

@@ -151,7 +151,9 @@ async fn refused_dials_back_off_until_a_new_certificate_arrives(wire: Wire) {
         caller.read().await.unwrap_err();
     }
     assert!(began.elapsed() >= ms(20 + 40 + 80 + 160 + 320));
-    assert_eq!(world.keys.status().handshakes(HandshakeResult::Refused), 6);
+    // Every few seconds, it is also tried in the background.
+    let dials = world.keys.status().handshakes(HandshakeResult::Refused);
+    assert!((6..=6 + began.elapsed().as_secs() / 2).contains(&dials), "{dials}");
 
     // The clock stands still while this task is busy, so only the certificate can end the pause.
     let good = world.issue();
@@ -159,7 +161,7 @@ async fn refused_dials_back_off_until_a_new_certificate_arrives(wire: Wire) {
     tokio::time::pause();
     let dialled = async {
         world.keys.reload().await.unwrap();
-        while world.server.accepted() < 7 {
+        while world.server.accepted() <= dials as usize {
             assert!(began.elapsed() < secs(20), "the pause goes on");
             tokio::task::yield_now().await;
         }

@@ -11,6 +11,7 @@ mod descriptors;
 mod ends;
 mod errors;
 mod failover;
+mod fall_back;
 mod file_faults;
 mod file_forms;
 mod fixtures;

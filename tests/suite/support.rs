@@ -279,6 +279,15 @@ impl Logs {
 
 /// A server's side of TLS. With nobody `trusted`, it asks for no certificate.
 pub(crate) fn serving(issuer: &Authority, leaf: Leaf, trusted: &[&Authority]) -> ServerConfig {
+    serving_under(&rustls::version::TLS13, issuer, leaf, trusted)
+}
+
+pub(crate) fn serving_under(
+    version: &'static rustls::SupportedProtocolVersion,
+    issuer: &Authority,
+    leaf: Leaf,
+    trusted: &[&Authority],
+) -> ServerConfig {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let mut roots = RootCertStore::empty();
     for ca in trusted {
@@ -293,7 +302,7 @@ pub(crate) fn serving(issuer: &Authority, leaf: Leaf, trusted: &[&Authority]) ->
     let issued = issuer.issue(leaf);
     let chain = issued.chain_pem();
     ServerConfig::builder_with_provider(provider)
-        .with_protocol_versions(&[&rustls::version::TLS13])
+        .with_protocol_versions(&[version])
         .unwrap()
         .with_client_cert_verifier(verifier)
         .with_single_cert(

@@ -78,6 +78,8 @@ impl Cluster {
 
 pub(crate) struct Server {
     pub(crate) mood: watch::Sender<Mood>,
+    /// The newest version of our certificate that it has refused.
+    pub(crate) refused: Arc<AtomicU64>,
     speaks: Speaks,
     oracle: Arc<Oracle>,
     /// Bound but not listening. It keeps the port ours while the server is dead.
@@ -91,16 +93,24 @@ impl Server {
         port.set_reuseaddr(true).unwrap();
         port.bind(([127, 0, 0, 1], 0).into()).unwrap();
         let mood = watch::Sender::new(Mood::Well);
-        let server = Self { mood, speaks, oracle, port, stand_in: Mutex::default() };
+        let server = Self {
+            mood,
+            refused: Arc::default(),
+            speaks,
+            oracle,
+            port,
+            stand_in: Mutex::default(),
+        };
         server.revive(ca).await;
         server
     }
 
     pub(crate) async fn revive(&self, ca: &Authority) {
-        let (moods, oracle) = (self.mood.subscribe(), self.oracle.clone());
+        let (moods, oracle, refused) =
+            (self.mood.subscribe(), self.oracle.clone(), self.refused.clone());
         let builder = StandIn::builder(self.speaks, ca).bind(self.address());
         let builder = builder.handler(move |seen| {
-            oracle.judge_record(&seen);
+            oracle.judge_record(&seen, refused.load(SeqCst));
             answer(seen, moods.clone())
         });
         *self.stand_in.lock().unwrap() = Some(builder.start().await);

@@ -45,9 +45,11 @@ const DECK: [(Step, usize); 10] = [
 ];
 
 /// A run is not over until each of these has been counted.
-pub(crate) const MUST_HAPPEN: [&str; 15] = [
+pub(crate) const MUST_HAPPEN: [&str; 17] = [
     "bad files",
     "CA rotations",
+    "renewals refused",
+    "calls that fell back",
     "SIGHUP storms",
     "tokens pushed",
     "tokens written",
@@ -97,6 +99,9 @@ impl Tormentor {
             // That bug needs a reset of the right server, which the deck alone deals too rarely.
             Step::Rotate if self.lane.bug == Some(Bug::RepeatsWrites) => {
                 self.break_servers(Step::Reset).await
+            }
+            Step::Rotate if self.lane.bug == Some(Bug::FallsBackUnrecorded) => {
+                self.rotate_ca().await
             }
             Step::Rotate => self.rotate_in_turn().await,
             Step::BadFile => self.bad_file().await,
@@ -175,9 +180,17 @@ impl Tormentor {
         self.publish(|dir| dir.set_ca(&both)).await;
         self.let_calls_turn_over().await;
 
-        self.ca = next;
+        let old = std::mem::replace(&mut self.ca, next);
         self.reconfigure_servers(&both);
-        self.rotate().await;
+        if self.lane.falls_back {
+            self.renew_too_early(&old).await;
+            self.reconfigure_servers(&both);
+            self.lane
+                .until("the end of the fall-back", || self.lane.keys.status().refusals().is_empty())
+                .await;
+        } else {
+            self.rotate().await;
+        }
         self.let_calls_turn_over().await;
 
         self.reconfigure_servers(&self.ca.root_pem());
@@ -185,6 +198,23 @@ impl Tormentor {
         self.count("CA rotations");
         // These three and the one of a storm did not wait for their turn.
         self.calls += 4 * self.calls_per_rotation;
+    }
+
+    /// Some servers trust only the `old` CA when the new leaf comes. That may fail no call.
+    async fn renew_too_early(&mut self, old: &Authority) {
+        let (identity, version) = (self.ca.issue(Leaf::server()), self.lane.oracle.next_version());
+        for server in self.lane.clusters.iter().flat_map(|cluster| &cluster.servers) {
+            if self.rng.bool() {
+                server.reconfigure(&identity, &old.root_pem());
+                // With that bug, the oracle is not told: to it, a willing server gets an old certificate.
+                if self.lane.bug.is_none() {
+                    server.refused.store(version, SeqCst);
+                }
+            }
+        }
+        self.rotate().await;
+        self.let_calls_turn_over().await;
+        self.count("renewals refused");
     }
 
     fn reconfigure_servers(&self, roots: &str) {
@@ -242,7 +272,12 @@ impl Tormentor {
                     Step::Reset => drop(server.mood.send_replace(Mood::Resetting)),
                     Step::Restart => server.restart(),
                     Step::Kill => server.kill().await,
-                    _ => server.reconfigure(&identity, &Authority::new("other").root_pem()),
+                    _ => {
+                        if lane.falls_back {
+                            server.refused.store(lane.oracle.next_version(), SeqCst);
+                        }
+                        server.reconfigure(&identity, &Authority::new("other").root_pem());
+                    }
                 }
                 self.count(what);
             }

@@ -61,3 +61,8 @@ fn the_oracle_catches_a_fault_that_spreads() {
 fn the_oracle_catches_a_rotation_that_arrives_late() {
     assert_caught(Bug::MissesFileEvents);
 }
+
+#[test]
+fn the_oracle_catches_an_old_certificate_at_a_server_with_no_refusal_on_record() {
+    assert_caught(Bug::FallsBackUnrecorded);
+}

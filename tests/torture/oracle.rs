@@ -151,8 +151,7 @@ impl Oracle {
 
     /// Must come before the certificate is written, since a server may see it at once.
     pub(crate) fn issued(&self, serial: &str) {
-        let mut serials = self.serials.lock().unwrap();
-        let version = serials.front().map_or(1, |newest| newest.version + 1);
+        let (version, mut serials) = (self.next_version(), self.serials.lock().unwrap());
         let (serial, at) = (serial.into(), Instant::now());
         // The first is loaded before any call is made.
         serials.push_front(Written { serial, version, at, has_arrived: version == 1 });
@@ -163,6 +162,10 @@ impl Oracle {
     pub(crate) fn version(&self, serial: &str) -> Option<u64> {
         let serials = self.serials.lock().unwrap();
         serials.iter().find(|known| known.serial == serial).map(|known| known.version)
+    }
+
+    pub(crate) fn next_version(&self) -> u64 {
+        self.serials.lock().unwrap().front().map_or(1, |newest| newest.version + 1)
     }
 
     /// The newest version that no call may go without by now.
@@ -182,7 +185,8 @@ impl Oracle {
     }
 
     /// A write counts as applied once a server has it, whatever becomes of the reply.
-    pub(crate) fn judge_record(&self, seen: &Seen) {
+    /// `refused` is the newest certificate that this server has refused in a lane that falls back.
+    pub(crate) fn judge_record(&self, seen: &Seen, refused: u64) {
         let Some((tag, token)) = Tag::of(seen) else { return };
         self.tally.count("records judged");
         if seen.target.contains("wait=") && !seen.target.contains("wait=60s") {
@@ -190,7 +194,11 @@ impl Oracle {
         }
         self.note_arrival(&seen.serial);
         let certificate = self.version(&seen.serial);
-        if certificate < Some(tag.certificate) || token < Some(tag.token) {
+        let is_old = certificate < Some(tag.certificate);
+        if is_old && refused >= tag.certificate && certificate.is_some() && token >= Some(tag.token)
+        {
+            self.tally.count("calls that fell back");
+        } else if is_old || token < Some(tag.token) {
             let what = format!("{tag:?} had {certificate:?} and token {token:?}");
             self.report(Violation::Stale, &what);
         } else if certificate < Some(tag.overdue) {

@@ -22,12 +22,13 @@ pub(crate) enum Bug {
     RepeatsWrites,
     NeverFailsOver,
     MissesFileEvents,
+    FallsBackUnrecorded,
 }
 
 impl Bug {
     pub(crate) fn shows_as(self) -> Violation {
         match self {
-            Self::LoadsOnce => Violation::Stale,
+            Self::LoadsOnce | Self::FallsBackUnrecorded => Violation::Stale,
             Self::CutsAtRotation => Violation::Unexplained,
             Self::RepeatsWrites => Violation::AppliedTwice,
             Self::NeverFailsOver => Violation::Spread,

@@ -42,6 +42,7 @@ pub(crate) struct Lane {
     pub(crate) name: String,
     pub(crate) bug: Option<Bug>,
     pub(crate) trigger: Trigger,
+    pub(crate) falls_back: bool,
     pub(crate) dir: CertDir,
     pub(crate) keys: Keyloader,
     pub(crate) token: Token,
@@ -103,8 +104,10 @@ impl Lane {
         for speaks in [Speaks::NomadRpc, http(0), http(1), http(0), Speaks::Http1] {
             clusters.push(Cluster::start(speaks, ca, &oracle).await);
         }
+        let falls_back = bug == Some(Bug::FallsBackUnrecorded) || (bug.is_none() && number % 4 < 2);
         let options = |options: Options| match bug {
             Some(Bug::CutsAtRotation) => options.drain_deadline(Duration::ZERO),
+            _ if falls_back => options.fall_back(Duration::from_secs(3600)),
             _ => options,
         };
         let urls = |client: Client, scheme| match (clusters[client as usize].urls(scheme), bug) {
@@ -136,6 +139,7 @@ impl Lane {
             name,
             bug,
             trigger,
+            falls_back,
             dir,
             keys,
             token,

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use freshtls::LoadError;
 use freshtls::config::{ClientSettings, Settings};
-use freshtls::for_commands::duration;
+use freshtls::for_commands::{duration, positive_duration};
 use freshtls::proxy::Admin;
+use freshtls::{LoadError, Options};
 
 use crate::logging::DroppedLines;
 use crate::process::Failure;
@@ -44,9 +44,17 @@ pub(crate) struct Operation {
     /// Wait this long for files that do not exist yet
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "0s")]
     pub(crate) wait_for_files: Duration,
+    /// If a server refuses a renewed certificate, call it with the last one that it accepted, for up
+    /// to this long after the renewal
+    #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
+    fall_back: Option<Duration>,
 }
 
 impl Operation {
+    pub(crate) fn options(&self) -> Options {
+        Options::new().fall_back(self.fall_back.unwrap_or_default())
+    }
+
     /// Listens now, if that was asked for, and answers in the background with what `add` adds.
     pub(crate) async fn serve_metrics(
         &self,

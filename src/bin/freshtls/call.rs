@@ -9,7 +9,7 @@ use freshtls::config::{PkiSettings, Product};
 use freshtls::for_commands::positive_duration;
 use freshtls::http::{ApiRequest, Method};
 use freshtls::metrics::Collector;
-use freshtls::{ErrorKind, Keyloader, Nomad, Options, Token};
+use freshtls::{ErrorKind, Keyloader, Nomad, Token};
 use serde_json::Value;
 use tokio::time::MissedTickBehavior;
 
@@ -145,8 +145,10 @@ async fn prepare(
     flags.region.clone_from(&arguments.region);
     flags.namespace.clone_from(&arguments.namespace);
     flags.allow_redirects.clone_from(&arguments.allow_redirect);
-    let options =
-        arguments.timeout.map_or_else(Options::new, |limit| Options::new().timeout(limit));
+    let mut options = arguments.operation.options();
+    if let Some(limit) = arguments.timeout {
+        options = options.timeout(limit);
+    }
     let settings = arguments
         .identity
         .settings()?

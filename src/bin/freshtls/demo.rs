@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use freshtls::testing::{Authority, CertDir, Issued, Leaf, LoadOnce, Speaks, StandIn, Writer};
-use freshtls::{Consul, Keyloader, Nomad, Timestamp, Vault};
+use freshtls::{Consul, Keyloader, Nomad, Options, Status, Timestamp, Vault};
 
 use crate::process::{Failure, print_line};
 
@@ -20,6 +20,7 @@ pub(crate) async fn run() -> Result<ExitCode, Failure> {
 
 struct Demo {
     ca: Authority,
+    next_ca: Authority,
     dir: CertDir,
     /// Every certificate that was written, oldest first.
     issued: Vec<Issued>,
@@ -35,6 +36,7 @@ struct Tally {
     calls: u32,
     failed: u32,
     stale: u32,
+    fell_back: u32,
     first_error: Option<String>,
     /// The serial that each server last saw, or `None` after a failure.
     latest: [Option<String>; 3],
@@ -58,14 +60,29 @@ impl Demo {
         let servers =
             [start(Speaks::NomadRpc).await, start(Speaks::Http2).await, start(Speaks::Http1).await];
         let keys = Keyloader::builder(dir.files()).name("demo").reload_on_sighup().start().await?;
+        let options = || Options::new().fall_back(Duration::from_secs(60));
         let clients = (
-            Nomad::builder(&keys).address(servers[0].address().to_string()).build()?,
-            Consul::builder(&keys, servers[1].url()).build()?,
-            Vault::builder(&keys, servers[2].url()).build()?,
+            Nomad::builder(&keys)
+                .address(servers[0].address().to_string())
+                .options(options())
+                .build()?,
+            Consul::builder(&keys, servers[1].url()).options(options()).build()?,
+            Vault::builder(&keys, servers[2].url()).options(options()).build()?,
         );
         let load_once = LoadOnce::new(dir.cert(), dir.key(), dir.ca());
         let colour = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-        Ok(Self { ca, dir, issued: vec![first], servers, keys, clients, load_once, colour })
+        let next_ca = Authority::new("Next Root").intermediate("Next Issuer");
+        Ok(Self {
+            ca,
+            next_ca,
+            dir,
+            issued: vec![first],
+            servers,
+            keys,
+            clients,
+            load_once,
+            colour,
+        })
     }
 
     async fn play(mut self) -> Result<ExitCode, Failure> {
@@ -78,18 +95,7 @@ impl Demo {
             if first_expiry.remaining().is_none() && !std::mem::replace(&mut told_of_expiry, true) {
                 self.event("the first certificate has expired; open connections hide that")?;
             }
-            if second == RESTART_SECOND {
-                self.servers.iter().for_each(StandIn::restart);
-                self.event("the servers restart, so every client must connect again")?;
-            } else if second > 0 && second % 3 == 0 {
-                let next = self.ca.issue(Leaf::client().lifetime(LIFETIME));
-                self.dir.rotate(&next);
-                self.event(&format!(
-                    "the files are rewritten with serial {}; no signal is sent",
-                    short(next.serial())
-                ))?;
-                self.issued.push(next);
-            }
+            self.act(second)?;
             for _ in 0..ROUNDS_A_SECOND {
                 ticks.tick().await;
                 self.round(&mut old, &mut fresh).await;
@@ -97,10 +103,47 @@ impl Demo {
             print_line(format!(
                 "{second:>3}s  {}  |  {}",
                 self.cells(&old, first_expiry),
-                self.cells(&fresh, self.keys.current().not_after())
+                self.cells(&fresh, self.expiry_in_use())
             ))?;
         }
         self.conclude(&old, &fresh)
+    }
+
+    fn act(&mut self, second: u32) -> std::io::Result<()> {
+        match second {
+            3 | 6 | 9 => {
+                let serial = self.write(self.ca.issue(Leaf::client().lifetime(LIFETIME)));
+                self.event(&format!(
+                    "the files are rewritten with serial {serial}; no signal is sent"
+                ))
+            }
+            RESTART_SECOND => {
+                self.servers.iter().for_each(StandIn::restart);
+                self.event("the servers restart, so every client must connect again")
+            }
+            EARLY_SECOND => {
+                let serial = self.write(self.next_ca.issue(Leaf::client().lifetime(LIFETIME * 2)));
+                self.event(&format!(
+                    "serial {serial} is from a CA that the servers refuse; --fall-back covers that"
+                ))
+            }
+            TRUST_SECOND => {
+                let roots = self.ca.root_pem() + &self.next_ca.root_pem();
+                for server in &self.servers {
+                    server.reconfigure(&self.ca.issue(Leaf::server()), &roots);
+                }
+                self.event("the servers get the new CA, and each call moves over by itself")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns the end of its serial.
+    fn write(&mut self, next: Issued) -> String {
+        self.dir.rotate(&next);
+        let serial = short(next.serial()).to_owned();
+        self.issued.push(next);
+        serial
     }
 
     async fn round(&self, old: &mut Tally, fresh: &mut Tally) {
@@ -114,7 +157,8 @@ impl Demo {
             };
             old.record(index, outcome.map(|()| saw()).map_err(|error| error.to_string()));
 
-            let loaded = self.keys.current().leaf().and_then(|leaf| age(leaf.serial()));
+            let before = self.keys.status();
+            let loaded = before.generation().leaf().and_then(|leaf| age(leaf.serial()));
             let outcome = match index {
                 0 => nomad.leader().await.map(drop),
                 1 => consul.leader().await.map(drop),
@@ -122,7 +166,16 @@ impl Demo {
                     vault.request(freshtls::http::Method::GET, "sys/health").send().await.map(drop)
                 }
             };
-            fresh.stale += u32::from(outcome.is_ok() && age(&saw()) < loaded);
+            if outcome.is_ok() && age(&saw()) < loaded {
+                let (address, status) = (server.address().to_string(), self.keys.status());
+                let refuses =
+                    |status: &Status| status.refusals().iter().any(|it| it.server() == address);
+                if refuses(&before) || refuses(&status) {
+                    fresh.fell_back += 1;
+                } else {
+                    fresh.stale += 1;
+                }
+            }
             fresh.record(index, outcome.map(|()| saw()).map_err(|error| error.to_string()));
         }
     }
@@ -139,11 +192,15 @@ impl Demo {
             why(old)
         ))?;
         print_line(format!(
-            "freshtls:    {} of {} calls failed{} and {} used an old certificate, in {rotations} rotations",
+            "freshtls:    {} of {} calls failed{} and {} were stale, in {rotations} rotations",
             fresh.failed,
             fresh.calls,
             why(fresh),
             fresh.stale
+        ))?;
+        print_line(format!(
+            "             {} calls fell back to the last accepted certificate while a server refused the new one",
+            fresh.fell_back
         ))?;
         let on_latest = fresh
             .latest
@@ -156,6 +213,10 @@ impl Demo {
             self.paint(RED, "The promises did not hold.")
         })?;
         Ok(if held { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    fn expiry_in_use(&self) -> Timestamp {
+        Timestamp::from_unix(Timestamp::now().unix() + self.keys.status().expires_in_seconds())
     }
 
     fn cells(&self, tally: &Tally, expiry: Timestamp) -> String {
@@ -191,7 +252,9 @@ Under each server is the end of the serial that it saw.
       nomad  consul vault  expiry failed  |  nomad  consul vault  expiry failed";
 const LIFETIME: Duration = Duration::from_secs(6);
 const RESTART_SECOND: u32 = 8;
-const LAST_SECOND: u32 = 13;
+const EARLY_SECOND: u32 = 11;
+const TRUST_SECOND: u32 = 13;
+const LAST_SECOND: u32 = 16;
 const ROUNDS_A_SECOND: u32 = 10;
 const RED: u8 = 31;
 const GREEN: u8 = 32;

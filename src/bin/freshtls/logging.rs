@@ -12,7 +12,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::counter::ConstCounter;
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
@@ -24,6 +24,9 @@ pub(crate) enum LogFormat {
 }
 
 pub(crate) fn start(level: Option<Level>, format: LogFormat, keeps_running: bool) {
+    // A command that ends at once reports a refusal itself.
+    let refusals =
+        if keeps_running || level.is_some() { LevelFilter::ERROR } else { LevelFilter::OFF };
     let level = level.unwrap_or(if keeps_running { Level::INFO } else { Level::WARN });
     let (queue, lines) = sync_channel(MAX_QUEUED_LINES);
     let thread = std::thread::Builder::new().name("log".into());
@@ -33,8 +36,9 @@ pub(crate) fn start(level: Option<Level>, format: LogFormat, keeps_running: bool
         BoxMakeWriter::new(io::stderr)
     };
     // Other crates' debug logs can show headers, and so tokens.
-    let registry =
-        tracing_subscriber::registry().with(Targets::new().with_target("freshtls", level));
+    let registry = tracing_subscriber::registry().with(
+        Targets::new().with_target("freshtls", level).with_target("freshtls::refusals", refusals),
+    );
     let layer = tracing_subscriber::fmt::layer()
         .with_writer(writer)
         .with_target(false)

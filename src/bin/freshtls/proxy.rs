@@ -43,8 +43,11 @@ pub(crate) struct Arguments {
 
 pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let mut stop = Box::pin(stop_signal()?);
-    let settings =
-        arguments.identity.settings()?.wait_for_files(arguments.operation.wait_for_files);
+    let settings = arguments
+        .identity
+        .settings()?
+        .options(arguments.operation.options())
+        .wait_for_files(arguments.operation.wait_for_files);
     let mut identity = arguments.identity.flags;
     identity.vault_pki = arguments.vault_pki;
     let from_flags = arguments.route.identity(identity);

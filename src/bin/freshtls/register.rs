@@ -43,6 +43,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let settings = arguments
         .identity
         .settings()?
+        .options(arguments.operation.options())
         .wait_for_files(arguments.operation.wait_for_files)
         .explicit(Product::Consul, flags);
     let load = async {

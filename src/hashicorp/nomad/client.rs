@@ -4,7 +4,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::connection::{Rpc, exchange};
+use super::connection::{Rpc, TLS_FOLLOWS, exchange};
 use super::discovery::{by_function, parse_address};
 #[cfg(feature = "consul")]
 use super::discovery_consul::in_consul;
@@ -16,6 +16,7 @@ use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
 use crate::identity::keyloader::Keyloader;
 use crate::net::address::Unparsed;
+use crate::net::dialer::TlsSettings;
 use crate::net::options::Options;
 use crate::net::retry::{Call, Resend};
 use crate::net::servers::{Finder, Servers};
@@ -305,13 +306,12 @@ impl NomadBuilder {
             self.addresses.iter().map(|text| parse_address(text)).collect::<Result<_, _>>()?;
         let server_name =
             self.server_name.0.unwrap_or_else(|| format!("server.{}.nomad", self.region));
-        crate::tls::names::server_name(&server_name)?;
         let connector = Connector::new(&self.keys)
             .handshake_timeout(self.options.handshake_timeout)
             .with_rules(RpcRules { region: self.region.clone() });
         let servers = Servers::new(
             &self.keys,
-            Rpc { connector, server_name },
+            TlsSettings { connector, server_name: Some(server_name), preamble: &[TLS_FOLLOWS] },
             addresses,
             self.discovery,
             self.options,

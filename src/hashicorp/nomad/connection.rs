@@ -22,19 +22,13 @@ use super::channel::{Channel, lost};
 use super::request::{Fields, MAX_HEADER_BYTES, header, round_trip};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::net::address::Address;
-use crate::net::dial::connect_tcp;
-use crate::net::options::Options;
+use crate::net::dialer::Dialer;
 use crate::net::pool::Checkout;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
-use crate::tls::connector::Connector;
 use crate::tls::stream::ClientStream;
 use crate::util::sync::lock;
 
-pub(super) struct Rpc {
-    pub(super) connector: Connector,
-    pub(super) server_name: String,
-}
+pub(super) struct Rpc;
 
 /// The byte that opens a connection inside TLS.
 #[derive(Clone, Copy)]
@@ -43,26 +37,21 @@ pub(super) enum Mode {
     Streaming = 5,
 }
 
-impl Rpc {
-    pub(super) async fn dial(
-        &self,
-        address: &Address,
-        options: &Options,
-        mode: Mode,
-    ) -> Result<ClientStream<TcpStream>, Error> {
-        let mut tcp = connect_tcp(address, options).await?;
-        tcp.write_all(&[TLS_FOLLOWS]).await.map_err(|error| lost(error).unprocessed())?;
-        let mut tls = self.connector.connect(&self.server_name, tcp).await?;
-        tls.write_all(&[mode as u8]).await.map_err(|error| lost(error).unprocessed())?;
-        Ok(tls)
-    }
+pub(super) async fn dial(
+    dialer: &Arc<Dialer>,
+    mode: Mode,
+) -> Result<ClientStream<TcpStream>, Error> {
+    let mut tls = dialer.connect_tls().await?;
+    let written = tls.write_all(&[mode as u8]).await;
+    written.map_err(|error| lost(error).unprocessed())?;
+    Ok(tls)
 }
 
 impl Protocol for Rpc {
     type Sender = Streams;
 
-    async fn open(&self, address: &Address, options: &Options) -> Result<Opened<Self>, Error> {
-        let tls = self.dial(address, options, Mode::Multiplexed).await?;
+    async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
+        let (tls, options) = (dial(dialer, Mode::Multiplexed).await?, &dialer.options);
         let info = Some(TlsInfo::of(&tls, options));
         let mut config = yamux::Config::default();
         // Going over this limit would fail every call, so it is far above what the pool lends.

@@ -11,7 +11,7 @@ use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
 use super::channel::Channel;
 use super::client::Nomad;
-use super::connection::{Mode, Rpc};
+use super::connection::{Mode, Rpc, dial};
 use super::event_history::History;
 use super::event_types::EventBatch;
 use super::request::{Acknowledgement, Fields, MAX_HEADER_BYTES, server_error};
@@ -19,6 +19,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::watch::{Pace, Watch};
 use crate::hashicorp::wire::{record, undecodable};
+use crate::identity::generation::Generation;
 use crate::net::pool::Checkout;
 use crate::net::retry::Call;
 use crate::tls::stream::ClientStream;
@@ -75,9 +76,9 @@ impl Subscription {
     }
 
     async fn read_until_rotation(&self, feed: &mut Feed) -> Option<Result<EventBatch, Error>> {
-        let (generation, keep_until) = (feed.generation, feed.opened + MIN_FEED_LIFE);
+        let (generation, keep_until) = (feed.generation.clone(), feed.opened + MIN_FEED_LIFE);
         let rotated = async {
-            self.nomad.servers.keys().store().superseded(generation).await;
+            self.nomad.servers.keys().store().retired(&generation).await;
             sleep_until(keep_until).await;
         };
         tokio::select! {
@@ -103,10 +104,10 @@ impl Subscription {
         index: u64,
         secret: Option<Secret>,
     ) -> Result<(Feed, EventBatch), Error> {
-        let (servers, address) = (&self.nomad.servers, checkout.address().clone());
+        let (servers, dialer) = (&self.nomad.servers, checkout.dialer().clone());
         drop(checkout);
-        let tls = servers.protocol().dial(&address, servers.options(), Mode::Streaming).await?;
-        let generation = tls.generation().number();
+        let tls = dial(&dialer, Mode::Streaming).await?;
+        let generation = tls.generation().clone();
         let mut channel = Channel::new(tls.compat());
         let keys = |keys: &[String]| keys.iter().map(String::as_str).collect::<Value>();
         let mut topics: Vec<_> =
@@ -221,7 +222,7 @@ fn possible_gap(cause: &str) -> Error {
 
 struct Feed {
     channel: Channel<Compat<ClientStream<TcpStream>>>,
-    generation: u64,
+    generation: Arc<Generation>,
     opened: Instant,
     limit: usize,
     secret: Option<Secret>,

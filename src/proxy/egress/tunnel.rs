@@ -13,8 +13,7 @@ use super::splice::{Broken, splice};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::net::address::Address;
-use crate::net::dial::connect_tcp;
-use crate::net::options::Options;
+use crate::net::dialer::{Dialer, TlsSettings};
 use crate::net::pool::Checkout;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
 use crate::net::retry::Call;
@@ -39,12 +38,12 @@ impl Tunneller {
             Address::host_port(url.trim_start_matches("tls://").trim_end_matches('/'), 0)
         };
         let addresses = route.upstreams.iter().map(parse).collect::<Result<_, _>>()?;
-        route.server_name.0.as_deref().map(crate::tls::names::server_name).transpose()?;
         let connector = Connector::new(&route.keys)
             .alpn(route.alpn.clone())
             .handshake_timeout(route.options.handshake_timeout);
-        let protocol = Bytes { connector, server_name: route.server_name.0.clone() };
-        let servers = Servers::new(&route.keys, protocol, addresses, None, route.options.clone())?;
+        let tls =
+            TlsSettings { connector, server_name: route.server_name.0.clone(), preamble: &[] };
+        let servers = Servers::new(&route.keys, tls, addresses, None, route.options.clone())?;
         Ok(Self { servers, max_age: route.max_age.unwrap_or(Duration::MAX), state })
     }
 
@@ -89,21 +88,16 @@ impl Tunneller {
 }
 
 /// Connections that are used once. The pool lends them only its failover and backoff.
-struct Bytes {
-    connector: Connector,
-    server_name: Option<String>,
-}
+struct Bytes;
 
 impl Protocol for Bytes {
     /// The second part tells the pool of the end when it is dropped.
     type Sender = (Mutex<Option<ClientStream<TcpStream>>>, DropGuard);
 
-    async fn open(&self, address: &Address, options: &Options) -> Result<Opened<Self>, Error> {
-        let tcp = connect_tcp(address, options).await?;
-        let name = self.server_name.as_deref().unwrap_or(address.host());
-        let tls = self.connector.connect(name, tcp).await?;
+    async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
+        let tls = dialer.connect_tls().await?;
         let ended = CancellationToken::new();
-        let info = Some(TlsInfo::of(&tls, options));
+        let info = Some(TlsInfo::of(&tls, &dialer.options));
         Ok(Opened {
             sender: (Mutex::new(Some(tls)), ended.clone().drop_guard()),
             driver: ended.cancelled_owned().boxed(),

@@ -92,7 +92,7 @@ async fn tunnels_move_on_from_an_upstream_that_refuses_our_certificate() {
     for _ in 0..14 {
         proxy.connect().await.get("/").await.is(200, rig.first.serial());
     }
-    assert_eq!(refusing.accepted_connections(), 1);
+    assert_eq!(willing.seen().len(), 14);
 }
 
 #[tokio::test]

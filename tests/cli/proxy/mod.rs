@@ -1,6 +1,7 @@
 //! `freshtls proxy`, between raw local clients and upstreams that require a certificate.
 
 mod endings;
+mod fall_back;
 mod forwarding;
 mod guards;
 mod isolation;

@@ -74,6 +74,7 @@ async fn routes_printed_from_nomads_configuration_serve_consul_and_vault() {
     let printed = finish(&mut freshtls(&arguments)).await;
     assert!(printed.stdout.contains(&format!("unix://{run}/consul.sock")), "{printed:?}");
     assert!(!printed.stdout.contains("hunter2"));
+    assert_eq!(printed.stdout.matches("fall_back = \"12h\"").count(), 2);
     fs::write(&routes, printed.stdout).unwrap();
     let mut running = Running::start(&mut freshtls(&["proxy", "--config", &routes]));
     running.logged_line("route vault listens").await;

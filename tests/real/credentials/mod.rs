@@ -77,7 +77,7 @@ async fn add_issuer(vault: &VaultServer, name: &str) -> String {
 }
 
 /// Lets the certificates of `ca` log in, with the right to sign and to lease.
-async fn allow_login(vault: &VaultServer, ca: &str, ttl: u32, max_ttl: u32) {
+pub(crate) async fn allow_login(vault: &VaultServer, ca: &str, ttl: u32, max_ttl: u32) {
     let policy = r#"path "pki/sign/*" { capabilities = ["update"] }
         path "consul/creds/*" { capabilities = ["read"] }"#;
     vault.post("sys/policies/acl/agent", json!({"policy": policy})).await;

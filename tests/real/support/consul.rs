@@ -31,7 +31,7 @@ pub(crate) struct ConsulAgent {
     pub(crate) node: String,
     /// Has the management token, and a certificate that no test rotates.
     pub(crate) admin: Consul,
-    _identity: Identity,
+    pub(crate) identity: Identity,
     gossip_port: u16,
 }
 
@@ -82,7 +82,7 @@ impl ConsulAgent {
         });
         let admin = Consul::builder(&identity.keys().await, format!("https://127.0.0.1:{port}"));
         let admin = admin.token(token(root)).options(no_retries()).build().unwrap();
-        let mut agent = Self { process, port, node, admin, _identity: identity, gossip_port };
+        let mut agent = Self { process, port, node, admin, identity, gossip_port };
         agent.ready().await;
         agent
     }
