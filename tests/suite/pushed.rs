@@ -48,7 +48,7 @@ async fn a_push_reaches_the_server_and_a_bad_one_does_not(wire: Wire) {
         (own(&other).crl(world.ca.crl(&[], from_now(60))), Fault::Empty),
         (pem(&other.chain_pem(), first.key_pem()), Fault::KeyMismatch),
         (pem(other.key_pem(), &other.chain_pem()), Fault::WrongContent),
-        (pem(&other.leaf_pem(), other.key_pem()), Fault::MissingIntermediate),
+        (pem(other.leaf_pem(), other.key_pem()), Fault::MissingIntermediate),
         (pem(&" ".repeat(5 << 20), other.key_pem()), Fault::Unreadable),
         (own(&world.issue_valid(-7200, -3600)), Fault::Expired),
         (own(&other).ca("garbage"), Fault::Malformed),
