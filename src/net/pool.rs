@@ -339,6 +339,7 @@ impl<P: Protocol> Checkout<P> {
         &self.connection.sender
     }
 
+    #[cfg(feature = "http")]
     pub(crate) fn address(&self) -> &Address {
         self.pool.address()
     }
