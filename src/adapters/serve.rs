@@ -3,8 +3,6 @@ use std::time::Duration;
 
 use hyper::body::{Body, Incoming};
 use hyper::{Request, Response};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tokio::task::JoinSet;
 use tokio::time::timeout_at;
@@ -12,9 +10,8 @@ use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
 use crate::tls::listener::Listener;
+use crate::tls::serve_http::{BoxError, serve_http};
 use crate::util::time::after;
-
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 impl Listener {
     /// Serves HTTP/1.1 and HTTP/2 with a tower service, such as an axum `Router` or tonic's
@@ -43,30 +40,13 @@ impl Listener {
                 Some(_) = connections.join_next() => continue,
                 () = &mut stop => break,
             };
-            let (peer, retired, service) = (
-                stream.peer().clone(),
-                stream.retired(),
-                TowerToHyperService::new(service.clone()),
-            );
+            let (peer, service) =
+                (stream.peer().clone(), TowerToHyperService::new(service.clone()));
             let handler = hyper::service::service_fn(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(peer.clone());
                 hyper::service::Service::call(&service, request)
             });
-            let stopping = stopping.clone();
-            let mut builder = auto::Builder::new(TokioExecutor::new());
-            builder.http1().timer(TokioTimer::new());
-            let mut connection = Box::pin(
-                builder.serve_connection_with_upgrades(TokioIo::new(stream), handler).into_owned(),
-            );
-            connections.spawn(async move {
-                tokio::select! {
-                    _ = connection.as_mut() => return,
-                    // A client may have begun its first request just as the identity changed.
-                    _ = stopping.run_until_cancelled(async { tokio::join!(retired, tokio::time::sleep(FIRST_REQUEST)) }) => {}
-                }
-                connection.as_mut().graceful_shutdown();
-                let _ = connection.await;
-            });
+            connections.spawn(serve_http(stream, handler, HEADER_TIMEOUT, stopping.clone()));
         }
         let deadline = after(self.acceptor.drain_deadline.unwrap_or(Duration::MAX));
         drop(self);
@@ -78,4 +58,4 @@ impl Listener {
     }
 }
 
-const FIRST_REQUEST: Duration = Duration::from_millis(250);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(30);

@@ -14,6 +14,8 @@ use crate::util::encoding::to_utf8;
 pub(crate) struct Agent {
     /// By names such as `consul.address`. A block that is present has its bare name here too.
     values: BTreeMap<String, Located>,
+    /// Such as `vault block "other"`.
+    pub(super) named_blocks: Vec<String>,
     pub(super) servers: Vec<String>,
     pub(super) retry_join: Vec<String>,
 }
@@ -63,6 +65,15 @@ impl Agent {
         go_bool(&self.values.get(name)?.text)
     }
 
+    /// The file and line at which a key of `block` has this value.
+    #[cfg(feature = "routes")]
+    pub(super) fn origin_of(&self, block: &str, is_it: impl Fn(&str) -> bool) -> Option<String> {
+        let mut values =
+            self.values.iter().filter(|(name, _)| name.starts_with(&format!("{block}.")));
+        let (name, Located { file, line, .. }) = values.find(|(_, value)| is_it(&value.text))?;
+        Some(format!("{name} in {file:?}, line {line}"))
+    }
+
     /// A finding that points at the line which set `name`.
     pub(super) fn complain(&self, name: &str, problem: &str, fix: &str) -> Finding {
         match self.values.get(name) {
@@ -102,13 +113,21 @@ impl Agent {
         for (name, keys) in [("consul", CONSUL), ("vault", VAULT)] {
             for (line, block) in blocks(top, name)? {
                 // Other names are further clusters, for Nomad Enterprise's workloads.
-                if text(block, "name")?.is_none_or(|(_, cluster)| cluster == "default") {
-                    self.merge_block(name, line, block, keys, file)?;
+                match text(block, "name")? {
+                    None | Some((_, "default")) => {
+                        self.merge_block(name, line, block, keys, file)?
+                    }
+                    Some((_, cluster)) => {
+                        self.named_blocks.push(format!("{name} block {cluster:?}"))
+                    }
                 }
             }
         }
+        if let Some(keyring) = named(top, "keyring").next() {
+            self.merge_block("keyring", keyring.line, &[], &[], file)?;
+        }
         // A server's own server_join has gossip ports, which are no use to us.
-        if let Some((_, client)) = at_most_one(top, "client")? {
+        for (_, client) in blocks(top, "client")? {
             self.servers.extend(list(client, "servers")?);
             let retry_join = at_most_one(client, "server_join")?
                 .map(|(_, join)| list(join, "retry_join"))
@@ -263,6 +282,10 @@ const CONSUL: &[&str] = &[
     "key_file",
     "server_service_name",
     "client_auto_join",
+    "timeout",
+    "grpc_address",
+    "grpc_ca_file",
+    "share_ssl",
 ];
 const VAULT: &[&str] = &[
     "enabled",

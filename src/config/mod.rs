@@ -15,6 +15,9 @@ pub(crate) mod clients;
 pub(crate) mod credentials;
 #[cfg(feature = "routes")]
 pub(crate) mod cure;
+#[cfg(feature = "routes")]
+pub(crate) mod cure_advice;
+pub(crate) mod env_file;
 pub(crate) mod hcl;
 pub(crate) mod layers;
 #[cfg(feature = "vault-pki")]
@@ -38,4 +41,6 @@ pub use cure::Cure;
 pub use pki::PkiSettings;
 #[cfg(feature = "routes")]
 pub use route::RouteSettings;
+#[cfg(feature = "routes")]
+pub use route_file::RouteFile;
 pub use settings::Settings;

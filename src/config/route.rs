@@ -7,9 +7,12 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::client_settings::ClientSettings;
+use super::settings::Settings;
 use super::socket::{Checked, Group, Mode, User};
 use super::values::one_or_many;
+use crate::error::call::Error;
 use crate::error::redact::Redacted;
+use crate::identity::keyloader::Keyloader;
 use crate::net::address::Unparsed;
 
 /// One route of the proxy, as flags or a route file give it.
@@ -21,14 +24,14 @@ pub struct RouteSettings {
     /// The name of the route and its identity, in logs and metrics. Default: default
     #[cfg_attr(feature = "commands", arg(long, requires = "listen"))]
     pub(crate) name: Option<String>,
-    /// Where local clients connect
+    /// Where local clients connect. Or, to face inwards, `https://HOST:PORT` or `tls://HOST:PORT`
     #[cfg_attr(
         feature = "commands",
         arg(long, value_name = "unix:PATH|HOST:PORT", requires = "to")
     )]
     #[serde(deserialize_with = "local_address")]
     pub(crate) listen: Option<String>,
-    /// `https://HOST:PORT` for requests, or `tls://HOST:PORT` for a byte tunnel (repeatable, for failover)
+    /// `https://HOST:PORT` for requests, or `tls://HOST:PORT` for a byte tunnel. Inwards, an `http://`, `tcp://` or `unix:` backend (repeatable, for failover)
     #[cfg_attr(feature = "commands", arg(long, value_name = "URL", requires = "listen"))]
     #[serde(deserialize_with = "upstreams")]
     pub(crate) to: Vec<String>,
@@ -54,7 +57,7 @@ pub struct RouteSettings {
     /// The Unix socket's group
     #[cfg_attr(feature = "commands", arg(long, value_name = "GROUP|GID"))]
     pub(crate) socket_group: Option<Checked<Group>>,
-    /// Listen on an address that is not loopback, lending the identity to that network
+    /// Listen on an address that is not loopback, lending the identity to that network. Inwards, allow a backend on another machine
     #[cfg_attr(feature = "commands", arg(long))]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) allow_remote: bool,
@@ -70,6 +73,14 @@ pub struct RouteSettings {
     #[cfg_attr(feature = "commands", arg(long, value_name = "URL"))]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub(crate) allow_redirect: Vec<String>,
+    /// Inwards, let in clients with this DNS name or SPIFFE ID, or `any` with a valid chain (repeatable)
+    #[cfg_attr(feature = "commands", arg(long, value_name = "NAME"))]
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) allow_peer: Vec<String>,
+    /// Pass only such requests, as in 'GET /v1/status' or 'GET /v1/kv/*' (repeatable)
+    #[cfg_attr(feature = "commands", arg(long, value_name = "METHOD PATH"))]
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) allow_request: Vec<String>,
     /// How many local connections may be open. Default: 10000
     #[cfg_attr(feature = "commands", arg(long, value_name = "N"))]
     pub(crate) max_connections: Option<std::num::NonZeroU32>,
@@ -78,11 +89,15 @@ pub struct RouteSettings {
     #[cfg_attr(feature = "commands", arg(value_parser = super::values::positive_duration))]
     #[serde(with = "super::optional_duration")]
     pub(crate) header_timeout: Option<Duration>,
-    /// How long to wait for the head of a response. Default: 11m, for blocking queries
+    /// How long to wait for the head of a response, on top of a blocking query's wait. Default: 11m in all
     #[cfg_attr(feature = "commands", arg(long, value_name = "DURATION"))]
     #[cfg_attr(feature = "commands", arg(value_parser = super::values::positive_duration))]
     #[serde(with = "super::optional_duration")]
     pub(crate) timeout: Option<Duration>,
+    /// As a flag, it is for every route.
+    #[cfg_attr(feature = "commands", arg(skip))]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) access_log: bool,
     /// As a flag, it is shared with the other commands.
     #[cfg_attr(feature = "commands", arg(skip))]
     #[serde(with = "super::optional_duration")]
@@ -107,6 +122,45 @@ impl RouteSettings {
     pub fn identity(self, identity: ClientSettings) -> Self {
         Self { identity, ..self }
     }
+
+    /// Where it listens, and its first upstream.
+    pub(crate) fn ends(&self) -> Result<(&str, &str), Error> {
+        match (&self.listen, self.to.first()) {
+            (Some(listen), Some(first)) => Ok((listen, first)),
+            _ => Err(self.placed(Error::invalid("a route needs `listen` and `to`"))),
+        }
+    }
+
+    pub(crate) async fn load_identity(&self, sources: &Settings) -> Result<Keyloader, Error> {
+        let is_inbound = ["https://", "tls://"]
+            .iter()
+            .any(|scheme| self.listen.as_ref().is_some_and(|it| it.starts_with(scheme)));
+        let ClientSettings { ca, ca_pem, vault_pki, .. } = &self.identity;
+        self.ends()?;
+        // The system's roots would let in anybody with a public certificate.
+        if is_inbound && ca.is_none() && ca_pem.is_none() && vault_pki.is_none() {
+            return Err(
+                self.placed(Error::invalid("a TLS listener needs the CA of its clients (--ca)"))
+            );
+        }
+        sources.keyloader(self.name(), &self.identity).await.map_err(|error| self.placed(error))
+    }
+
+    /// Whether both say the same, on whichever line.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        are_written_alike(self, other) && self.has_same_identity_as(other)
+    }
+
+    pub(crate) fn has_same_identity_as(&self, other: &Self) -> bool {
+        are_written_alike(&self.identity, &other.identity)
+    }
+
+    fn placed(&self, error: Error) -> Error {
+        match &self.origin {
+            Some(origin) => error.within(origin),
+            None => error,
+        }
+    }
 }
 
 impl fmt::Debug for RouteSettings {
@@ -120,18 +174,27 @@ impl fmt::Debug for RouteSettings {
     }
 }
 
+fn are_written_alike<T: Serialize>(a: &T, b: &T) -> bool {
+    toml::to_string(a).ok() == toml::to_string(b).ok()
+}
+
 /// Only the form is checked here, while the line is still known.
 fn local_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     let text = String::deserialize(deserializer)?;
-    let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    let has_port = text
+        .trim_end_matches('/')
+        .rsplit_once(':')
+        .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     let valid = has_port || text.starts_with("unix:");
     valid.then_some(Some(text)).ok_or_else(|| D::Error::custom("expected unix:PATH or HOST:PORT"))
 }
 
 fn upstreams<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     let urls: Vec<String> = one_or_many(deserializer)?;
-    let valid = urls.iter().all(|url| url.starts_with("https://") || url.starts_with("tls://"));
+    let valid = urls.iter().all(|url| {
+        ["https://", "tls://", "http://", "tcp://", "unix:"].iter().any(|it| url.starts_with(it))
+    });
     valid
         .then_some(urls)
-        .ok_or_else(|| D::Error::custom("an upstream begins with https:// or tls://"))
+        .ok_or_else(|| D::Error::custom("an upstream begins with https:// or tls://, and a backend with http://, tcp:// or unix:"))
 }

@@ -14,13 +14,20 @@ use crate::error::call::Error;
 use crate::error::redact::redact_value;
 use crate::util::encoding::to_utf8;
 
-impl RouteSettings {
+/// The routes of a proxy, and the address of its metrics.
+#[derive(Clone, Debug, Default)]
+pub struct RouteFile {
+    pub(crate) metrics: Option<String>,
+    pub(crate) routes: Vec<RouteSettings>,
+}
+
+impl RouteFile {
     /// Reads the routes in `content`, which is that of the file at `path`. Relative file names
     /// start at that file's directory.
     ///
     /// # Errors
     /// When there is a mistake, or no route. The message names the line.
-    pub fn from_toml(content: &[u8], path: &Path) -> Result<Vec<Self>, Error> {
+    pub fn parse(content: &[u8], path: &Path) -> Result<Self, Error> {
         let bytes = to_utf8(content);
         let text = String::from_utf8_lossy(&bytes);
         let origin = |offset: usize| {
@@ -30,8 +37,9 @@ impl RouteSettings {
         let mistake = |Mistake(offset, problem)| {
             Error::invalid(redact_value(&problem)).within(origin(offset))
         };
-        let mut routes: Vec<Self> = Vec::new();
-        for table in route_tables(&text).map_err(mistake)? {
+        let (metrics, tables) = top_level(&text).map_err(mistake)?;
+        let mut routes: Vec<RouteSettings> = Vec::new();
+        for table in tables {
             let start = table.span().start;
             let mut route = parse_route(table).map_err(mistake)?;
             if routes.iter().any(|other| other.name() == route.name()) {
@@ -41,9 +49,35 @@ impl RouteSettings {
             for file in route.identity.paths_mut() {
                 *file = path.parent().unwrap_or(path).join(&file);
             }
-            routes.push(Self { origin: Some(origin(start)), ..route });
+            routes.push(RouteSettings { origin: Some(origin(start)), ..route });
         }
-        Ok(routes)
+        Ok(Self { metrics, routes })
+    }
+
+    /// Where to serve metrics, health and status.
+    pub fn metrics(&self) -> Option<&str> {
+        self.metrics.as_deref()
+    }
+
+    /// The routes.
+    pub fn routes(&self) -> &[RouteSettings] {
+        &self.routes
+    }
+
+    /// The file's text, without its comments.
+    ///
+    /// # Errors
+    /// When a file's name is not UTF-8.
+    pub fn to_toml(&self) -> Result<String, Error> {
+        let metrics =
+            self.metrics().map(|address| format!("metrics = {}\n\n", toml::Value::from(address)));
+        Ok(metrics.unwrap_or_default() + &to_toml(&self.routes)?)
+    }
+}
+
+impl FromIterator<RouteSettings> for RouteFile {
+    fn from_iter<I: IntoIterator<Item = RouteSettings>>(routes: I) -> Self {
+        Self { metrics: None, routes: routes.into_iter().collect() }
     }
 }
 
@@ -69,18 +103,27 @@ impl From<toml::de::Error> for Mistake {
     }
 }
 
-fn route_tables(text: &str) -> Result<Vec<Spanned<DeValue<'_>>>, Mistake> {
-    let mut tables = Vec::new();
+/// The address of the metrics, and the table of each route.
+fn top_level(text: &str) -> Result<(Option<String>, Vec<Spanned<DeValue<'_>>>), Mistake> {
+    let (mut metrics, mut tables) = (None, Vec::new());
     for (key, value) in DeTable::parse(text)?.into_inner() {
         match value.into_inner() {
             DeValue::Array(routes) if key.get_ref() == "route" => tables.extend(routes),
-            _ => return Err(Mistake(key.span().start, format!("expected [[route]], not `{key}`"))),
+            DeValue::String(address) if key.get_ref() == "metrics" => {
+                metrics = Some(address.into())
+            }
+            _ => {
+                return Err(Mistake(
+                    key.span().start,
+                    format!("expected [[route]] or metrics = \"HOST:PORT\", not this `{key}`"),
+                ));
+            }
         }
     }
     if tables.is_empty() {
         return Err(Mistake(0, "there is no [[route]]".into()));
     }
-    Ok(tables)
+    Ok((metrics, tables))
 }
 
 /// serde's `flatten` would lose the lines and let unknown keys pass, so the table is split here.
@@ -97,6 +140,11 @@ fn parse_route(table: Spanned<DeValue<'_>>) -> Result<RouteSettings, Mistake> {
             own.insert(key, value);
         } else if identity_keys.contains(&key.get_ref().as_ref()) {
             identity.insert(key, value);
+        } else if key.get_ref() == "metrics" {
+            return Err(Mistake(
+                key.span().start,
+                "`metrics` goes above the first [[route]]".into(),
+            ));
         } else {
             let known = [route_keys, identity_keys].concat().join(", ");
             return Err(Mistake(

@@ -6,6 +6,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::agent::Agent;
 use super::client_settings::{ClientSettings, Product};
+use super::env_file::read_variables;
 use crate::error::finding::LoadError;
 use crate::net::options::Options;
 use crate::refresh::follow::FollowOptions;
@@ -16,12 +17,12 @@ use crate::refresh::follow::FollowOptions;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Settings {
-    variables: BTreeMap<String, SecretString>,
+    pub(super) variables: BTreeMap<String, SecretString>,
     pub(crate) agent: Agent,
     /// By [`Product`].
     pub(super) explicit: [ClientSettings; 3],
     pub(crate) options: Options,
-    pub(super) following: FollowOptions,
+    pub(crate) following: FollowOptions,
 }
 
 impl Settings {
@@ -50,6 +51,18 @@ impl Settings {
             options: Options::new(),
             following: FollowOptions::default(),
         }
+    }
+
+    /// Begins with the variables in a file, in place of the environment. It has lines of
+    /// `NAME=value`, as for systemd's `EnvironmentFile`, or is a copy of `/proc/PID/environ`. It blocks.
+    ///
+    /// # Errors
+    /// When the file cannot be read, or has a line of another form.
+    pub fn from_env_file(path: impl AsRef<Path>) -> Result<Self, LoadError> {
+        let variables = read_variables(path.as_ref());
+        Ok(Self::from_vars(
+            variables.map_err(|finding| LoadError::new("the environment file", finding))?,
+        ))
     }
 
     /// Reads a file or directory as Nomad's `-config` does: a later one overrides an earlier.
@@ -93,9 +106,7 @@ impl Settings {
         match product {
             Product::Nomad => self.agent.has("tls"),
             Product::Consul => self.agent.has("consul"),
-            Product::Vault => {
-                self.agent.has("vault") && self.agent.flag("vault.enabled") != Some(false)
-            }
+            Product::Vault => self.agent.flag("vault.enabled") == Some(true),
         }
     }
 

@@ -45,7 +45,8 @@ pub struct Client(Arc<Shared>);
 
 struct Shared {
     servers: Arc<Servers<Http>>,
-    redirect_targets: Vec<Arc<Pool<Http>>>,
+    /// `None` hands every redirect to the caller.
+    redirect_targets: Option<Vec<Arc<Pool<Http>>>>,
 }
 
 impl Client {
@@ -58,6 +59,7 @@ impl Client {
             redirect_origins: Unparsed::default(),
             server_name: Redacted(None),
             alpn: &["h2", "http/1.1"],
+            follows_redirects: true,
             options: Options::new(),
         }
     }
@@ -85,10 +87,21 @@ impl Client {
     where
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
+        self.send_within(request, self.0.servers.options().timeout.unwrap_or(DEFAULT_TIMEOUT)).await
+    }
+
+    /// The same, with a `limit` in place of the client's timeout.
+    pub(crate) async fn send_within<B>(
+        &self,
+        request: Request<B>,
+        limit: Duration,
+    ) -> Result<Response<ResponseBody>, Error>
+    where
+        B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
         let (head, body) = request.into_parts();
         self.check_origin(&head.uri)?;
         let servers = &self.0.servers;
-        let limit = servers.options().timeout.unwrap_or(DEFAULT_TIMEOUT);
         let payload = Payload::new(body, limit).await?;
         let call = Call {
             repeatable: is_read(&head.method),
@@ -137,7 +150,7 @@ impl Client {
         let shortened = with_wait_left(&head.uri, resend);
         let uri = shortened.as_ref().unwrap_or(&head.uri);
         let response = exchange(checkout, head, uri, payload).await?;
-        match other_server(&response, &head.uri) {
+        match other_server(&response, &head.uri).filter(|_| self.0.redirect_targets.is_some()) {
             Some(origin) => Box::pin(self.follow(origin, head, uri, payload)).await,
             None => Ok(response),
         }
@@ -153,7 +166,7 @@ impl Client {
         let pools = self.0.servers.pools();
         let Some(target) = pools
             .iter()
-            .chain(&self.0.redirect_targets)
+            .chain(self.0.redirect_targets.iter().flatten())
             .find(|pool| pool.address().same_origin(&origin))
         else {
             let origin = format!("{}://{origin}", if origin.tls { "https" } else { "http" });
@@ -228,6 +241,7 @@ pub struct ClientBuilder {
     redirect_origins: Unparsed,
     server_name: Redacted<Option<String>>,
     alpn: &'static [&'static str],
+    pub(crate) follows_redirects: bool,
     options: Options,
 }
 
@@ -278,8 +292,11 @@ impl ClientBuilder {
             .into_iter()
             .map(|origin| servers.new_pool(origin))
             .collect();
-        Ok(Client(Arc::new(Shared { servers, redirect_targets })))
+        Ok(Client(Arc::new(Shared {
+            servers,
+            redirect_targets: self.follows_redirects.then_some(redirect_targets),
+        })))
     }
 }
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(11 * 60);
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(11 * 60);

@@ -21,10 +21,13 @@ pub(crate) fn blocking_wait(uri: &Uri) -> Duration {
 
 /// The URI for sending a long poll again, so that it ends when the first would have.
 pub(super) fn with_wait_left(uri: &Uri, resend: Resend) -> Option<Uri> {
-    let left = resend.wait_left(|| stated_wait(uri).unwrap_or(DEFAULT_WAIT))?;
+    with_wait(uri, resend.wait_left(|| stated_wait(uri).unwrap_or(DEFAULT_WAIT))?)
+}
+
+pub(crate) fn with_wait(uri: &Uri, wait: Duration) -> Option<Uri> {
     let others: Vec<_> =
         uri.query()?.split('&').filter(|pair| !pair.starts_with("wait=")).collect();
-    format!("{}?{}&wait={}ms", uri.path(), others.join("&"), left.as_millis()).parse().ok()
+    format!("{}?{}&wait={}ms", uri.path(), others.join("&"), wait.as_millis()).parse().ok()
 }
 
 fn stated_wait(uri: &Uri) -> Option<Duration> {

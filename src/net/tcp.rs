@@ -1,4 +1,4 @@
-//! Opens TCP connections.
+//! Opens TCP and Unix connections.
 
 use std::io;
 use std::net::{Shutdown, SocketAddr};
@@ -50,6 +50,14 @@ pub(crate) async fn connect_tcp(address: &Address, options: &Options) -> Result<
         stream.set_nodelay(true).and_then(|()| SockRef::from(&stream).set_tcp_keepalive(&probes));
     tuned.map_err(|error| failed("set up the connection", error))?;
     Ok(stream)
+}
+
+#[cfg(feature = "http")]
+pub(crate) async fn connect_unix(path: &std::path::Path) -> Result<tokio::net::UnixStream, Error> {
+    let failed = |error| {
+        Error::new(ErrorKind::Unreachable, format!("cannot connect: {error}")).caused_by(error)
+    };
+    tokio::net::UnixStream::connect(path).await.map_err(failed)
 }
 
 /// Starts the next address when one fails or is slow, so that a dead one hides no other.

@@ -124,6 +124,8 @@ fn status(proxy: &Monitor) -> Value {
     json!({
         "now": Timestamp::now().to_string(),
         "draining": proxy.draining.is_cancelled(),
+        "file_error": proxy.file_error(),
+        "waiting": proxy.waiting_routes().iter().map(|(name, error)| json!({"name": name, "error": error})).collect::<Value>(),
         "routes": proxy.routes().iter().map(route_status).collect::<Value>(),
     })
 }

@@ -5,6 +5,7 @@ use crate::config::route::RouteSettings;
 use crate::config::settings::Settings;
 use crate::error::call::Error;
 use crate::error::redact::Redacted;
+use crate::identity::keyloader::Keyloader;
 use crate::net::address::Unparsed;
 use crate::net::options::Options;
 
@@ -19,16 +20,17 @@ impl Route {
         settings: &RouteSettings,
         sources: &Settings,
     ) -> Result<Self, Error> {
-        let placed = |error: Error| match &settings.origin {
-            Some(origin) => error.within(origin),
-            None => error,
-        };
-        let (Some(listen), [first, ..]) = (&settings.listen, &settings.to[..]) else {
-            return Err(placed(Error::invalid("a route needs `listen` and `to`")));
-        };
-        let keys = sources.keyloader(settings.name(), &settings.identity).await.map_err(placed)?;
+        Self::with_keys(settings, &settings.load_identity(sources).await?, sources)
+    }
+
+    pub(super) fn with_keys(
+        settings: &RouteSettings,
+        keys: &Keyloader,
+        sources: &Settings,
+    ) -> Result<Self, Error> {
+        let (listen, first) = settings.ends()?;
         let defaults =
-            Self::new(settings.name(), &keys, listen, first).options(sources.options.clone());
+            Self::new(settings.name(), keys, listen, first).options(sources.options.clone());
         let settings = settings.clone();
         Ok(Self {
             origin: settings.origin,
@@ -44,6 +46,9 @@ impl Route {
             hosts: settings.allow_host,
             origins: settings.allow_origin,
             redirects: Unparsed(settings.allow_redirect),
+            peers: settings.allow_peer,
+            requests: settings.allow_request,
+            access_log: settings.access_log,
             header_timeout: settings.header_timeout.unwrap_or(defaults.header_timeout),
             options: Options {
                 timeout: settings.timeout.or(sources.options.timeout),

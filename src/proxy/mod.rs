@@ -1,6 +1,7 @@
 //! A local proxy, plain in and mTLS out, for programs that cannot reload their certificates.
 //!
-//! Whoever can connect to it acts with its identity, so it is closed by default.
+//! Whoever can connect to it acts with its identity, so it is closed by default. A route can also
+//! face inwards, as mTLS in front of a plain service.
 //!
 //! ```no_run
 //! # async fn run(keys: freshtls::Keyloader) -> Result<(), freshtls::Error> {
@@ -11,6 +12,7 @@
 //! # Ok(()) }
 //! ```
 
+pub(crate) mod access_log;
 pub(crate) mod admin;
 pub(crate) mod egress;
 #[cfg(feature = "routes")]
@@ -18,9 +20,16 @@ pub(crate) mod from_settings;
 pub(crate) mod ingress;
 pub(crate) mod monitor;
 pub(crate) mod route;
+pub(crate) mod server;
+pub(crate) mod service;
+pub(crate) mod shape;
+#[cfg(feature = "routes")]
 pub(crate) mod supervisor;
+pub(crate) mod table;
 
 pub use admin::Admin;
 pub use monitor::{Monitor, RouteStatus};
 pub use route::Route;
-pub use supervisor::Proxy;
+pub use server::Proxy;
+#[cfg(feature = "routes")]
+pub use supervisor::Supervisor;

@@ -1,9 +1,9 @@
 //! What a running proxy tells of itself.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwapOption;
 use hyper::StatusCode;
@@ -16,14 +16,23 @@ use super::route::Route;
 use crate::error::call::Error;
 use crate::identity::status::Status;
 use crate::metrics::collector::{Collector, Families, Series};
+use crate::util::sync::lock;
 use crate::util::throttle::Throttle;
 
 /// A view of a [`Proxy`](crate::proxy::Proxy). It is also a Prometheus collector for its routes and
 /// their identities.
 #[derive(Clone, Debug)]
 pub struct Monitor {
-    pub(super) routes: Vec<Arc<RouteState>>,
+    view: Arc<Mutex<View>>,
     pub(super) draining: CancellationToken,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct View {
+    pub(super) routes: Vec<Arc<RouteState>>,
+    /// The name of each route that has not started, and why.
+    pub(super) waiting: Vec<(String, String)>,
+    pub(super) file_error: Option<String>,
 }
 
 /// A snapshot of one route.
@@ -47,7 +56,25 @@ pub struct RouteStatus {
 }
 
 impl Monitor {
-    /// Every route.
+    pub(super) fn new(draining: CancellationToken) -> Self {
+        Self { view: Arc::default(), draining }
+    }
+
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut View) -> T) -> T {
+        change(&mut lock(&self.view))
+    }
+
+    /// The name of each route that is waiting for its identity, and why it cannot be loaded.
+    pub fn waiting_routes(&self) -> Vec<(String, String)> {
+        lock(&self.view).waiting.clone()
+    }
+
+    /// Why the route file is not the one in use, or `None` if it is.
+    pub fn file_error(&self) -> Option<String> {
+        lock(&self.view).file_error.clone()
+    }
+
+    /// Every route that runs.
     pub fn routes(&self) -> Vec<RouteStatus> {
         let status = |state: &Arc<RouteState>| RouteStatus {
             name: state.route.name.clone(),
@@ -58,14 +85,18 @@ impl Monitor {
             requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
             upstream_error: state.failure.load().as_deref().cloned(),
         };
-        self.routes.iter().map(status).collect()
+        let routes = lock(&self.view).routes.clone();
+        routes.iter().map(status).collect()
     }
 
-    /// Why the proxy should get no clients: it is draining, or an identity has expired. An
+    /// Why the proxy should get no clients: it is draining, or an identity is missing or has expired. An
     /// upstream's outage does not count, since restarting the proxy would not cure it.
     pub fn unhealthy(&self) -> Option<String> {
         if self.draining.is_cancelled() {
             return Some("draining".into());
+        }
+        if let Some((name, _)) = self.waiting_routes().first() {
+            return Some(format!("route {name} is waiting for its identity"));
         }
         let expired =
             self.routes().into_iter().find(|route| route.identity.expires_in_seconds() <= 0)?;
@@ -84,7 +115,8 @@ impl prometheus_client::collector::Collector for Monitor {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut out = Families(&mut encoder);
         let mut identities = Collector::new();
-        for state in &self.routes {
+        let view = lock(&self.view).clone();
+        for state in &view.routes {
             identities = identities.keyloader(&state.route.keys);
         }
         identities.encode_identities(&mut out)?;
@@ -101,6 +133,16 @@ impl prometheus_client::collector::Collector for Monitor {
             "proxy_requests",
             "Responses to local clients by status class.",
             by_class.collect(),
+        )?;
+        let mut up: Vec<_> = routes.iter().map(|route| series(route, 1)).collect();
+        up.extend(
+            view.waiting.iter().map(|(name, _)| Series::new(0).of(name).label("route", name)),
+        );
+        out.gauge("proxy_route_up", "Whether the route runs, or is waiting for its identity.", up)?;
+        out.gauge(
+            "proxy_last_reload_successful",
+            "Whether the route file is the one in use.",
+            vec![Series::new(u8::from(view.file_error.is_none()))],
         )?;
         out.gauge(
             "proxy_connections",

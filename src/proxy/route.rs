@@ -27,6 +27,9 @@ pub struct Route {
     pub(crate) hosts: Vec<String>,
     pub(crate) origins: Vec<String>,
     pub(crate) redirects: Unparsed,
+    pub(crate) peers: Vec<String>,
+    pub(crate) requests: Vec<String>,
+    pub(crate) access_log: bool,
     pub(crate) max_connections: u32,
     pub(crate) header_timeout: Duration,
     pub(crate) options: Options,
@@ -37,6 +40,10 @@ impl Route {
     ///
     /// An `https://` upstream sees requests, so each goes out under the current certificate.
     /// `tls://HOST:PORT` is a byte tunnel, which keeps its certificate until it ends.
+    ///
+    /// A route faces inwards if `listen` is `https://HOST:PORT` or `tls://HOST:PORT`. It then serves
+    /// with this identity, and leads to a plain `http://`, `tcp://` or `unix:` backend. It needs
+    /// [`allow_peer`](Self::allow_peer).
     pub fn new(
         name: &str,
         keys: &Keyloader,
@@ -60,6 +67,9 @@ impl Route {
             hosts: Vec::new(),
             origins: Vec::new(),
             redirects: Unparsed::default(),
+            peers: Vec::new(),
+            requests: Vec::new(),
+            access_log: false,
             max_connections: 10_000,
             header_timeout: Duration::from_secs(10),
             options: Options::new().retry_window(RETRY_WINDOW),
@@ -111,7 +121,8 @@ impl Route {
         Self { socket_group: Some(gid), ..self }
     }
 
-    /// Allows a TCP address that is not loopback, and so lends the identity to the network.
+    /// Allows a TCP address that is not loopback, and so lends the identity to the network. On an
+    /// inbound route, it allows a backend that is not on this machine.
     pub fn allow_remote(self) -> Self {
         Self { allow_remote: true, ..self }
     }
@@ -134,6 +145,25 @@ impl Route {
         self
     }
 
+    /// On an inbound route, lets in clients with this DNS name or URI, such as a SPIFFE ID. `*` or
+    /// `any` lets in every client with a valid chain.
+    pub fn allow_peer(mut self, name: impl Into<String>) -> Self {
+        self.peers.push(name.into());
+        self
+    }
+
+    /// Passes only the requests that are listed, each as `GET /path`. A path that ends in `/*` stands
+    /// for all below it. The query does not count. Default: every request passes.
+    pub fn allow_request(mut self, request: impl Into<String>) -> Self {
+        self.requests.push(request.into());
+        self
+    }
+
+    /// Logs a line for each request or tunnel, with no query, header or body.
+    pub fn access_log(self) -> Self {
+        Self { access_log: true, ..self }
+    }
+
     /// How many local connections may be open. Further ones wait. Default: 10,000; at most a
     /// million. The limit on open files may allow fewer, and then idle ones make room.
     pub fn max_connections(self, limit: u32) -> Self {
@@ -145,7 +175,7 @@ impl Route {
         Self { header_timeout, ..self }
     }
 
-    /// Timeouts and limits towards the upstreams.
+    /// Timeouts and limits towards the upstreams. A blocking query gets its wait on top of a timeout.
     pub fn options(self, options: Options) -> Self {
         Self {
             options: Options {

@@ -10,6 +10,8 @@ pub(crate) mod handshake;
 pub(crate) mod listener;
 pub(crate) mod live;
 pub(crate) mod names;
+#[cfg(feature = "server")]
+pub(crate) mod serve_http;
 pub(crate) mod server_stream;
 pub(crate) mod stream;
 pub(crate) mod verify;

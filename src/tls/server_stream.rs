@@ -87,6 +87,26 @@ impl<S> ServerStream<S> {
         self.tls.get_ref().0
     }
 
+    /// Ends when a later generation would not have let this client in, as its certificate is
+    /// revoked or its CA is gone. Its expiry does not count.
+    #[cfg(feature = "proxy")]
+    pub(crate) fn distrusted(&self) -> impl Future<Output = ()> + Send + use<S> {
+        let chain = self.tls.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        let (store, mut judged, accepted_at) =
+            (self.store.clone(), self.generation.number(), rustls::pki_types::UnixTime::now());
+        async move {
+            loop {
+                store.superseded(judged).await;
+                let generation = store.current();
+                let Some((leaf, issuers)) = chain.split_first() else { return };
+                if super::verify::verify_client(&generation, leaf, issuers, accepted_at).is_err() {
+                    return;
+                }
+                judged = generation.number();
+            }
+        }
+    }
+
     /// Ends when the handshake no longer vouches for this connection: our identity has changed,
     /// or a certificate on it has expired. Finish the work in hand then, and close.
     pub fn retired(&self) -> impl Future<Output = ()> + Send + use<S> {

@@ -235,18 +235,27 @@ impl ClientCertVerifier for ServerSide {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let presented = self.presented.get_or_init(|| parse_chain(leaf, intermediates));
-        let trust = self.generation.trust();
-        let verifier = trust
-            .client_verifier(Timestamp::from_rustls(now))
-            .ok_or(CertificateError::UnknownIssuer)?;
-        let verified = verifier
-            .verify_client_cert(leaf, &trust.without_rejected(intermediates, Purpose::Clients), now)
-            .map_err(blame_certificate)?;
+        let verified = verify_client(&self.generation, leaf, intermediates, now)?;
         let allowed = presented.first().is_some_and(|client| self.peers.allow(client));
         allowed.then_some(verified).ok_or(CertificateError::ApplicationVerificationFailure.into())
     }
 
     verify_signatures!();
+}
+
+pub(super) fn verify_client(
+    generation: &Generation,
+    leaf: &CertificateDer<'_>,
+    intermediates: &[CertificateDer<'_>],
+    now: UnixTime,
+) -> Result<ClientCertVerified, Error> {
+    let trust = generation.trust();
+    let verifier = trust
+        .client_verifier(Timestamp::from_rustls(now))
+        .ok_or(CertificateError::UnknownIssuer)?;
+    verifier
+        .verify_client_cert(leaf, &trust.without_rejected(intermediates, Purpose::Clients), now)
+        .map_err(blame_certificate)
 }
 
 /// A list that does not fit the peer's issuer refuses that peer, and must be reported as such.

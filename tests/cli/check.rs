@@ -223,7 +223,7 @@ async fn an_agents_config_covers_all_three_identities() {
     let [tls, consul, vault] = dirs.each_ref().map(block);
     fs::write(
         &config,
-        format!("tls {{\n{tls}\n}}\nconsul {{\nssl = true\n{consul}\n}}\nvault {{\n{vault}\n}}"),
+        format!("tls {{\n{tls}\n}}\nconsul {{\nssl = true\n{consul}\n}}\nvault {{\nenabled = true\n{vault}\n}}"),
     )
     .unwrap();
     let ended = finish(freshtls(&["check", "--json", "--nomad-config"]).arg(config)).await;

@@ -27,7 +27,12 @@ pub(crate) struct Identity {
 impl Identity {
     /// The sources below the flags.
     pub(crate) fn settings(&self) -> Result<Settings, LoadError> {
-        let mut settings = Settings::from_env().reload_on_sighup();
+        self.settings_over(Settings::from_env())
+    }
+
+    /// The same, with other `variables` than our own.
+    pub(crate) fn settings_over(&self, variables: Settings) -> Result<Settings, LoadError> {
+        let mut settings = variables.reload_on_sighup();
         for path in &self.nomad_config {
             settings = settings.nomad_config(path)?;
         }
@@ -40,7 +45,7 @@ impl Identity {
 pub(crate) struct Operation {
     /// Serve Prometheus metrics at /metrics
     #[arg(long, value_name = "HOST:PORT")]
-    metrics: Option<String>,
+    pub(crate) metrics: Option<String>,
     /// Wait this long for files that do not exist yet
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "0s")]
     pub(crate) wait_for_files: Duration,

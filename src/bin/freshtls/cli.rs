@@ -33,7 +33,7 @@ pub(crate) enum Command {
     Call(Box<crate::call::Arguments>),
     /// Explain what is wrong with certificate files, or with a connection made with them
     Check(Box<crate::check::Arguments>),
-    /// Plain in, mTLS out: lend a rotating identity to a program that cannot reload its own
+    /// Plain in, mTLS out: lend a rotating identity to a program that cannot reload its own. Or mTLS in, plain out
     Proxy(Box<crate::proxy::Arguments>),
     /// Keep a Consul service registered, and its checks true, until stopped
     Register(Box<crate::register::Arguments>),

@@ -12,6 +12,7 @@ mod proxy;
 mod register;
 
 use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -40,13 +41,17 @@ fn main() -> ExitCode {
             });
         }
     };
+    let sockets = match cli.command {
+        Command::Proxy(_) => proxy::inherited_sockets(),
+        _ => Ok(Vec::new()),
+    };
     logging::start(cli.log_level, cli.log_format, cli.command.runs_on());
     // One thread carries more than these commands need, for the least memory and CPU.
     let runtime = hangup.and_then(|_| {
         tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()
     });
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(run(cli.command));
+        let outcome = runtime.block_on(run(cli.command, sockets?));
         // A read that hangs on a dead mount must not hold up the exit.
         runtime.shutdown_background();
         outcome
@@ -65,13 +70,13 @@ fn print_usage_error(error: &clap::Error) {
     };
 }
 
-async fn run(command: Command) -> Result<ExitCode, process::Failure> {
+async fn run(command: Command, sockets: Vec<OwnedFd>) -> Result<ExitCode, process::Failure> {
     match command {
         #[cfg(feature = "demo")]
         Command::Demo => demo::run().await,
         Command::Call(arguments) => call::run(*arguments).await,
         Command::Register(arguments) => register::run(*arguments).await,
-        Command::Proxy(arguments) => proxy::run(*arguments).await,
+        Command::Proxy(arguments) => proxy::run(*arguments, sockets).await,
         Command::Check(arguments) => Ok(check::run(*arguments).await.unwrap_or_else(|failure| {
             failure.report();
             check::UNKNOWN.into()

@@ -1,24 +1,29 @@
-//! Passes one request on to an `https://` upstream.
+//! Passes one request on to an upstream or a backend.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{Either, Full};
-use hyper::body::Incoming;
-use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::body::{Body, Incoming};
+use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 
+use super::headers::{ask_upgrade, prepare_request, remove_hop_by_hop, upgrade_protocol};
 use super::splice::splice;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::http::client::Client;
+use crate::http::client::{Client, DEFAULT_TIMEOUT};
+use crate::http::long_poll::{blocking_wait, with_wait};
 use crate::http::response_body::ResponseBody;
+use crate::identity::certificate::Certificate;
+use crate::proxy::access_log::AccessEntry;
+use crate::proxy::ingress::allow_list::AllowList;
 use crate::proxy::ingress::guard::Guard;
 use crate::proxy::ingress::slots::Slot;
 use crate::proxy::monitor::RouteState;
-use crate::proxy::route::Route;
+use crate::proxy::shape::{Shape, unix_path};
 
 pub(crate) type ReplyBody = Either<ResponseBody, Full<Bytes>>;
 
@@ -26,22 +31,28 @@ pub(crate) struct Forwarder {
     client: Client,
     /// HTTP/2 has no upgrades.
     upgrade_client: Client,
-    /// `None` on a Unix socket, which no browser reaches.
+    /// `None` on a Unix socket, which no browser reaches, and on an inbound route.
     guard: Option<Guard>,
+    allowed: Option<AllowList>,
     state: Arc<RouteState>,
     pub(crate) header_timeout: Duration,
 }
 
 impl Forwarder {
     pub(crate) fn new(
-        route: &Route,
-        guard: Option<Guard>,
         state: Arc<RouteState>,
+        shape: Shape,
+        guard: Option<Guard>,
     ) -> Result<Self, Error> {
+        let route = &state.route;
+        shape.upstreams(route)?;
+        let url =
+            |text: &String| unix_path(text).map_or(text.clone(), |path| format!("unix://{path}"));
         let mut builder =
-            Client::builder(&route.keys, &route.upstreams[0]).options(route.options.clone());
+            Client::builder(&route.keys, url(&route.upstreams[0])).options(route.options.clone());
+        builder.follows_redirects = !shape.is_inbound;
         for upstream in &route.upstreams[1..] {
-            builder = builder.address(upstream);
+            builder = builder.address(url(upstream));
         }
         for origin in route.redirects.iter() {
             builder = builder.allow_redirect(origin);
@@ -57,76 +68,90 @@ impl Forwarder {
             client: builder.build()?,
             upgrade_client,
             guard,
-            state,
+            allowed: AllowList::parse(&route.requests)?,
             header_timeout: route.header_timeout,
+            state,
         })
     }
 
+    /// `peer` is the verified client of an inbound route.
     pub(crate) async fn forward(
         &self,
         request: Request<Incoming>,
         slot: &Slot,
+        peer: Option<&Certificate>,
     ) -> Response<ReplyBody> {
-        let response = if let Some(objection) =
-            self.guard.as_ref().and_then(|guard| guard.objection(&request))
-        {
-            own_reply(StatusCode::FORBIDDEN, objection)
-        } else if request.method() == Method::CONNECT {
-            own_reply(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "this proxy has fixed upstreams, and does not take CONNECT",
-            )
-        } else {
-            self.pass_on(request, slot).await.unwrap_or_else(|error| {
-                let status = match error.kind() {
-                    ErrorKind::TimedOut => StatusCode::GATEWAY_TIMEOUT,
-                    ErrorKind::InvalidInput => StatusCode::BAD_REQUEST,
-                    _ => StatusCode::BAD_GATEWAY,
-                };
-                // An upload that its client abandons says nothing about the upstream.
-                if status != StatusCode::BAD_REQUEST {
-                    self.state.upstream_failed(&error);
-                }
-                own_reply(status, error)
-            })
+        let entry = self.state.route.access_log.then(|| AccessEntry::request(&request));
+        let response = match self.objection(&request) {
+            Some((status, why)) => own_reply(status, why),
+            None => {
+                self.pass_on(request, slot, peer).await.unwrap_or_else(|error| self.explain(error))
+            }
         };
         self.state.count(response.status());
+        if let Some(entry) = entry {
+            entry.log(&self.state.route.name, peer, response.status().as_str());
+        }
         response
+    }
+
+    fn objection(&self, request: &Request<Incoming>) -> Option<(StatusCode, &'static str)> {
+        if let Some(objection) = self.guard.as_ref().and_then(|guard| guard.objection(request)) {
+            Some((StatusCode::FORBIDDEN, objection))
+        } else if request.method() == Method::CONNECT {
+            Some((
+                StatusCode::METHOD_NOT_ALLOWED,
+                "this proxy has fixed upstreams, and does not take CONNECT",
+            ))
+        } else if self.allowed.as_ref().is_some_and(|list| !list.allows(request)) {
+            Some((
+                StatusCode::FORBIDDEN,
+                "this route does not pass that request. Fix: list it with --allow-request",
+            ))
+        } else {
+            None
+        }
+    }
+
+    fn explain(&self, error: Error) -> Response<ReplyBody> {
+        let status = match error.kind() {
+            ErrorKind::TimedOut => StatusCode::GATEWAY_TIMEOUT,
+            // An upload that its client abandons says nothing about the upstream.
+            ErrorKind::InvalidInput => return own_reply(StatusCode::BAD_REQUEST, error),
+            _ => StatusCode::BAD_GATEWAY,
+        };
+        self.state.upstream_failed(&error);
+        own_reply(status, error)
     }
 
     async fn pass_on(
         &self,
         mut request: Request<Incoming>,
         slot: &Slot,
+        peer: Option<&Certificate>,
     ) -> Result<Response<ReplyBody>, Error> {
         let upgrade = upgrade_protocol(request.headers())
             .map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
-        // The upstream is never taken from the request, be it from Host or from an absolute target.
-        if request.uri().authority().is_some() {
-            *request.uri_mut() =
-                request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
-        }
-        let headers = request.headers_mut();
-        let takes_trailers =
-            tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case("trailers"));
-        let chunked = headers.contains_key(header::TRANSFER_ENCODING);
-        remove_hop_by_hop(headers);
-        // Without this, hyper takes a GET of unknown length to have no body, and drops it.
-        if chunked {
-            headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-        }
-        if takes_trailers {
-            headers.insert(header::TE, HeaderValue::from_static("trailers"));
-        }
-        let client = match &upgrade {
-            Some((protocol, _)) => {
-                ask_upgrade(headers, protocol.clone());
-                &self.upgrade_client
-            }
-            None => &self.client,
+        prepare_request(&mut request, peer);
+        let wait = blocking_wait(request.uri());
+        // Servers add up to a sixteenth to a wait.
+        let limit = self
+            .state
+            .route
+            .options
+            .timeout
+            .map_or(DEFAULT_TIMEOUT, |limit| limit.saturating_add(wait + wait / 16));
+        let mut response = if let Some((protocol, _)) = &upgrade {
+            ask_upgrade(request.headers_mut(), protocol.clone());
+            self.upgrade_client.send_within(request, limit).await?
+        } else if !wait.is_zero()
+            && request.method() == Method::GET
+            && request.body().is_end_stream()
+        {
+            Box::pin(self.poll_until_drain(request.map(|_| String::new()), limit, slot)).await?
+        } else {
+            self.client.send_within(request, limit).await?
         };
-
-        let mut response = client.send(request).await?;
         self.state.upstream_answered();
         let agreed = upgrade_protocol(response.headers())
             .filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
@@ -142,6 +167,23 @@ impl Forwarder {
         }
         Ok(response.map(Either::Left))
     }
+
+    /// When the route drains, a blocking query gets the present value, as at the end of its wait.
+    async fn poll_until_drain(
+        &self,
+        mut request: Request<String>,
+        limit: Duration,
+        slot: &Slot,
+    ) -> Result<Response<ResponseBody>, Error> {
+        let waiting = self.client.send_within(request.clone(), limit);
+        if let Some(outcome) = slot.draining().run_until_cancelled(waiting).await {
+            return outcome;
+        }
+        if let Some(at_once) = with_wait(request.uri(), Duration::from_millis(1)) {
+            *request.uri_mut() = at_once;
+        }
+        self.client.send_within(request, limit).await
+    }
 }
 
 fn own_reply(status: StatusCode, text: impl std::fmt::Display) -> Response<ReplyBody> {
@@ -154,63 +196,4 @@ fn own_reply(status: StatusCode, text: impl std::fmt::Display) -> Response<Reply
         .headers_mut()
         .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
-}
-
-fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
-    headers
-        .get_all(name)
-        .into_iter()
-        .filter_map(|value| value.to_str().ok())
-        .flat_map(|list| list.split(','))
-        .map(str::trim)
-}
-
-/// Cleartext HTTP/2 is not passed on: its requests would bypass the guard and keep a certificate.
-fn upgrade_protocol(headers: &HeaderMap) -> Option<HeaderValue> {
-    let protocol = headers.get(header::UPGRADE)?;
-    let asked =
-        tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade"));
-    (asked && !tokens(headers, header::UPGRADE).any(|token| token.eq_ignore_ascii_case("h2c")))
-        .then(|| protocol.clone())
-}
-
-fn ask_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
-    headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-    headers.insert(header::UPGRADE, protocol);
-}
-
-/// Also removes `Host`, which the client sets for its upstream, and `Expect`, which is answered here.
-fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    // A body that is sent in chunks must not also claim a length.
-    if headers.contains_key(header::TRANSFER_ENCODING) || headers.contains_key(header::TRAILER) {
-        headers.remove(header::CONTENT_LENGTH);
-    }
-    let listed: Vec<HeaderName> = tokens(headers, header::CONNECTION)
-        .filter(|token| {
-            !["close", "keep-alive"].iter().any(|usual| token.eq_ignore_ascii_case(usual))
-        })
-        .filter_map(|token| token.parse().ok())
-        .collect();
-    for name in listed {
-        headers.remove(name);
-    }
-    while let Some(name) = headers.keys().find(|name| is_hop_by_hop(name)).cloned() {
-        headers.remove(name);
-    }
-}
-
-fn is_hop_by_hop(name: &HeaderName) -> bool {
-    matches!(
-        name.as_str(),
-        "connection"
-            | "host"
-            | "keep-alive"
-            | "transfer-encoding"
-            | "te"
-            | "upgrade"
-            | "expect"
-            | "proxy-connection"
-            | "proxy-authenticate"
-            | "proxy-authorization"
-    )
 }

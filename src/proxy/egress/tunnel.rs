@@ -1,27 +1,34 @@
-//! Byte tunnels to a `tls://` upstream.
+//! Byte tunnels to an upstream or a backend.
 
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_util::either::Either;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::splice::{Broken, splice};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::net::address::Address;
+use crate::identity::certificate::Certificate;
+use crate::net::address::Endpoint;
 use crate::net::dialer::{Dialer, TlsSettings};
 use crate::net::pool::Checkout;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
 use crate::net::retry::Call;
 use crate::net::servers::Servers;
+use crate::net::tcp::{connect_tcp, connect_unix};
+use crate::proxy::access_log::AccessEntry;
 use crate::proxy::ingress::stream::{Stream, all_sent, as_tcp, reset_on_close};
 use crate::proxy::monitor::RouteState;
-use crate::proxy::route::Route;
+use crate::proxy::shape::Shape;
 use crate::tls::connector::Connector;
+use crate::tls::server_stream::ServerStream;
 use crate::tls::stream::ClientStream;
 use crate::util::sync::lock;
 
@@ -32,12 +39,9 @@ pub(crate) struct Tunneller {
 }
 
 impl Tunneller {
-    pub(crate) fn new(route: &Route, state: Arc<RouteState>) -> Result<Self, Error> {
-        // Port 0 is refused, so a tunnel must name its port.
-        let parse = |url: &String| {
-            Address::host_port(url.trim_start_matches("tls://").trim_end_matches('/'), 0)
-        };
-        let addresses = route.upstreams.iter().map(parse).collect::<Result<_, _>>()?;
+    pub(crate) fn new(state: Arc<RouteState>, shape: Shape) -> Result<Self, Error> {
+        let route = &state.route;
+        let addresses = shape.upstreams(route)?;
         let connector = Connector::new(&route.keys)
             .alpn(route.alpn.clone())
             .handshake_timeout(route.options.handshake_timeout);
@@ -47,30 +51,51 @@ impl Tunneller {
         Ok(Self { servers, max_age: route.max_age.unwrap_or(Duration::MAX), state })
     }
 
-    pub(crate) async fn serve(&self, mut local: Stream) {
+    /// `peer` is the verified client of an inbound route.
+    pub(crate) async fn serve(&self, client: impl TunnelEnd, peer: Option<&Certificate>) {
+        let entry = self.state.route.access_log.then(AccessEntry::tunnel);
+        let outcome = self.carry(client).await;
+        if let Some(entry) = entry {
+            entry.log(&self.state.route.name, peer, outcome);
+        }
+    }
+
+    /// Returns how it ended.
+    async fn carry(&self, mut client: impl TunnelEnd) -> &'static str {
         // Set first, so that no end but a clean one looks clean, not even our own death.
-        as_tcp(&local).inspect(|tcp| reset_on_close(tcp, true));
+        client.reset_on_close(true);
         let take = |checkout: Checkout<Bytes>, _| std::future::ready(Ok(checkout));
         let checkout = match self.servers.run(Call::READ, take).await {
             Ok(checkout) => checkout,
-            Err(error) => return self.state.upstream_failed(&error),
+            Err(error) => {
+                self.state.upstream_failed(&error);
+                return "found no upstream";
+            }
         };
-        let Some(mut upstream) = lock(&checkout.sender().0).take() else { return };
-        reset_on_close(upstream.get_ref(), true);
-        match timeout(self.max_age, splice(&mut local, &mut upstream)).await {
+        let Some(mut upstream) = lock(&checkout.sender().0).take() else {
+            return "found no upstream";
+        };
+        upstream.reset_on_close(true);
+        match timeout(self.max_age, splice(&mut client, &mut upstream)).await {
             Ok(Ok(())) => {
-                as_tcp(&local).inspect(|tcp| reset_on_close(tcp, false));
-                reset_on_close(upstream.get_ref(), false);
+                client.reset_on_close(false);
+                upstream.reset_on_close(false);
                 self.state.upstream_answered();
+                "closed"
             }
             Ok(Err(Broken::Upstream { error, answered })) => {
                 self.upstream_broke(&checkout, &error, answered);
-                if let Some(tcp) = as_tcp(&local) {
-                    all_sent(tcp).await;
-                }
+                OptionFuture::from(client.tcp().map(all_sent)).await;
+                "broken by the upstream"
             }
-            Ok(Err(Broken::Client)) => all_sent(upstream.get_ref()).await,
-            Err(_too_old) => self.state.upstream_answered(),
+            Ok(Err(Broken::Client)) => {
+                OptionFuture::from(upstream.tcp().map(all_sent)).await;
+                "broken by the client"
+            }
+            Err(_too_old) => {
+                self.state.upstream_answered();
+                "cut at its maximum age"
+            }
         }
     }
 
@@ -87,19 +112,63 @@ impl Tunneller {
     }
 }
 
+pub(crate) trait TunnelEnd: AsyncRead + AsyncWrite + Unpin {
+    /// `None` on a Unix socket.
+    fn tcp(&self) -> Option<&TcpStream>;
+
+    fn reset_on_close(&self, reset: bool) {
+        if let Some(tcp) = self.tcp() {
+            reset_on_close(tcp, reset);
+        }
+    }
+}
+
+impl TunnelEnd for Stream {
+    fn tcp(&self) -> Option<&TcpStream> {
+        as_tcp(self)
+    }
+}
+
+impl TunnelEnd for ServerStream<Stream> {
+    fn tcp(&self) -> Option<&TcpStream> {
+        as_tcp(self.get_ref())
+    }
+}
+
+type Upstream = Either<ClientStream<TcpStream>, Stream>;
+
+impl TunnelEnd for Upstream {
+    fn tcp(&self) -> Option<&TcpStream> {
+        match self {
+            Self::Left(tls) => Some(tls.get_ref()),
+            Self::Right(plain) => as_tcp(plain),
+        }
+    }
+}
+
 /// Connections that are used once. The pool lends them only its failover and backoff.
 struct Bytes;
 
 impl Protocol for Bytes {
     /// The second part tells the pool of the end when it is dropped.
-    type Sender = (Mutex<Option<ClientStream<TcpStream>>>, DropGuard);
+    type Sender = (Mutex<Option<Upstream>>, DropGuard);
 
     async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
-        let tls = dialer.connect_tls().await?;
+        let (stream, info) = match &dialer.address.endpoint {
+            Endpoint::Unix(path) => (Either::Right(Either::Right(connect_unix(path).await?)), None),
+            _ if !dialer.address.tls => (
+                Either::Right(Either::Left(connect_tcp(&dialer.address, &dialer.options).await?)),
+                None,
+            ),
+            _ => {
+                let tls = dialer.connect_tls().await?;
+                let info = TlsInfo::of(&tls, &dialer.options);
+                (Either::Left(tls), Some(info))
+            }
+        };
         let ended = CancellationToken::new();
-        let info = Some(TlsInfo::of(&tls, &dialer.options));
         Ok(Opened {
-            sender: (Mutex::new(Some(tls)), ended.clone().drop_guard()),
+            sender: (Mutex::new(Some(stream)), ended.clone().drop_guard()),
             driver: ended.cancelled_owned().boxed(),
             capacity: Capacity::SingleUse,
             tls: info,

@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
@@ -13,20 +13,20 @@ use tokio_util::either::Either;
 use super::stream::Stream;
 use crate::error::printable::printable;
 use crate::proxy::route::Route;
+use crate::proxy::shape::{Shape, unix_path};
 
-pub(crate) enum Listener {
-    Tcp(TcpListener),
-    /// The file goes first, so that it is never removed after a successor has found it stale.
-    Unix(SocketFile, UnixListener),
+/// Where a route asks to listen.
+#[derive(Clone, PartialEq)]
+pub(crate) enum LocalAddress {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
 }
 
-impl Listener {
+impl LocalAddress {
     /// The error says why, and what to do.
-    pub(crate) async fn bind(route: &Route) -> Result<Self, String> {
-        if let Some(path) =
-            route.listen.strip_prefix("unix://").or_else(|| route.listen.strip_prefix("unix:"))
-        {
-            return bind_unix(Path::new(path), route);
+    pub(crate) async fn of(route: &Route, shape: Shape) -> Result<Self, String> {
+        if let Some(path) = unix_path(&route.listen) {
+            return Ok(Self::Unix(path.into()));
         }
         if route.socket_mode.or(route.socket_owner).or(route.socket_group).is_some() {
             return Err(
@@ -34,58 +34,120 @@ impl Listener {
                     .into(),
             );
         }
-        let found = lookup_host(&route.listen)
-            .await
-            .map_err(|error| format!("{error}. Fix: give unix:PATH or HOST:PORT"))?;
+        let host_port = match route.listen.split_once("://") {
+            Some((_, rest)) if shape.is_inbound => rest.trim_end_matches('/'),
+            _ => &route.listen,
+        };
+        let found = lookup_host(host_port).await;
+        let found = found.map_err(|error| format!("{error}. Fix: give unix:PATH or HOST:PORT"))?;
         let address =
             found.min_by_key(|address| address.is_ipv6()).ok_or("the name has no address")?;
-        if !address.ip().to_canonical().is_loopback() && !route.allow_remote {
+        if !address.ip().to_canonical().is_loopback() && !route.allow_remote && !shape.is_inbound {
             return Err(
                 "it is not a loopback address, so anyone on the network could use our identity. \
                 Fix: use unix:PATH or 127.0.0.1, or accept that with --allow-remote"
                     .into(),
             );
         }
-        let bind = || {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            socket.set_reuseaddr(true)?;
-            // Accepted connections inherit these, which saves two calls for each.
-            socket.set_nodelay(true)?;
-            socket.set_keepalive(true)?;
-            socket.bind(address)?;
-            socket.listen(BACKLOG.into())
+        Ok(Self::Tcp(address))
+    }
+
+    pub(crate) fn is_any_port(&self) -> bool {
+        matches!(self, Self::Tcp(address) if address.port() == 0)
+    }
+}
+
+pub(crate) struct Listener {
+    /// `None` for TCP, and for a socket that we have inherited. It is dropped first, so that it is
+    /// never removed after a successor has found it stale.
+    file: Option<SocketFile>,
+    socket: Either<TcpListener, UnixListener>,
+    pub(crate) asked: LocalAddress,
+}
+
+impl Listener {
+    /// The error says why, and what to do.
+    pub(crate) fn bind(asked: LocalAddress, route: &Route) -> Result<Self, String> {
+        let (file, socket) = match &asked {
+            LocalAddress::Unix(path) => {
+                bind_unix(path, route).map(|(file, socket)| (Some(file), Either::Right(socket)))?
+            }
+            LocalAddress::Tcp(address) => {
+                let socket = bind_tcp(*address)
+                    .map_err(|error| format!("{error}. Fix: choose a free port"))?;
+                (None, Either::Left(socket))
+            }
         };
-        bind().map(Self::Tcp).map_err(|error| format!("{error}. Fix: choose a free port"))
+        Ok(Self { file, socket, asked })
+    }
+
+    /// Takes over a listening socket. Its file, mode and owner stay the business of who made it.
+    #[cfg(feature = "routes")]
+    pub(crate) fn inherit(socket: std::os::fd::OwnedFd) -> io::Result<Self> {
+        let socket = Socket::from(socket);
+        let address = socket.local_addr()?;
+        socket.set_nonblocking(true)?;
+        let (asked, socket) = match (address.as_socket(), address.as_pathname()) {
+            _ if socket.r#type()? != Type::STREAM => {
+                return Err(io::Error::other("it is not a stream socket"));
+            }
+            (Some(address), _) => {
+                socket.set_tcp_nodelay(true)?;
+                socket.set_keepalive(true)?;
+                (LocalAddress::Tcp(address), Either::Left(TcpListener::from_std(socket.into())?))
+            }
+            (_, Some(path)) => (
+                LocalAddress::Unix(path.into()),
+                Either::Right(UnixListener::from_std(socket.into())?),
+            ),
+            _ => return Err(io::Error::other("it has neither a port nor a path")),
+        };
+        Ok(Self { file: None, socket, asked })
+    }
+
+    /// Gives a socket of our own the mode and owner that a changed route asks for.
+    pub(crate) fn restrict(&self, route: &Route) -> Result<(), String> {
+        self.file.as_ref().map_or(Ok(()), |file| restrict(&file.path, route))
     }
 
     pub(crate) fn address(&self) -> String {
-        match self {
-            Self::Tcp(listener) => {
-                listener.local_addr().map(|address| address.to_string()).unwrap_or_default()
+        match (&self.socket, &self.asked) {
+            (_, LocalAddress::Unix(path)) => format!("unix:{}", printable(path.display())),
+            (Either::Left(tcp), LocalAddress::Tcp(asked)) => {
+                tcp.local_addr().unwrap_or(*asked).to_string()
             }
-            Self::Unix(file, _) => format!("unix:{}", printable(file.path.display())),
+            (Either::Right(_), LocalAddress::Tcp(asked)) => asked.to_string(),
         }
     }
 
     /// `None` for a Unix socket.
     pub(crate) fn ip(&self) -> Option<IpAddr> {
-        match self {
-            Self::Tcp(listener) => listener.local_addr().ok().map(|address| address.ip()),
-            Self::Unix(..) => None,
+        match &self.asked {
+            LocalAddress::Tcp(address) => Some(address.ip()),
+            LocalAddress::Unix(_) => None,
         }
     }
 
     pub(crate) async fn accept(&self) -> io::Result<Stream> {
-        Ok(match self {
-            Self::Tcp(listener) => Either::Left(listener.accept().await?.0),
-            Self::Unix(_, listener) => Either::Right(listener.accept().await?.0),
+        Ok(match &self.socket {
+            Either::Left(listener) => Either::Left(listener.accept().await?.0),
+            Either::Right(listener) => Either::Right(listener.accept().await?.0),
         })
     }
 }
 
-fn bind_unix(path: &Path, route: &Route) -> Result<Listener, String> {
-    let mode = route.socket_mode.unwrap_or(0o600);
-    if mode > 0o777 || path.as_os_str().is_empty() {
+fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    // Accepted connections inherit these, which saves two calls for each.
+    socket.set_nodelay(true)?;
+    socket.set_keepalive(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG.into())
+}
+
+fn bind_unix(path: &Path, route: &Route) -> Result<(SocketFile, UnixListener), String> {
+    if route.socket_mode > Some(0o777) || path.as_os_str().is_empty() {
         return Err("a Unix socket needs a path, and a mode of at most 0777".into());
     }
     let address = SockAddr::unix(path)
@@ -104,12 +166,17 @@ fn bind_unix(path: &Path, route: &Route) -> Result<Listener, String> {
     let (socket, file) = bind().map_err(|error: io::Error| {
         format!("{error}. Fix: make its directory, writable by this user")
     })?;
-    lchown(path, route.socket_owner, route.socket_group)
-        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
-        .map_err(|error| format!("cannot set its owner, group and mode: {error}. Fix: run as root, or name one of this user's groups"))?;
+    restrict(path, route)?;
     let listener =
         socket.listen(BACKLOG.into()).and_then(|()| UnixListener::from_std(socket.into()));
-    Ok(Listener::Unix(file, listener.map_err(|error| error.to_string())?))
+    Ok((file, listener.map_err(|error| error.to_string())?))
+}
+
+fn restrict(path: &Path, route: &Route) -> Result<(), String> {
+    let mode = route.socket_mode.unwrap_or(0o600);
+    lchown(path, route.socket_owner, route.socket_group)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+        .map_err(|error| format!("cannot set its owner, group and mode: {error}. Fix: run as root, or name one of this user's groups"))
 }
 
 fn remove_if_stale(path: &Path, address: &SockAddr) -> Result<(), String> {
@@ -136,7 +203,7 @@ fn unix_socket() -> io::Result<Socket> {
 }
 
 /// Removes our socket's file when dropped, unless a successor has replaced it.
-pub(crate) struct SocketFile {
+struct SocketFile {
     path: PathBuf,
     inode: u64,
 }

@@ -10,11 +10,12 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, select};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use hyper::header::{CONNECTION, TRAILER, UPGRADE};
+use hyper::header::{CONNECTION, HeaderValue, TRAILER, UPGRADE};
 use hyper::server::conn::http1;
-use hyper::{Request, Response};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Sleep, sleep};
 
@@ -23,7 +24,7 @@ use super::slots::Slot;
 use super::stream::{Stream, poll_closed, poll_readable};
 use crate::proxy::egress::forward::{Forwarder, ReplyBody};
 
-pub(crate) async fn serve(stream: Stream, forwarder: &Forwarder, slot: &Slot) {
+pub(crate) async fn serve_local(stream: Stream, forwarder: &Forwarder, slot: &Slot) {
     let io = LocalIo::new(stream);
     // Boxed, so that the idle task has no room for it.
     while Box::pin(serve_until_idle(&io, forwarder, slot)).await == Next::Detach {
@@ -34,10 +35,17 @@ pub(crate) async fn serve(stream: Stream, forwarder: &Forwarder, slot: &Slot) {
         tokio::select! {
             biased;
             _ = poll_fn(|cx| poll_readable(&io.lock().stream, cx)) => {}
-            () = slot.draining().cancelled() => return,
+            () = drained(slot) => return,
             () = slot.evicted() => return,
         }
     }
+}
+
+/// Ends when a connection that is idle has to go. A busy client gets a moment for one more
+/// request, whose response then tells it to close.
+async fn drained(slot: &Slot) {
+    slot.draining().cancelled().await;
+    Box::pin(sleep(DRAIN_GRACE)).await;
 }
 
 /// What is to become of the connection.
@@ -58,35 +66,19 @@ async fn serve_until_idle(io: &LocalIo, forwarder: &Forwarder, slot: &Slot) -> N
         .serve_connection(TokioIo::new(io.clone()), service)
         .with_upgrades();
     let mut watchdog = Watchdog::new(slot, forwarder.header_timeout);
-    let mut draining = false;
-    loop {
-        // The phase changes only while hyper runs, so the branches after it are always up to date.
-        let drain = async {
-            slot.draining().cancelled().await;
-            let has_head = |_: &mut Context<'_>| match io.lock().phase {
-                Phase::Head => Poll::Pending,
-                _ => Poll::Ready(()),
-            };
-            poll_fn(has_head).await;
-        };
-        let next = tokio::select! {
-            biased;
-            _ = &mut connection => Next::Close,
-            next = poll_fn(|cx| watchdog.poll(&mut io.lock(), cx)) => next,
-            () = drain, if !draining => {
-                Pin::new(&mut connection).graceful_shutdown();
-                draining = true;
-                continue;
-            }
-        };
-        if next == Next::Detach
-            && let Some(parts) = connection.into_parts()
-        {
-            io.lock().unread = parts.read_buf;
-            return Next::Detach;
-        }
-        return Next::Close;
+    // The phase changes only while hyper runs, so the watchdog after it is always up to date.
+    let next = tokio::select! {
+        biased;
+        _ = &mut connection => Next::Close,
+        next = poll_fn(|cx| watchdog.poll(&mut io.lock(), cx)) => next,
+    };
+    if next == Next::Detach
+        && let Some(parts) = connection.into_parts()
+    {
+        io.lock().unread = parts.read_buf;
+        return Next::Detach;
     }
+    Next::Close
 }
 
 fn answer(
@@ -106,7 +98,11 @@ fn answer(
         is_last: asks_close && !is_upgrade,
     };
     async move {
-        let response = forwarder.forward(request, slot).await;
+        let mut response = forwarder.forward(request, slot, None).await;
+        // The client must know that this response is the last, or its next request could be lost.
+        if slot.draining().is_cancelled() && response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
         io.lock().phase = Phase::Responding;
         let has_trailers = response.headers().contains_key(TRAILER);
         let io = io.clone();
@@ -122,14 +118,14 @@ struct Watchdog<'a> {
     silence: Timer,
     /// Not reset by requests: a busy client is detached once in a while, not each time.
     linger: Timer,
-    evicted: Option<BoxFuture<'a, ()>>,
+    unwanted: Option<BoxFuture<'a, ()>>,
 }
 
 type Timer = Option<Pin<Box<Sleep>>>;
 
 impl<'a> Watchdog<'a> {
     fn new(slot: &'a Slot, header_timeout: Duration) -> Self {
-        Self { slot, header_timeout, head: None, silence: None, linger: None, evicted: None }
+        Self { slot, header_timeout, head: None, silence: None, linger: None, unwanted: None }
     }
 
     fn poll(&mut self, local: &mut Local, cx: &mut Context<'_>) -> Poll<Next> {
@@ -137,13 +133,20 @@ impl<'a> Watchdog<'a> {
         match phase {
             Phase::Head => elapsed(&mut self.head, self.header_timeout, cx).map(|()| Next::Close),
             Phase::Forwarding | Phase::Responding => {
-                (self.head, self.evicted) = (None, None);
+                (self.head, self.unwanted) = (None, None);
                 self.poll_departed(local, cx).map(|()| Next::Close)
             }
             // Only hyper knows where such a request ends, so it keeps the connection.
             Phase::Idle if local.request.has_body || local.request.is_upgrade => {
-                let evicted = self.evicted.get_or_insert_with(|| self.slot.evicted());
-                evicted.as_mut().poll(cx).map(|()| Next::Close)
+                // A whole request can come and go between two looks.
+                if std::mem::take(&mut local.has_written) {
+                    (self.head, self.unwanted) = (None, None);
+                }
+                let slot = self.slot;
+                let unwanted = self.unwanted.get_or_insert_with(|| {
+                    select(slot.evicted(), Box::pin(drained(slot))).map(drop).boxed()
+                });
+                unwanted.as_mut().poll(cx).map(|()| Next::Close)
             }
             Phase::Idle => elapsed(&mut self.linger, LINGER, cx).map(|()| Next::Detach),
         }
@@ -221,6 +224,7 @@ impl Drop for TrackedBody {
 }
 
 const LINGER: Duration = Duration::from_millis(5);
+const DRAIN_GRACE: Duration = Duration::from_millis(300);
 const MAX_SILENCE: Duration = Duration::from_secs(1);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_BUFFER_BYTES: usize = 256 << 10;

@@ -1,8 +1,10 @@
 //! The side of a route that local clients connect to.
 
+pub(crate) mod allow_list;
 pub(crate) mod guard;
 pub(crate) mod listener;
 pub(crate) mod local;
 pub(crate) mod local_io;
 pub(crate) mod slots;
 pub(crate) mod stream;
+pub(crate) mod tls;

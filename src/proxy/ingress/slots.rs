@@ -11,33 +11,42 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, pending};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::proxy::route::Route;
-use crate::util::descriptors;
+use crate::util::task::spawn_logged;
 
 /// The connections that the process's descriptors allow. Half are shared out, and half are for
 /// whichever route needs them.
 pub(crate) struct Budget {
-    each_route: usize,
+    connections: usize,
     common: Arc<Semaphore>,
 }
 
 impl Budget {
-    pub(crate) fn for_routes(count: usize) -> Self {
-        let available = descriptors::available().min(MAX_DESCRIPTORS) as usize;
-        let connections = available.saturating_sub(count) / 2;
-        let each_route = (connections / 2 / count.max(1)).max(1);
-        let common = connections.saturating_sub(each_route * count);
-        Self { each_route, common: Arc::new(Semaphore::new(common)) }
+    pub(crate) fn new() -> Self {
+        let connections = (crate::util::descriptors::available().min(MAX_DESCRIPTORS) / 2) as usize;
+        Self { connections, common: Arc::new(Semaphore::new(connections)) }
+    }
+
+    /// Takes out the share of one among so many `routes`. It comes back when it is dropped.
+    fn share(&self, routes: usize) -> Option<OwnedSemaphorePermit> {
+        let share = (self.connections / 2 / routes.max(1)).min(self.common.available_permits() / 2);
+        self.common.clone().try_acquire_many_owned(share as u32).ok()
     }
 }
 
-/// The two steps of a proxy's end.
+/// The two steps of a route's end.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Shutdown {
     pub(crate) draining: CancellationToken,
     pub(crate) cut: CancellationToken,
+}
+
+impl Shutdown {
+    pub(crate) fn child(&self) -> Self {
+        Self { draining: self.draining.child_token(), cut: self.cut.child_token() }
+    }
 }
 
 #[derive(Debug)]
@@ -46,6 +55,7 @@ pub(crate) struct Slots {
     max_connections: u32,
     allowed: Arc<Semaphore>,
     own: Arc<Semaphore>,
+    _share: Option<OwnedSemaphorePermit>,
     common: Arc<Semaphore>,
     /// The descriptors can run out before the route's own limit is reached.
     may_run_short: bool,
@@ -55,14 +65,17 @@ pub(crate) struct Slots {
 }
 
 impl Slots {
-    pub(crate) fn new(route: &Route, budget: &Budget) -> Arc<Self> {
+    pub(crate) fn new(route: &Route, budget: &Budget, routes: usize) -> Arc<Self> {
+        let share = budget.share(routes);
+        let own = share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits).max(1);
         Arc::new(Self {
             route: route.name.clone(),
             max_connections: route.max_connections,
             allowed: Arc::new(Semaphore::new(route.max_connections as usize)),
-            own: Arc::new(Semaphore::new(budget.each_route)),
+            own: Arc::new(Semaphore::new(own)),
+            _share: share,
             common: budget.common.clone(),
-            may_run_short: budget.each_route < route.max_connections as usize,
+            may_run_short: own < route.max_connections as usize,
             make_room: Notify::new(),
             warned: Once::new(),
             open: AtomicUsize::new(0),
@@ -94,7 +107,12 @@ impl Slots {
         };
         self.open.fetch_add(1, Relaxed);
         let (slots, shutdown) = (self.clone(), shutdown.clone());
-        Some(Slot(Arc::new(Held { _permits: [allowed, descriptors], slots, shutdown })))
+        Some(Slot(Arc::new(Held {
+            _permits: [allowed, descriptors],
+            slots,
+            shutdown,
+            ends_watch: None,
+        })))
     }
 
     /// Waits until every connection has ended.
@@ -111,11 +129,25 @@ struct Held {
     _permits: [OwnedSemaphorePermit; 2],
     slots: Arc<Slots>,
     shutdown: Shutdown,
+    ends_watch: Option<DropGuard>,
 }
 
 impl Slot {
     pub(crate) fn draining(&self) -> &CancellationToken {
         &self.0.shutdown.draining
+    }
+
+    /// Cuts this connection alone, with anything that was upgraded from it, when `cause` ends.
+    pub(crate) fn cut_after(mut self, cause: impl Future<Output = ()> + Send + 'static) -> Self {
+        if let Some(held) = Arc::get_mut(&mut self.0) {
+            let cut = held.shutdown.cut.child_token();
+            (held.shutdown.cut, held.ends_watch) = (cut.clone(), Some(cut.clone().drop_guard()));
+            spawn_logged(async move {
+                cut.run_until_cancelled(cause).await;
+                cut.cancel();
+            });
+        }
+        self
     }
 
     pub(crate) fn until_cut<F: Future>(&self, work: F) -> impl Future<Output = Option<F::Output>> {

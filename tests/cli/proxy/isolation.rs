@@ -122,7 +122,9 @@ async fn a_ca_in_vault_cacert_bytes_is_kept_by_a_route_and_by_its_printed_file()
         command.env("VAULT_CACERT_BYTES", rig.ca.root_pem());
         command
     };
-    let printed = finish(from_nomad().arg("--print-config")).await;
+    let variables = rig.path("nomad.env");
+    CertDir::replace(&variables, format!("VAULT_CACERT_BYTES=\"{}\"", rig.ca.root_pem()));
+    let printed = finish(from_nomad().args(["--print-config", "--nomad-env", &variables])).await;
     CertDir::replace(rig.path("routes.toml"), printed.stdout);
     for mut command in [from_nomad(), freshtls(&["proxy", "--config", &rig.path("routes.toml")])] {
         let mut proxy = Proxy::start(&mut command).await;

@@ -1,0 +1,122 @@
+//! Which headers pass a route, and which it sets.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::Request;
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+
+use crate::identity::certificate::Certificate;
+
+/// Makes a request fit for the next hop. With a `peer`, it has come in through an inbound route.
+pub(super) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&Certificate>) {
+    let authority = request.uri().authority().and_then(|authority| authority.as_str().parse().ok());
+    // The upstream is never taken from the request, be it from Host or from an absolute target.
+    if request.uri().authority().is_some() {
+        *request.uri_mut() =
+            request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
+    }
+    let headers = request.headers_mut();
+    let host = authority.or_else(|| headers.get(header::HOST).cloned());
+    let takes_trailers =
+        tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case("trailers"));
+    let chunked = headers.contains_key(header::TRANSFER_ENCODING);
+    remove_hop_by_hop(headers);
+    // Without this, hyper takes a GET of unknown length to have no body, and drops it.
+    if chunked {
+        headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+    if takes_trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
+    // Last, or a client could have ours removed by naming it in `Connection`.
+    if let Some(peer) = peer {
+        headers.extend(host.map(|host| (header::HOST, host)));
+        join_cookies(headers);
+        name_client(headers, peer);
+    }
+}
+
+/// RFC 9440. Nothing that a backend might take for it passes from the client.
+fn name_client(headers: &mut HeaderMap, client: &Certificate) {
+    // Some servers read an underscore as a hyphen.
+    let is_forged = |name: &&HeaderName| {
+        let name = name.as_str().replace('_', "-");
+        ["client-cert", "client-cert-chain", "x-forwarded-client-cert"].contains(&name.as_str())
+    };
+    while let Some(name) = headers.keys().find(is_forged).cloned() {
+        headers.remove(name);
+    }
+    // hyper passes on only the trailers that are declared here.
+    headers.remove(header::TRAILER);
+    let value = format!(":{}:", BASE64_STANDARD.encode(client.der()));
+    headers.extend(value.parse().ok().map(|value| (HeaderName::from_static("client-cert"), value)));
+}
+
+/// HTTP/2 may split them, and HTTP/1.1 may not.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies: Vec<_> =
+        headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, joined);
+    }
+}
+
+fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
+    headers
+        .get_all(name)
+        .into_iter()
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|list| list.split(','))
+        .map(str::trim)
+}
+
+/// Cleartext HTTP/2 is not passed on: its requests would bypass the guard and keep a certificate.
+pub(super) fn upgrade_protocol(headers: &HeaderMap) -> Option<HeaderValue> {
+    let protocol = headers.get(header::UPGRADE)?;
+    let asked =
+        tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade"));
+    (asked && !tokens(headers, header::UPGRADE).any(|token| token.eq_ignore_ascii_case("h2c")))
+        .then(|| protocol.clone())
+}
+
+pub(super) fn ask_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
+    headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(header::UPGRADE, protocol);
+}
+
+/// Also removes `Host`, which the client sets for its upstream, and `Expect`, which is answered here.
+pub(super) fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    // A body that is sent in chunks must not also claim a length.
+    if headers.contains_key(header::TRANSFER_ENCODING) || headers.contains_key(header::TRAILER) {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    let listed: Vec<HeaderName> = tokens(headers, header::CONNECTION)
+        .filter(|token| {
+            !["close", "keep-alive"].iter().any(|usual| token.eq_ignore_ascii_case(usual))
+        })
+        .filter_map(|token| token.parse().ok())
+        .collect();
+    for name in listed {
+        headers.remove(name);
+    }
+    while let Some(name) = headers.keys().find(|name| is_hop_by_hop(name)).cloned() {
+        headers.remove(name);
+    }
+}
+
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "host"
+            | "keep-alive"
+            | "transfer-encoding"
+            | "te"
+            | "upgrade"
+            | "expect"
+            | "proxy-connection"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+    )
+}
