@@ -175,3 +175,50 @@ tests:
       - eval_time: 3m
         alertname: FreshtlsCertificateRefused
         exp_alerts: []
+
+  - name: a proxy that is down, waits for an identity, or has a bad route file; but not for a moment
+    interval: 1m
+    input_series:
+      - series: 'up{job="freshtls-proxy",instance="a"}'
+        values: '1 0 1 0 0 0'
+      - series: 'freshtls_proxy_route_up{route="vault"}'
+        values: '0 0 1 0 0 0'
+      - series: 'freshtls_proxy_last_reload_successful'
+        values: '1 1 1 0 0 0'
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FreshtlsProxyDown, exp_alerts: []}
+      - {eval_time: 1m, alertname: FreshtlsRouteWaiting, exp_alerts: []}
+      - {eval_time: 1m, alertname: FreshtlsRouteFileFailing, exp_alerts: []}
+      - eval_time: 5m
+        alertname: FreshtlsProxyDown
+        exp_alerts:
+          - exp_labels: {job: freshtls-proxy, instance: a, severity: critical}
+            exp_annotations:
+              summary: The proxy at a is down, so its clients wait or fail.
+      - eval_time: 5m
+        alertname: FreshtlsRouteWaiting
+        exp_alerts:
+          - exp_labels: {route: vault, severity: critical}
+            exp_annotations:
+              summary: Route vault cannot load its identity. /status says why.
+      - eval_time: 5m
+        alertname: FreshtlsRouteFileFailing
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The route file has a mistake, and the proxy would not start with it. /status says why.
+
+  - name: a route that fails a fifth of its requests, beside one that fails a hundredth
+    interval: 1m
+    input_series:
+      - {series: 'freshtls_proxy_requests_total{route="bad",class="2xx"}', values: '0+80x10'}
+      - {series: 'freshtls_proxy_requests_total{route="bad",class="5xx"}', values: '0+20x10'}
+      - {series: 'freshtls_proxy_requests_total{route="good",class="2xx"}', values: '0+99x10'}
+      - {series: 'freshtls_proxy_requests_total{route="good",class="5xx"}', values: '0+1x10'}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: FreshtlsProxyFailingRequests
+        exp_alerts:
+          - exp_labels: {route: bad, severity: critical}
+            exp_annotations:
+              summary: Over a tenth of the requests on route bad fail. /status says why.

@@ -65,3 +65,38 @@ groups:
           severity: warning
         annotations:
           summary: "A revocation list of {{ $labels.identity }} is overdue. Fetch it again."
+
+      # Name the scrape job freshtls-proxy, or change it here.
+      - alert: FreshtlsProxyDown
+        expr: up{job="freshtls-proxy"} == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The proxy at {{ $labels.instance }} is down, so its clients wait or fail."
+
+      - alert: FreshtlsProxyFailingRequests
+        expr: |
+          sum without (class) (rate(freshtls_proxy_requests_total{class="5xx"}[5m]))
+            > 0.1 * sum without (class) (rate(freshtls_proxy_requests_total[5m]))
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Over a tenth of the requests on route {{ $labels.route }} fail. /status says why."
+
+      - alert: FreshtlsRouteWaiting
+        expr: freshtls_proxy_route_up == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Route {{ $labels.route }} cannot load its identity. /status says why."
+
+      - alert: FreshtlsRouteFileFailing
+        expr: freshtls_proxy_last_reload_successful == 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The route file has a mistake, and the proxy would not start with it. /status says why."

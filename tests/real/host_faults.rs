@@ -10,27 +10,6 @@ use tokio::process::Command;
 
 use crate::support::*;
 
-const INSIDE: &str = "FRESHTLS_IN_NAMESPACE";
-
-/// Runs `test` again with mounts and a network of its own. True in that second run.
-async fn in_namespace(test: &str) -> bool {
-    if std::env::var_os(INSIDE).is_some() {
-        shell("ip link set lo up").await;
-        return true;
-    }
-    let mut command = Command::new("unshare");
-    command.args(["--map-root-user", "--mount", "--net"]).arg(std::env::current_exe().unwrap());
-    command.args(["--ignored", "--exact", &format!("host_faults::{test}")]).env(INSIDE, "1");
-    let output = command.kill_on_drop(true).output().await.unwrap();
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && said.contains("1 passed"), "{said}");
-    false
-}
-
-async fn shell(line: &str) {
-    assert!(Command::new("sh").args(["-c", line]).status().await.unwrap().success(), "{line}");
-}
-
 async fn get(socket: &Path) -> String {
     let mut stream = UnixStream::connect(socket).await.unwrap();
     stream.write_all(b"GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n").await.unwrap();
@@ -50,7 +29,7 @@ async fn proxy(dir: &CertDir, socket: &Path, to: &str) -> Running {
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
 async fn a_silent_resolver_stops_no_reload_and_no_call() {
-    if !in_namespace("a_silent_resolver_stops_no_reload_and_no_call").await {
+    if !in_namespace("host_faults::a_silent_resolver_stops_no_reload_and_no_call").await {
         return;
     }
     let (ca, dir) = identity();
@@ -85,7 +64,7 @@ async fn a_silent_resolver_stops_no_reload_and_no_call() {
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
 async fn a_read_that_hangs_on_a_dead_mount_is_a_failed_reload() {
-    if !in_namespace("a_read_that_hangs_on_a_dead_mount_is_a_failed_reload").await {
+    if !in_namespace("host_faults::a_read_that_hangs_on_a_dead_mount_is_a_failed_reload").await {
         return;
     }
     let ((ca, dir), elsewhere) = (identity(), tempfile::tempdir().unwrap());

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod agent_config;
+mod client_agent;
 mod commands;
 mod consul_calls;
 mod credentials;
@@ -10,6 +11,7 @@ mod discovery;
 mod errors;
 mod fall_back;
 mod host_faults;
+mod inbound;
 mod isolation;
 mod monitoring;
 mod nomad_calls;

@@ -63,9 +63,8 @@ async fn our_metrics_are_well_formed_and_hold_all_that_the_alerts_read() {
     }
     let words =
         include_str!("../../deploy/alerts.yml").split(|c: char| !c.is_alphanumeric() && c != '_');
-    for name in
-        words.filter(|word| word.starts_with("freshtls_")).chain(["freshtls_proxy_requests_total"])
-    {
-        assert!(all.contains(&format!("\n{name}{{")), "{name} is not in:\n{all}");
+    for name in words.filter(|word| word.starts_with("freshtls_")) {
+        let is_there = all.lines().any(|line| line.split(['{', ' ']).next() == Some(name));
+        assert!(is_there, "{name} is not in:\n{all}");
     }
 }

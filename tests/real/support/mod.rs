@@ -2,6 +2,7 @@
 
 mod consul;
 mod load;
+mod namespace;
 mod nomad;
 mod pki;
 mod process;
@@ -14,9 +15,10 @@ use std::time::Duration;
 pub(crate) use consul::{Acl, ConsulAgent, ConsulConfig};
 use freshtls::{Error, ErrorKind, Options, Token};
 pub(crate) use load::Load;
+pub(crate) use namespace::{in_namespace, shell};
 pub(crate) use nomad::{NomadConfig, NomadServer};
 pub(crate) use pki::{Identity, Pki};
-pub(crate) use process::{Process, Release, free_port, freshtls, with_files};
+pub(crate) use process::{Process, Release, curl, free_port, freshtls, with_files};
 pub(crate) use running::Running;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 pub(crate) use vault::VaultServer;

@@ -1,6 +1,7 @@
 //! A Nomad server with ACLs on and no anonymous policy, which requires client certificates.
 //!
-//! Never a client agent, and so never `-dev`: those probe cloud metadata addresses.
+//! A client agent probes cloud metadata addresses, so it runs only in a namespace, and without the
+//! fingerprinters that do so. `-dev` is never used.
 
 use bytes::Bytes;
 use freshtls::http::Client;
@@ -20,9 +21,37 @@ pub(crate) struct NomadConfig {
     pub(crate) consul: Option<String>,
     /// More HCL.
     pub(crate) extra: String,
+    /// It also runs tasks.
+    pub(crate) is_client: bool,
 }
 
+const FINGERPRINTERS: &str = "\"fingerprint.allowlist\" = \
+    \"arch,bridge,cgroup,cni,consul,cpu,host,memory,network,nomad,plugins_cni,signal,storage,vault\"";
+const DRIVERS: &str = r#""driver.allowlist" = "raw_exec""#;
+
 impl NomadConfig {
+    /// A server that also runs tasks.
+    pub(crate) fn client() -> Self {
+        Self { is_client: true, ..Self::default() }
+    }
+
+    fn client_blocks(&self) -> String {
+        if !self.is_client {
+            return String::new();
+        }
+        super::namespace::assert_isolated();
+        format!(
+            r#"client {{
+                enabled = true, network_interface = "lo", cpu_total_compute = 4000
+                options {{
+                    {FINGERPRINTERS}
+                    {DRIVERS}
+                }}
+            }}
+            plugin "raw_exec" {{ config {{ enabled = true }} }}"#
+        )
+    }
+
     /// Registers the server in `consul`, calling it as `identity`.
     pub(crate) fn registered_in(consul: &ConsulAgent, identity: &Identity) -> Self {
         let (port, root, files) = (consul.port, ConsulAgent::ROOT_TOKEN, identity.hcl());
@@ -131,9 +160,10 @@ impl NomadServer {
         let consul = config.consul.clone().unwrap_or_else(nowhere);
         let peers: Vec<_> = cluster.iter().map(|port| format!("127.0.0.1:{port}")).collect();
         let (size, files, extra) = (cluster.len(), identity.hcl(), &config.extra);
+        let client = config.client_blocks();
         let arguments = ["agent", "-config=config.hcl"];
         let process = Process::start(config.release, "nomad", &arguments, |dir| {
-            format!(
+            let text = format!(
                 r#"name = "nomad-{port}"
                 data_dir = "{dir}/data"
                 bind_addr = "127.0.0.1"
@@ -152,12 +182,17 @@ impl NomadServer {
                 }}
                 consul {{
                     server_auto_join = false
+                    client_auto_join = false
                     {consul}
                 }}
+                {client}
                 {extra}
                 "#,
                 dir = dir.display()
-            )
+            );
+            let is_guarded = text.contains(FINGERPRINTERS) && text.contains(DRIVERS);
+            assert_eq!(text.lines().any(|line| line.trim().starts_with("client {")), is_guarded);
+            text
         });
         let keys = pki.keys("client.global.nomad").await;
         let admin = Nomad::builder(&keys).address(format!("127.0.0.1:{port}"));

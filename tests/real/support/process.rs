@@ -114,6 +114,24 @@ pub(crate) fn with_files(arguments: &[&str], dir: &CertDir) -> tokio::process::C
     command
 }
 
+/// What it prints, or else its complaint.
+pub(crate) async fn curl(arguments: &[&str]) -> Result<String, String> {
+    let mut command = tokio::process::Command::new("curl");
+    command.args([
+        "--disable",
+        "--silent",
+        "--show-error",
+        "--fail",
+        "--noproxy",
+        "*",
+        "--max-time",
+        "30",
+    ]);
+    let output = command.args(arguments).output().await.unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
 /// A loopback port that stays ours even while its server is down.
 ///
 /// It lies below the ephemeral range, so no outgoing connection takes it. Other runs of these
