@@ -50,7 +50,9 @@ impl Settings {
         let by_variables =
             self.var("CONSUL_HTTP_ADDR").or_else(|| self.var("CONSUL_HTTP_SSL")).is_some();
         for product in [Product::Consul, Product::Vault] {
-            if !self.is_configured(product) && !(product == Product::Consul && by_variables) {
+            let is_used =
+                self.is_configured(product) || (product == Product::Consul && by_variables);
+            if !is_used {
                 continue;
             }
             let socket = format!(
