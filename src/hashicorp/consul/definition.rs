@@ -118,7 +118,7 @@ impl fmt::Debug for ServiceDefinition {
 pub struct CheckDefinition(Map<String, Value>);
 
 impl CheckDefinition {
-    /// Turns critical unless [`update_ttl`](crate::consul::Consul::update_ttl) is called within `ttl`.
+    /// Turns critical unless [`update_ttl`](crate::Consul::update_ttl) is called within `ttl`.
     pub fn ttl(id: &str, ttl: Duration) -> Self {
         Self::new(id).field("TTL", go_duration(ttl))
     }
