@@ -46,6 +46,9 @@ openssl pkcs12 -export -in p256.crt -inkey p256.key -passout $pass -out p256.p12
 openssl pkcs12 -in p256.p12 -passin $pass -nodes -out p256-from-p12.pem
 openssl crl2pkcs7 -nocrl -certfile p256.crt -out p256.p7b
 openssl crl2pkcs7 -nocrl -certfile p256.crt -outform DER -out p256-p7b.der
+openssl pkcs12 -export -legacy -in p256.crt -inkey p256.key -passout $pass -out p256-legacy.p12
+openssl pkcs12 -export -nokeys -in ca.crt -passout pass: -out ca.p12
+openssl crl2pkcs7 -nocrl -certfile ca.crt -out ca.p7b
 openssl pkey -in p256.key -pubout -out p256.pub
 openssl req -new -config /dev/null -key p256.key -subj /CN=p256 -out p256.csr
 openssl x509 -req -in p256.csr -CA ca.crt -CAkey ca.key -days $days -out p256-v1.crt

@@ -222,3 +222,16 @@ tests:
           - exp_labels: {route: bad, severity: critical}
             exp_annotations:
               summary: Over a tenth of the requests on route bad fail. /status says why.
+
+  - name: a check that stays critical, beside one that only warns
+    interval: 1m
+    input_series:
+      - {series: 'freshtls_check_status{identity="nomad"}', values: '2+0x10'}
+      - {series: 'freshtls_check_status{identity="vault"}', values: '1+0x10'}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: FreshtlsCheckCritical
+        exp_alerts:
+          - exp_labels: {identity: nomad, severity: critical}
+            exp_annotations:
+              summary: freshtls check finds a fault with nomad. Run it by hand for the fix.

@@ -100,3 +100,11 @@ groups:
           severity: warning
         annotations:
           summary: "The route file has a mistake, and the proxy would not start with it. /status says why."
+
+      - alert: FreshtlsCheckCritical
+        expr: freshtls_check_status == 2
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "freshtls check finds a fault with {{ $labels.identity }}. Run it by hand for the fix."

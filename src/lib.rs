@@ -43,6 +43,7 @@
 //! | `nomad`, `consul`, `vault` | That product's client |
 //! | `http` | The client for any other server, also under tonic's generated clients |
 //! | `vault-pki` | Vault's PKI engine as a keyloader's source |
+//! | `archives` | PKCS#12 and PKCS#7 files. `config` and `check` include it |
 //! | `config` | Clients from a Nomad agent's config and the environment |
 //! | `prometheus` | A collector for `prometheus-client` |
 //! | `check`, `proxy` | Those commands as library calls |
@@ -121,6 +122,8 @@ pub use util::time::Timestamp;
 #[cfg(feature = "commands")]
 #[doc(hidden)]
 pub mod for_commands {
+    pub use crate::check::exporter::Exporter;
+    pub use crate::check::survey_flags::Survey;
     pub use crate::config::values::{duration, positive_duration};
     pub use crate::error::redact::redact_value;
 }

@@ -1,5 +1,7 @@
+use std::path::PathBuf;
 use std::time::Duration;
 
+use super::target::Target;
 use crate::error::redact::Redacted;
 use crate::identity::expiry::LATE_FRACTION;
 use crate::source::files::paths::Files;
@@ -14,6 +16,14 @@ pub struct Check {
     pub(super) address: Option<String>,
     pub(super) server_name: Redacted<Option<String>>,
     pub(super) timeout: Duration,
+    pub(super) targets: Vec<Target>,
+    pub(super) grace: Duration,
+    pub(super) finds_open_servers: bool,
+    pub(super) new_ca: Option<PathBuf>,
+    pub(super) bundle: Option<PathBuf>,
+    /// A certificate and its key.
+    pub(super) candidate: Option<(PathBuf, PathBuf)>,
+    pub(super) retired: Option<(PathBuf, PathBuf)>,
 }
 
 /// How near an expiry must be to earn a warning.
@@ -37,6 +47,13 @@ impl Check {
             address: None,
             server_name: Redacted(None),
             timeout,
+            targets: Vec::new(),
+            grace: Duration::ZERO,
+            finds_open_servers: false,
+            new_ca: None,
+            bundle: None,
+            candidate: None,
+            retired: None,
         }
     }
 
@@ -51,7 +68,7 @@ impl Check {
         Self { nomad_region: Some(region.into()), ..self }
     }
 
-    /// Also makes a real request, with no token, to `https://host:port` or `nomad://host:port`.
+    /// Also makes a real request, with no token, to an address as [`Target::new`] takes it.
     pub fn connect(self, address: impl Into<String>) -> Self {
         Self { address: Some(address.into()), ..self }
     }
@@ -61,8 +78,44 @@ impl Check {
         Self { server_name: Redacted(Some(name.into())), ..self }
     }
 
-    /// The limit for reaching the server. Default: 10 s.
+    /// The limit for each connection. Default: 10 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Adds a server to examine. Up to 128 are examined at a time.
+    pub fn target(mut self, target: Target) -> Self {
+        self.targets.push(target);
+        self
+    }
+
+    /// How long after a change of its files a server may still use the old ones. Default: zero.
+    pub fn grace(self, grace: Duration) -> Self {
+        Self { grace, ..self }
+    }
+
+    /// Also connects with no certificate, and warns of a server that allows it.
+    pub fn find_open_servers(self) -> Self {
+        Self { finds_open_servers: true, ..self }
+    }
+
+    /// Each server must accept the CAs in this file, by its own word or by a leaf's trial.
+    pub fn trusts(self, ca: impl Into<PathBuf>) -> Self {
+        Self { new_ca: Some(ca.into()), ..self }.find_open_servers()
+    }
+
+    /// Each server must accept this certificate too.
+    pub fn accepts(self, cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        Self { candidate: Some((cert.into(), key.into())), ..self }.find_open_servers()
+    }
+
+    /// Each server's certificate must pass with only the roots in this file.
+    pub fn chains_to(self, ca: impl Into<PathBuf>) -> Self {
+        Self { bundle: Some(ca.into()), ..self }
+    }
+
+    /// Each server must refuse this certificate, which must not have expired.
+    pub fn refuses(self, cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        Self { retired: Some((cert.into(), key.into())), ..self }.find_open_servers()
     }
 }

@@ -8,12 +8,15 @@ use super::report::{Report, Role};
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::error::printable::shell_word;
 use crate::hashicorp::nomad::names::nomad_name_fault;
-use crate::identity::certificate::{Certificate, usage_fault};
+use crate::identity::certificate::Certificate;
 use crate::identity::chain::certificates_in;
 use crate::identity::generation::Generation;
+use crate::identity::keyloader::Keyloader;
 use crate::identity::material::Material;
 use crate::identity::provider::default_provider;
-use crate::tls::diagnosis::own_chain_fault;
+use crate::identity::store::Store;
+use crate::source::files::paths::Files;
+use crate::tls::objections::objection;
 use crate::util::time::Timestamp;
 
 /// Blocks.
@@ -50,6 +53,15 @@ pub(super) fn examine_files(check: &Check) -> (Report, Option<Generation>) {
     (report, generation)
 }
 
+/// An identity that is never reloaded. Its dates are not judged. Blocks.
+pub(crate) fn load_once(files: &Files) -> Result<Keyloader, Finding> {
+    Generation::parse(&files.read()?, default_provider(), Timestamp::now()).map(fixed)
+}
+
+pub(crate) fn fixed(generation: Generation) -> Keyloader {
+    Keyloader::new(Store::fixed("check", generation), None)
+}
+
 fn load(material: Material, report: &mut Report) -> Option<Generation> {
     let provider = default_provider();
     let build =
@@ -58,7 +70,11 @@ fn load(material: Material, report: &mut Report) -> Option<Generation> {
         Ok(generation) => return Some(generation),
         Err(first) => first,
     };
-    let ours = material.cert.iter().flat_map(certificates_in);
+    let ours = material
+        .cert
+        .iter()
+        .flat_map(|cert| certificates_in(cert, material.key_password.as_ref()))
+        .flatten();
     report
         .certificates
         .extend(ours.map(|each| (if each.is_ca() { Role::Chain } else { Role::Leaf }, each)));
@@ -78,8 +94,11 @@ fn dates(generation: &Generation, margin: Margin) -> Vec<Finding> {
     findings.extend(soon.map(|finding| generation.in_cert(finding)));
     let issuers = generation.path().iter().map(|issuer| ("the intermediate", issuer, true));
     for (what, issuer, in_cert) in issuers.chain(generation.ca().map(|ca| ("the CA", ca, false))) {
-        let outlived =
-            generation.leaf().filter(|leaf| leaf.not_after() > issuer.not_after()).map(|leaf| {
+        let is_ours = in_cert || generation.anchor().is_some();
+        let outlived = generation
+            .leaf()
+            .filter(|leaf| is_ours && leaf.not_after() > issuer.not_after())
+            .map(|leaf| {
                 let (subject, end) = (issuer.subject(), issuer.not_after());
                 let cause = format!(
                     "{what} ({subject}) expires at {end} ({}), before the leaf at {}",
@@ -126,7 +145,7 @@ fn fitness(generation: &Generation, check: &Check) -> Vec<Finding> {
     let nomad_name = match &check.nomad_region {
         Some(region) => nomad_name_fault(leaf, region),
         // Nobody said that it is for the RPC port, but its name suggests Nomad.
-        None if check.address.is_none() => {
+        None if check.targets.is_empty() => {
             let region = leaf
                 .dns_names()
                 .iter()
@@ -137,11 +156,7 @@ fn fitness(generation: &Generation, check: &Check) -> Vec<Finding> {
         }
         None => None,
     };
-    let strictness = own_chain_fault(generation).map(|finding| match finding.fault() {
-        Fault::Revoked => finding,
-        _ => finding.with_severity(Severity::Warning),
-    });
-    let found = [usage_fault(leaf).or(strictness), nomad_name, generation.unanchored()];
+    let found = [objection(generation), nomad_name, generation.unanchored()];
     found.into_iter().flatten().map(|finding| generation.in_cert(finding)).collect()
 }
 

@@ -11,11 +11,32 @@
 //! # Ok(()) }
 //! ```
 
+#[cfg(feature = "commands")]
+pub(crate) mod agent;
 pub(crate) mod builder;
+#[cfg(feature = "commands")]
+pub(crate) mod describe;
+#[cfg(feature = "commands")]
+pub(crate) mod discover;
+#[cfg(feature = "commands")]
+pub(crate) mod exporter;
 pub(crate) mod files;
+pub(crate) mod gates;
+pub(crate) mod probe;
+#[cfg(feature = "commands")]
+pub(crate) mod processes;
 pub(crate) mod report;
 pub(crate) mod run;
 pub(crate) mod server;
+pub(crate) mod stale;
+#[cfg(feature = "commands")]
+pub(crate) mod subject;
+#[cfg(feature = "commands")]
+pub(crate) mod survey;
+#[cfg(feature = "commands")]
+pub(crate) mod survey_flags;
+pub(crate) mod target;
 
 pub use builder::{Check, Margin};
-pub use report::{Report, Role};
+pub use report::{Question, Report, Role, ServerReport};
+pub use target::Target;

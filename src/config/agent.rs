@@ -57,11 +57,11 @@ impl Agent {
         self.values.contains_key(block)
     }
 
-    pub(super) fn text(&self, name: &str) -> Option<String> {
+    pub(crate) fn text(&self, name: &str) -> Option<String> {
         self.values.get(name).map(|value| value.text.clone())
     }
 
-    pub(super) fn flag(&self, name: &str) -> Option<bool> {
+    pub(crate) fn flag(&self, name: &str) -> Option<bool> {
         go_bool(&self.values.get(name)?.text)
     }
 
@@ -99,7 +99,16 @@ impl Agent {
     }
 
     fn merge_top(&mut self, top: &[Entry], file: &Path) -> Result<(), Mistake> {
-        self.merge_values("", top, &["region"], file)?;
+        self.merge_values("", top, &["region", "bind_addr"], file)?;
+        for (name, keys) in [
+            ("ports", &["http", "rpc"][..]),
+            ("addresses", &["http", "rpc"]),
+            ("server", &["enabled"]),
+        ] {
+            for (line, block) in blocks(top, name)? {
+                self.merge_block(name, line, block, keys, file)?;
+            }
+        }
         if let Some((line, tls)) = at_most_one(top, "tls")? {
             let known = |entry: &&Entry| TLS.iter().any(|key| entry.key.eq_ignore_ascii_case(key));
             if let Some(unknown) = tls.iter().find(|entry| !known(entry)) {
@@ -160,7 +169,7 @@ impl Agent {
     ) -> Result<(), Mistake> {
         for key in keys {
             let Some((line, text)) = text(block, key)? else { continue };
-            if FLAGS.contains(key) {
+            if FLAGS.contains(key) && !["ports.", "addresses."].contains(&prefix) {
                 let flag = go_bool(text).ok_or_else(|| Mistake {
                     line,
                     problem: format!("{key} must be true or false"),

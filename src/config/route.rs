@@ -132,18 +132,26 @@ impl RouteSettings {
     }
 
     pub(crate) async fn load_identity(&self, sources: &Settings) -> Result<Keyloader, Error> {
-        let is_inbound = ["https://", "tls://"]
-            .iter()
-            .any(|scheme| self.listen.as_ref().is_some_and(|it| it.starts_with(scheme)));
+        self.check_form()?;
+        sources.keyloader(self.name(), &self.identity).await.map_err(|error| self.placed(error))
+    }
+
+    pub(crate) fn is_inbound(&self) -> bool {
+        self.listen
+            .as_ref()
+            .is_some_and(|listen| listen.starts_with("https://") || listen.starts_with("tls://"))
+    }
+
+    pub(crate) fn check_form(&self) -> Result<(), Error> {
         let ClientSettings { ca, ca_pem, vault_pki, .. } = &self.identity;
         self.ends()?;
         // The system's roots would let in anybody with a public certificate.
-        if is_inbound && ca.is_none() && ca_pem.is_none() && vault_pki.is_none() {
+        if self.is_inbound() && ca.is_none() && ca_pem.is_none() && vault_pki.is_none() {
             return Err(
                 self.placed(Error::invalid("a TLS listener needs the CA of its clients (--ca)"))
             );
         }
-        sources.keyloader(self.name(), &self.identity).await.map_err(|error| self.placed(error))
+        Ok(())
     }
 
     /// Whether both say the same, on whichever line.

@@ -110,7 +110,7 @@ impl Settings {
         }
     }
 
-    pub(super) fn var(&self, name: &str) -> Option<String> {
+    pub(crate) fn var(&self, name: &str) -> Option<String> {
         self.variables.get(name).map(|value| value.expose_secret().to_owned())
     }
 }

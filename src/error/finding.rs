@@ -198,6 +198,18 @@ faults! {
     Renewal = "renewal",
     /// A setting is wrong.
     Setting = "setting",
+    /// A server still uses an older certificate or CA list than its file holds.
+    Stale = "stale",
+    /// A process that cannot reload a file is older than that file.
+    LikelyStale = "likely_stale",
+    /// A server does not accept a CA yet.
+    CaNotTrusted = "ca_not_trusted",
+    /// A server accepts a certificate that it should refuse.
+    StillAccepted = "still_accepted",
+    /// A server accepts clients that have no certificate.
+    AcceptsAnybody = "accepts_anybody",
+    /// Something that was asked could not be found out.
+    Unconfirmed = "unconfirmed",
 }
 
 /// Why an identity or a token could not be loaded.

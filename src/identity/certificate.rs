@@ -216,6 +216,21 @@ impl Certificate {
         self.0.weak_key
     }
 
+    /// Whether rustls can check this key's signatures.
+    pub(crate) fn has_usual_key(&self) -> bool {
+        match self.key_type().strip_prefix("RSA ") {
+            Some(bits) => bits.parse().is_ok_and(|bits: u32| (2048..=8192).contains(&bits)),
+            None => {
+                ["ECDSA P-256", "ECDSA P-384", "ECDSA P-521", "Ed25519"].contains(&self.key_type())
+            }
+        }
+    }
+
+    #[cfg(feature = "check")]
+    pub(crate) fn raw_subject(&self) -> &[u8] {
+        &self.0.raw_subject
+    }
+
     pub(crate) fn allows_client_auth(&self) -> bool {
         self.0.allows_client_auth
     }
@@ -232,6 +247,10 @@ impl Certificate {
     pub(crate) fn is_issued_by(&self, issuer: &Self) -> bool {
         if self.0.raw_issuer != issuer.0.raw_subject {
             return false;
+        }
+        // Such a signature cannot be checked, and a message must still be able to name its key.
+        if !issuer.has_usual_key() {
+            return true;
         }
         // A rotated CA often keeps its name, so only the signature tells the two apart.
         match (
@@ -287,15 +306,22 @@ fn key_type(key: &SubjectPublicKeyInfo<'_>) -> (String, bool) {
         (_, Some(curve)) if curve == oids::OID_EC_P256 => ("ECDSA P-256".into(), false),
         (_, Some(curve)) if curve == oids::OID_NIST_EC_P384 => ("ECDSA P-384".into(), false),
         (_, Some(curve)) if curve == oids::OID_NIST_EC_P521 => ("ECDSA P-521".into(), false),
-        (Ok(PublicKey::EC(point)), Some(_)) => {
-            (format!("ECDSA on another {}-bit curve", point.key_size()), point.key_size() < 256)
+        (Ok(PublicKey::EC(point)), Some(curve)) => {
+            let name = match curve.to_id_string().as_str() {
+                "1.2.840.10045.3.1.1" => "P-192".into(),
+                "1.3.132.0.33" => "P-224".into(),
+                "1.3.132.0.10" => "secp256k1".into(),
+                other if other.starts_with("1.3.36.3.3.2.8.") => "on a Brainpool curve".into(),
+                _ => format!("on an unusual {}-bit curve", point.key_size()),
+            };
+            (format!("ECDSA {name}"), point.key_size() < 256)
         }
         (Ok(PublicKey::EC(_)), None) => ("ECDSA with explicit curve parameters".into(), false),
         _ if *algorithm == oids::OID_SIG_ED25519 => ("Ed25519".into(), false),
         _ if *algorithm == oids::OID_SIG_ED448 => ("Ed448".into(), false),
         _ if *algorithm == oids::OID_KEY_TYPE_DSA => ("DSA".into(), false),
         _ if *algorithm == oids::OID_PKCS1_RSASSAPSS => ("RSA-PSS".into(), false),
-        _ => (format!("algorithm {algorithm}"), false),
+        _ => ("an unknown kind of key".into(), false),
     }
 }
 

@@ -12,6 +12,7 @@ use super::certificate::Certificate;
 use super::material::Material;
 use super::parse::item::{Item, Kind};
 use super::parse::key::private_keys;
+use super::profile::Profile;
 use super::signer::{ExternalKey, owners};
 use crate::error::finding::{Fault, Finding};
 use crate::util::named_bytes::NamedBytes;
@@ -35,7 +36,7 @@ impl Chain {
         now: Timestamp,
     ) -> Result<Self, Finding> {
         let mut notes = Vec::new();
-        let cert_items = cert.items(&mut notes)?;
+        let cert_items = cert.items(material.key_password.as_ref(), &mut notes)?;
         let certificates = certificates(cert, &cert_items)?;
         note_strangers(cert, &cert_items, &mut notes);
         let presumed = presumed_leaf(&certificates);
@@ -98,7 +99,7 @@ fn load_keys(
     let own_items;
     let (file, items) = match &material.key {
         Some(file) if file.path != cert.path => {
-            own_items = file.items(notes)?;
+            own_items = file.items(material.key_password.as_ref(), notes)?;
             note_strangers(file, &own_items, notes);
             note_misplaced(cert, cert_items, Kind::is_key, &own_items, notes);
             note_misplaced(file, &own_items, Kind::is_certificate, cert_items, notes);
@@ -122,20 +123,24 @@ fn check_form(cert: &NamedBytes, leaf: &Certificate) -> Result<(), Finding> {
         let fix = "issue it again as version 3; with `openssl x509 -req`, add `-extfile` with a subjectAltName";
         return Err(cert.fault(Fault::Unsupported, cause, fix));
     }
-    let Err(error) = ParsedCertificate::try_from(leaf.der()) else { return Ok(()) };
-    let cause = format!("rustls cannot use the certificate ({error})")
-        .replace("invalid peer certificate: ", "");
-    Err(cert.fault(
-        Fault::Nonconforming,
-        cause,
-        "issue it again without unusual critical extensions",
-    ))
+    if ParsedCertificate::try_from(leaf.der()).is_ok() {
+        return Ok(());
+    }
+    let (cause, fix) = Profile::of(leaf).unparsable();
+    Err(cert.fault(Fault::Nonconforming, format!("the certificate {cause}"), fix))
 }
 
-/// For describing a file that does not load.
+/// Every certificate in a file of any kind, of which there is at least one.
 #[cfg(any(feature = "check", feature = "vault-pki"))]
-pub(crate) fn certificates_in(source: &NamedBytes) -> Vec<Certificate> {
-    source.items(&mut Vec::new()).and_then(|items| certificates(source, &items)).unwrap_or_default()
+pub(crate) fn certificates_in(
+    source: &NamedBytes,
+    password: Option<&NamedBytes>,
+) -> Result<Vec<Certificate>, Finding> {
+    let (items, mut found) = (source.items(password, &mut Vec::new())?, Vec::new());
+    for item in items.iter().filter(|item| item.kind.is_certificate()) {
+        found.push(Certificate::from_item(item, source)?.0);
+    }
+    if found.is_empty() { Err(source.lacks("certificate", &items)) } else { Ok(found) }
 }
 
 fn certificates(source: &NamedBytes, items: &[Item]) -> Result<Vec<Certificate>, Finding> {
@@ -201,7 +206,7 @@ fn note_misplaced(
 }
 
 /// The certificate to talk about when no key points at one. `certificates` is never empty.
-fn presumed_leaf(certificates: &[Certificate]) -> &Certificate {
+pub(crate) fn presumed_leaf(certificates: &[Certificate]) -> &Certificate {
     certificates.iter().find(|certificate| !certificate.is_ca()).unwrap_or(&certificates[0])
 }
 

@@ -85,7 +85,7 @@ pub(super) fn load(
 fn parse(source: &NamedBytes) -> Result<Parsed, Finding> {
     let mut notes = Vec::new();
     let (items, others): (Vec<_>, Vec<_>) =
-        source.items(&mut notes)?.into_iter().partition(|item| item.kind == Kind::Crl);
+        source.items(None, &mut notes)?.into_iter().partition(|item| item.kind == Kind::Crl);
     if items.is_empty() {
         return Err(source.lacks("revocation list", &others));
     }
@@ -131,7 +131,6 @@ impl Crl {
     }
 
     /// Whether it has the serial of this certificate. In doubt, it does.
-    #[cfg(any(feature = "http", feature = "nomad"))]
     pub(super) fn lists(&self, certificate: &[u8]) -> bool {
         let list = webpki::BorrowedCertRevocationList::from_der(&self.der);
         let (Ok(list), Ok((_, certificate))) =

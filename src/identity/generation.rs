@@ -59,6 +59,12 @@ impl Generation {
         Self::combine(chain, trust, self.provider.clone(), now)
     }
 
+    /// Our trust, with no certificate.
+    #[cfg(feature = "check")]
+    pub(crate) fn anonymous(&self) -> Self {
+        Self::combine(None, self.trust.clone(), self.provider.clone(), Timestamp::now())
+    }
+
     /// An earlier chain with our trust, unless it has expired or our lists revoke it. Blocks.
     #[cfg(any(feature = "http", feature = "nomad"))]
     pub(super) fn with_earlier(&self, chain: Arc<Chain>, chain_number: u64) -> Option<Self> {
@@ -89,7 +95,7 @@ impl Generation {
         now: Timestamp,
     ) -> Self {
         let (path, anchor) =
-            chain.as_ref().map(|chain| own_path(chain, &trust)).unwrap_or_default();
+            chain.as_ref().map(|chain| own_path(chain, &trust, now)).unwrap_or_default();
         let mut notes = Vec::from_iter(trust.first_due_crl().and_then(|crl| crl.overdue(now)));
         notes.extend(chain.iter().flat_map(|chain| &chain.notes).chain(&trust.notes).cloned());
         if notes.len() > MAX_NOTES {
@@ -162,6 +168,11 @@ impl Generation {
         self.anchor.as_ref().or_else(|| self.roots().max_by_key(|root| root.not_after()))
     }
 
+    /// The root that our own chain ends in.
+    pub(crate) fn anchor(&self) -> Option<&Certificate> {
+        self.anchor.as_ref()
+    }
+
     pub(crate) fn path(&self) -> &[Certificate] {
         &self.path
     }
@@ -217,6 +228,18 @@ impl Generation {
     /// another CA than the one they are issued by, so it is never an error by itself.
     pub(crate) fn unanchored(&self) -> Option<Finding> {
         let top = self.path.last().or(self.leaf()).filter(|_| self.anchor.is_none())?;
+        if let Some(expired) = self
+            .intermediates()
+            .iter()
+            .find(|issuer| top.is_issued_by(issuer) && !self.path.contains(issuer))
+        {
+            let cause = format!(
+                "this file's copy of the issuer ({}) has expired, so only servers that have that CA as a root accept the chain",
+                expired.subject()
+            );
+            let fix = "if it is a cross-signed root, remove it from this file; if it is an intermediate, renew it";
+            return Some(self.in_cert(Finding::warning(Fault::MissingIntermediate, cause, fix)));
+        }
         let cause = format!(
             "the issuer ({}) is neither in this file nor among our CA certificates",
             top.issuer()
@@ -280,7 +303,11 @@ impl Halves {
 }
 
 /// Follows the longest-lived issuers from the leaf up to the first trusted root.
-fn own_path(chain: &Chain, trust: &Trust) -> (Vec<Certificate>, Option<Certificate>) {
+fn own_path(
+    chain: &Chain,
+    trust: &Trust,
+    now: Timestamp,
+) -> (Vec<Certificate>, Option<Certificate>) {
     let mut path: Vec<Certificate> = Vec::new();
     loop {
         let child = path.last().unwrap_or(&chain.leaf);
@@ -296,9 +323,15 @@ fn own_path(chain: &Chain, trust: &Trust) -> (Vec<Certificate>, Option<Certifica
             |issuer: &Certificate| trust.certificates().any(|root| issuer.is_issued_by(root));
         match (root, unused.max_by_key(|issuer| (anchored(issuer), issuer.not_after()))) {
             (None, Some(issuer)) => path.push(issuer.clone()),
-            (root, _) => return (path, root.cloned()),
+            (Some(root), _) => return (path, Some(root.clone())),
+            (None, None) => break,
         }
     }
+    // The servers trust a root that we do not know. It may well have replaced one that an expired
+    // certificate further up has cross-signed.
+    let expired = path.iter().skip(1).position(|issuer| issuer.not_after() <= now);
+    path.truncate(expired.map_or(path.len(), |index| index + 1));
+    (path, None)
 }
 
 /// Set when `certificate`, which the message calls `what`, is not valid `now`.

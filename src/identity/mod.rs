@@ -10,6 +10,7 @@ pub(crate) mod generation;
 pub(crate) mod keyloader;
 pub(crate) mod material;
 pub(crate) mod parse;
+pub(crate) mod profile;
 pub(crate) mod provider;
 pub(crate) mod signer;
 pub(crate) mod standing;

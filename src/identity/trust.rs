@@ -52,7 +52,8 @@ struct Verifiers {
 #[derive(PartialEq)]
 struct Root {
     certificate: Certificate,
-    anchor: TrustAnchor<'static>,
+    /// `None` for a leaf, which vouches only for itself.
+    anchor: Option<TrustAnchor<'static>>,
     /// By [`Purpose`].
     standing: [Standing; 2],
 }
@@ -72,11 +73,19 @@ impl Trust {
         let mut notes = material.notes.clone();
         let mut roots = Vec::new();
         let mut first_fault = None;
+        let password = material.key_password.as_ref();
+        let ours =
+            material.cert.as_ref().and_then(|cert| cert.items(password, &mut Vec::new()).ok());
         for source in &material.roots {
-            let items = source.items(&mut notes)?;
+            let items = source.items(password, &mut notes)?;
             let before = roots.len();
             for item in &items {
-                roots.extend(Root::new(item, source, &mut notes)?);
+                roots.extend(Root::new(
+                    item,
+                    source,
+                    ours.as_deref().unwrap_or_default(),
+                    &mut notes,
+                )?);
             }
             if roots.len() == before {
                 first_fault.get_or_insert_with(|| no_roots(source, &items));
@@ -163,8 +172,13 @@ impl Trust {
         self.at(now).server_roots.clone()
     }
 
-    #[cfg(any(feature = "http", feature = "nomad"))]
-    pub(super) fn revokes(&self, certificate: &Certificate) -> bool {
+    /// The certificate of the CA file that a server has presented as its own.
+    pub(crate) fn pinned(&self, leaf: &CertificateDer<'_>) -> Option<&Certificate> {
+        let found = self.certificates().find(|root| root.der() == leaf)?;
+        self.rejected(Purpose::Servers).all(|key| key != found.raw_public_key()).then_some(found)
+    }
+
+    pub(crate) fn revokes(&self, certificate: &Certificate) -> bool {
         let newest = self.crls.iter().find(|crl| crl.issuer == certificate.issuer());
         newest.is_some_and(|crl| crl.lists(certificate.der()))
     }
@@ -217,7 +231,7 @@ impl Trust {
             root.certificate.validity().contains(now)
                 && !rejected.contains(&root.certificate.raw_public_key())
         };
-        Arc::new(self.roots.iter().filter(usable).map(|root| root.anchor.clone()).collect())
+        Arc::new(self.roots.iter().filter(usable).filter_map(|root| root.anchor.clone()).collect())
     }
 }
 
@@ -231,6 +245,7 @@ impl Root {
     fn new(
         item: &Item,
         source: &NamedBytes,
+        ours: &[Item],
         notes: &mut Vec<Finding>,
     ) -> Result<Option<Self>, Finding> {
         if !item.kind.is_certificate() {
@@ -238,8 +253,9 @@ impl Root {
             return Ok(None);
         }
         let (certificate, trailer) = Certificate::from_item(item, source)?;
-        // webpki would let any anchor sign for others, even a leaf that shares a file with its CA.
-        if !certificate.is_ca() && !certificate.is_self_signed() {
+        // webpki would let any anchor sign for others, even a leaf.
+        let may_issue = certificate.is_ca() || certificate.is_self_signed();
+        if !may_issue && ours.iter().any(|own| own.der == item.der) {
             notes.push(source.skipped(certificate.subject(), "it is not a CA certificate"));
             return Ok(None);
         }
@@ -264,7 +280,8 @@ impl Root {
         }
         let mut store = RootCertStore::empty();
         let anchor = store.add(certificate.der().clone()).ok().and_then(|()| store.roots.pop());
-        Ok(Some(Self { certificate, anchor: anchor.ok_or_else(|| damaged("fields"))?, standing }))
+        let anchor = Some(anchor.ok_or_else(|| damaged("fields"))?).filter(|_| may_issue);
+        Ok(Some(Self { certificate, anchor, standing }))
     }
 }
 

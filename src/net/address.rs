@@ -75,6 +75,26 @@ impl Address {
         }
     }
 
+    #[cfg(feature = "commands")]
+    pub(crate) fn port(&self) -> Option<u16> {
+        match self.endpoint {
+            Endpoint::Tcp { port, .. } => Some(port),
+            Endpoint::Unix(_) => None,
+        }
+    }
+
+    /// Whether both are one port, if the names of this machine's loopback count as one.
+    #[cfg(feature = "commands")]
+    pub(crate) fn is_same_port_as(&self, other: &Self) -> bool {
+        let is_usual_loopback =
+            |address: &Self| ["localhost", "127.0.0.1", "::1"].contains(&address.host());
+        self.endpoint == other.endpoint
+            || (self.port().is_some()
+                && self.port() == other.port()
+                && is_usual_loopback(self)
+                && is_usual_loopback(other))
+    }
+
     #[cfg(feature = "http")]
     pub(crate) fn same_origin(&self, other: &Self) -> bool {
         self.endpoint == other.endpoint && self.tls == other.tls

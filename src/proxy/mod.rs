@@ -26,6 +26,8 @@ pub(crate) mod shape;
 #[cfg(feature = "routes")]
 pub(crate) mod supervisor;
 pub(crate) mod table;
+#[cfg(feature = "commands")]
+pub(crate) mod validate;
 
 pub use admin::Admin;
 pub use monitor::{Monitor, RouteStatus};

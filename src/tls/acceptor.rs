@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::diagnosis;
+use super::distrust::distrust;
 use super::handshake::{HANDSHAKE_TIMEOUT, alpn_list, handshake_result};
 use super::names::Peers;
 use super::server_stream::ServerStream;
@@ -122,7 +123,7 @@ fn explain(error: io::Error, side: &ServerSide, generation: &Generation) -> Erro
             Some(Error::diagnosed(
                 ErrorKind::ClientUntrusted,
                 &headline,
-                diagnosis::distrust(why, side.presented(), "", generation),
+                distrust(why, side.presented(), "", generation),
             ))
         }
         Some(rustls::Error::NoCertificatesPresented) => {

@@ -6,6 +6,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::diagnosis;
 use super::diagnosis::ServerRules;
+use super::distrust::distrust;
 use super::handshake::{HANDSHAKE_TIMEOUT, alpn_list, handshake_result};
 use super::stream::{ClientStream, Observer};
 use super::verify::{ClientSide, Identity};
@@ -82,7 +83,11 @@ impl Connector {
 
         let mut open = store.open_connection(&generation);
         let handshake = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(sni, stream);
-        let error = match tokio::time::timeout(self.timeout, handshake).await {
+        let outcome = tokio::time::timeout(self.timeout, handshake).await;
+        if let Some(observer) = observer.as_ref().and_then(Weak::upgrade) {
+            observer.saw(&side);
+        }
+        let error = match outcome {
             Ok(Ok(stream)) => {
                 return Ok(ClientStream::new(
                     stream,
@@ -127,8 +132,9 @@ impl Connector {
         name: &str,
         generation: &Generation,
     ) -> Error {
+        let chain = side.presented();
         let advised = |finding: Finding| {
-            let (rules, theirs) = (self.rules.as_ref(), side.refused_chain().first());
+            let (rules, theirs) = (self.rules.as_ref(), chain.first());
             match rules.and_then(|rules| rules.better_fix(finding.fault(), theirs, name)) {
                 Some(fix) => finding.with_fix(fix),
                 None => finding,
@@ -143,7 +149,7 @@ impl Connector {
         };
         let explained = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(why)) => {
-                let finding = diagnosis::distrust(why, side.refused_chain(), name, generation);
+                let finding = distrust(why, &chain, name, generation);
                 Error::diagnosed(
                     ErrorKind::ServerUntrusted,
                     "we refused the server's certificate",
@@ -159,10 +165,14 @@ impl Connector {
                 },
             )
             .unwrap_or_else(|| {
-                let fix =
-                    "check that the server allows TLS 1.2 or 1.3 with our ALPN and server name";
-                unreachable(Fault::Unreachable, format!("the server sent the alert {alert:?}"), fix)
+                let (cause, fix) = diagnosis::disagreement(*alert);
+                unreachable(Fault::Unreachable, cause, fix)
             }),
+            Some(rustls::Error::PeerIncompatible(_) | rustls::Error::PeerMisbehaved(_)) => unreachable(
+                Fault::Unreachable,
+                "the server answered with a version of TLS, or a feature of it, that rustls does not allow".into(),
+                diagnosis::MODERN_TLS,
+            ),
             Some(rustls::Error::InvalidMessage(_)) => unreachable(
                 Fault::Plaintext,
                 "the answer is not TLS, so this is probably a plaintext port".into(),

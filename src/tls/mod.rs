@@ -6,10 +6,12 @@
 pub(crate) mod acceptor;
 pub(crate) mod connector;
 pub(crate) mod diagnosis;
+pub(crate) mod distrust;
 pub(crate) mod handshake;
 pub(crate) mod listener;
 pub(crate) mod live;
 pub(crate) mod names;
+pub(crate) mod objections;
 #[cfg(feature = "server")]
 pub(crate) mod serve_http;
 pub(crate) mod server_stream;

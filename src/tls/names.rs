@@ -1,6 +1,8 @@
 //! Who a peer must be, beyond having a valid chain.
 
+use rustls::client::verify_server_name;
 use rustls::pki_types::ServerName;
+use rustls::server::ParsedCertificate;
 
 use crate::error::call::Error;
 use crate::error::redact::holds_secret;
@@ -45,6 +47,15 @@ pub(crate) enum ServerId {
 }
 
 impl ServerId {
+    pub(crate) fn names(&self, server: &Certificate) -> bool {
+        match self {
+            Self::Name(name) => ParsedCertificate::try_from(server.der())
+                .and_then(|it| verify_server_name(&it, name))
+                .is_ok(),
+            Self::Uri(uri) => server.uris().contains(uri),
+        }
+    }
+
     /// A URI cannot be sent as SNI, and rustls sends none for an IP address.
     pub(super) fn sni(&self) -> ServerName<'static> {
         match self {

@@ -8,6 +8,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::diagnosis;
 use super::diagnosis::ServerRules;
+use super::verify::ClientSide;
 use crate::error::call::Error;
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
@@ -28,6 +29,9 @@ pub struct ClientStream<S> {
 
 /// Hears what a verified server says of the certificate that it was shown.
 pub(crate) trait Observer: Send + Sync {
+    /// At the end of a handshake, even one that has failed, so nothing in `side` is vouched for.
+    fn saw(&self, _side: &Arc<ClientSide>) {}
+
     fn accepted(&self, generation: &Generation);
 
     fn refused(self: Arc<Self>, generation: &Generation, error: &Error);

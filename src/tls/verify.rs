@@ -20,18 +20,21 @@ use super::names::{Peers, ServerId};
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
-use crate::identity::trust::Purpose;
+use crate::identity::profile::Profile;
+use crate::identity::trust::{Purpose, Trust};
 use crate::util::time::Timestamp;
 
 /// The client's side of a handshake.
 #[derive(Debug)]
-pub(super) struct ClientSide {
+pub(crate) struct ClientSide {
     identity: Identity,
     /// `None` verifies whichever name rustls was asked to connect to.
     expected: Option<ServerId>,
     algorithms: WebPkiSupportedAlgorithms,
-    /// The server's chain, if we refused it.
-    refused: OnceLock<Vec<Certificate>>,
+    /// The server's chain, whether or not we accept it.
+    presented: OnceLock<Vec<CertificateDer<'static>>>,
+    /// The subjects of the CAs that the server says it accepts, if it asks for a certificate.
+    hints: OnceLock<Vec<Vec<u8>>>,
     verified: AtomicBool,
 }
 
@@ -59,7 +62,8 @@ impl ClientSide {
             identity,
             expected,
             algorithms,
-            refused: OnceLock::new(),
+            presented: OnceLock::new(),
+            hints: OnceLock::new(),
             verified: false.into(),
         })
     }
@@ -77,52 +81,75 @@ impl ClientSide {
     }
 
     /// Whether the server's certificate has passed.
-    pub(super) fn has_verified(&self) -> bool {
+    pub(crate) fn has_verified(&self) -> bool {
         self.verified.load(Relaxed)
     }
 
-    pub(super) fn refused_chain(&self) -> &[Certificate] {
-        self.refused.get().map_or(&[], Vec::as_slice)
+    pub(crate) fn presented(&self) -> Vec<Certificate> {
+        let chain = self.presented.get().and_then(|chain| chain.split_first());
+        chain.map(|(leaf, intermediates)| parse_chain(leaf, intermediates)).unwrap_or_default()
     }
 
-    fn verify(
-        &self,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        dialled: &ServerName<'_>,
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        let generation = self.identity.generation();
-        let (trust, time) = (generation.trust(), Timestamp::from_rustls(now));
-        let verifier = trust.server_verifier(time).ok_or(CertificateError::UnknownIssuer)?;
-        let intermediates = trust.without_rejected(intermediates, Purpose::Servers);
-        let name = if let Some(ServerId::Name(name)) = &self.expected { name } else { dialled };
-        let verdict = verifier
-            .verify_server_cert(leaf, &intermediates, name, &[], now)
-            .map_err(blame_certificate);
-        let Some(ServerId::Uri(uri)) = &self.expected else { return verdict };
-
-        // The verifier comes to the name only after the chain and the revocation lists. The
-        // chain is verified again, so that trust does not rest on that order.
-        use CertificateError::{NotValidForName, NotValidForNameContext};
-        if !matches!(
-            verdict,
-            Ok(_) | Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
-        ) {
-            return verdict;
-        }
-        let (parsed, roots) = (ParsedCertificate::try_from(leaf)?, trust.server_roots(time));
-        verify_server_cert_signed_by_trust_anchor(
-            &parsed,
-            &roots,
-            &intermediates,
-            now,
-            self.algorithms.all,
-        )?;
-        let has_uri =
-            Certificate::parse(leaf).is_some_and(|(server, _)| server.uris().contains(uri));
-        has_uri.then(ServerCertVerified::assertion).ok_or(NotValidForName.into())
+    #[cfg_attr(not(feature = "check"), expect(dead_code, reason = "only it asks"))]
+    pub(crate) fn hints(&self) -> Option<&[Vec<u8>]> {
+        self.hints.get().map(Vec::as_slice)
     }
+}
+
+pub(crate) fn verify_server(
+    generation: &Generation,
+    leaf: &CertificateDer<'_>,
+    intermediates: &[CertificateDer<'_>],
+    expected: &ServerId,
+    now: UnixTime,
+) -> Result<ServerCertVerified, Error> {
+    let (trust, time) = (generation.trust(), Timestamp::from_rustls(now));
+    if let Some(pinned) = trust.pinned(leaf) {
+        return verify_pinned(pinned, trust, expected, time);
+    }
+    let verifier = trust.server_verifier(time).ok_or(CertificateError::UnknownIssuer)?;
+    let intermediates = trust.without_rejected(intermediates, Purpose::Servers);
+    let verdict = verifier
+        .verify_server_cert(leaf, &intermediates, &expected.sni(), &[], now)
+        .map_err(blame_certificate);
+    let ServerId::Uri(_) = expected else { return verdict };
+
+    // The verifier comes to the name only after the chain and the revocation lists. The
+    // chain is verified again, so that trust does not rest on that order.
+    use CertificateError::{NotValidForName, NotValidForNameContext};
+    if !matches!(
+        verdict,
+        Ok(_) | Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
+    ) {
+        return verdict;
+    }
+    let (parsed, roots) = (ParsedCertificate::try_from(leaf)?, trust.server_roots(time));
+    let algorithms = generation.provider().signature_verification_algorithms.all;
+    verify_server_cert_signed_by_trust_anchor(&parsed, &roots, &intermediates, now, algorithms)?;
+    let is_named = Certificate::parse(leaf).is_some_and(|(server, _)| expected.names(&server));
+    is_named.then(ServerCertVerified::assertion).ok_or(NotValidForName.into())
+}
+
+/// A certificate that is itself in the CA file needs no issuer, as in Go. All else still counts.
+fn verify_pinned(
+    server: &Certificate,
+    trust: &Trust,
+    expected: &ServerId,
+    now: Timestamp,
+) -> Result<ServerCertVerified, Error> {
+    ParsedCertificate::try_from(server.der())?;
+    let fault = if !server.validity().contains(now) {
+        CertificateError::Expired
+    } else if Profile::of(server).usage.is_some_and(|usage| !usage.server && !usage.any) {
+        CertificateError::InvalidPurpose
+    } else if trust.revokes(server) {
+        CertificateError::Revoked
+    } else if !expected.names(server) {
+        CertificateError::NotValidForName
+    } else {
+        return Ok(ServerCertVerified::assertion());
+    };
+    Err(fault.into())
 }
 
 /// The three methods that both verifier traits have.
@@ -161,11 +188,14 @@ impl ServerCertVerifier for ClientSide {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let verdict = self.verify(leaf, intermediates, name, now);
+        let expected = self.expected.clone().unwrap_or_else(|| ServerId::Name(name.to_owned()));
+        let verdict =
+            verify_server(&self.identity.generation(), leaf, intermediates, &expected, now);
         self.verified.store(verdict.is_ok(), Relaxed);
-        verdict.inspect_err(|_| {
-            self.refused.get_or_init(|| parse_chain(leaf, intermediates));
-        })
+        self.presented.get_or_init(|| {
+            [leaf].into_iter().chain(intermediates).map(|der| der.clone().into_owned()).collect()
+        });
+        verdict
     }
 
     verify_signatures!();
@@ -173,7 +203,8 @@ impl ServerCertVerifier for ClientSide {
 
 impl ResolvesClientCert for ClientSide {
     /// Offers the certificate whichever CAs the server hints at, so that its refusal is explicit.
-    fn resolve(&self, _hints: &[&[u8]], _schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+    fn resolve(&self, hints: &[&[u8]], _schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        self.hints.get_or_init(|| hints.iter().map(|subject| subject.to_vec()).collect());
         self.identity.generation().certified_key().cloned()
     }
 

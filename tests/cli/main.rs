@@ -10,3 +10,4 @@ mod proxy;
 mod register;
 mod secrets;
 mod support;
+mod survey;

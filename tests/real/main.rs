@@ -2,7 +2,9 @@
 #![cfg(feature = "cli")]
 #![allow(clippy::unwrap_used)]
 
+mod against_go;
 mod agent_config;
+mod check;
 mod client_agent;
 mod commands;
 mod consul_calls;

@@ -41,7 +41,8 @@ async fn our_metrics_are_well_formed_and_hold_all_that_the_alerts_read() {
         let client = Client::builder(&keys, format!("http://{address}")).build()?;
         client.get(path).await?.into_body().bytes(1 << 20).await
     };
-    let [listen, of_proxy, of_call] = [(); 3].map(|()| format!("127.0.0.1:{}", free_port()));
+    let [listen, of_proxy, of_call, of_check] =
+        [(); 4].map(|()| format!("127.0.0.1:{}", free_port()));
     let (url, token) = (server.url(), token.display().to_string());
     let start = |arguments: &[&str], metrics: &str| {
         let mut command = with_files(arguments, &dir);
@@ -52,10 +53,15 @@ async fn our_metrics_are_well_formed_and_hold_all_that_the_alerts_read() {
     let call =
         ["call", "consul", "/v1/x", "--address", &url, "--every", "1s", "--token-file", &token];
     let _call = start(&call, &of_call);
+    let _check = start(&["check", "--connect", &url, "--every", "1s"], &of_check);
+    until("it has checked", async || {
+        get(&of_check, "/metrics").await.is_ok_and(|page| page.windows(6).any(|it| it == b"status"))
+    })
+    .await;
     eventually("the proxy forwards", async || get(&listen, "/").await).await;
 
     let mut all = String::new();
-    for address in [&of_proxy, &of_call] {
+    for address in [&of_proxy, &of_call, &of_check] {
         let page = eventually("metrics are served", async || get(address, "/metrics").await).await;
         let page = std::str::from_utf8(&page).unwrap();
         promtool(&["check", "metrics"], page).await;

@@ -33,12 +33,29 @@ async fn other_formats_are_named_with_their_conversion() {
     for (name, fault, cause, fix) in [
         ("p256.csr", Fault::WrongContent, "signing request", "have your CA sign"),
         ("p256.pub", Fault::WrongContent, "PUBLIC KEY", "name the file that holds"),
-        ("p256.p12", Fault::Unsupported, "PKCS#12", "openssl pkcs12 -in"),
-        ("p256.p7b", Fault::Unsupported, "PKCS#7", "openssl pkcs7 -in"),
-        ("p256-p7b.der", Fault::Unsupported, "PKCS#7", "-inform DER"),
     ] {
         for files in in_each_part(&fixture(name)) {
             assert_refused(files, &fixture(name), fault, cause, fix).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_archive_that_cannot_be_opened_is_named_with_the_true_cause() {
+    let (dir, archive) = (Scratch::new(), fixture("p256.p12"));
+    let files = || Files::new(&archive, &archive, fixture("ca.crt"));
+    assert_refused(files(), &archive, Fault::KeyPassword, "has a password", "file that holds it")
+        .await;
+    let wrong = files().key_password_file(dir.write("password", "wrong"));
+    assert_refused(wrong, &archive, Fault::KeyPassword, "does not open", "first line").await;
+    for (bytes, cause, fix) in [
+        (&b"\xfe\xed\xfe\xed\0\0\0\x02"[..], "Java keystore", "keytool -importkeystore"),
+        (b"\x30\x80\x02\x01\x03\x30\x80", "strict DER", "openssl pkcs12"),
+        (b"\x30\x80\x06\x09", "strict DER", "openssl pkcs7"),
+    ] {
+        let path = dir.write("store", bytes);
+        for files in in_each_part(&path) {
+            assert_refused(files, &path, Fault::Unsupported, cause, fix).await;
         }
     }
 }
@@ -54,7 +71,14 @@ async fn a_wrong_certificate_is_explained() {
         assert_refused(pair(cert, key), &fixture(cert), fault, cause, fix).await;
     }
     let leaf = fixture("p256.crt");
-    assert_refused(Files::trust_only(&leaf), &leaf, Fault::WrongContent, "no CA", "swapped").await;
+    assert_refused(
+        Files::new(&leaf, fixture("p256.key"), &leaf),
+        &leaf,
+        Fault::WrongContent,
+        "no CA",
+        "swapped",
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -58,6 +58,27 @@ async fn the_password_is_the_first_line_of_its_file() {
     }
 }
 
+#[tokio::test]
+async fn archives_load_as_certificate_key_and_ca() {
+    let (ca, dir) = (Authority::new("root"), Scratch::new());
+    let (server, ca) = (server(&ca).await, dir.write("ca", ca.root_pem()));
+    let wrapped = dir.write("wrapped", base64(std::fs::read(fixture("p256.p12")).unwrap()));
+    let forms = ["p256.p12", "p256-legacy.p12"].map(|name| (fixture(name), fixture(name)));
+    let bundles = ["p256.p7b", "p256-p7b.der"].map(|name| (fixture(name), wrapped.clone()));
+    for (cert, key) in forms.into_iter().chain(bundles) {
+        let files = Files::new(&cert, key, &ca).key_password_file(fixture("password.txt"));
+        assert_presents(&format!("{cert:?}"), files, &server, &serial("p256.crt")).await;
+    }
+    for name in ["ca.p12", "ca.p7b"] {
+        let keys =
+            load(Files::trust_only(fixture(name)).key_password_file(fixture("password.txt"))).await;
+        assert_eq!(
+            Vec::from_iter(keys.unwrap().current().roots().map(|root| root.serial())),
+            [serial("ca.crt")]
+        );
+    }
+}
+
 fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     text.encode_utf16().flat_map(bytes).collect()
 }

@@ -106,3 +106,18 @@ async fn old_and_post_quantum_servers_need_no_second_hello() {
         assert_eq!(kind, Some(HandshakeKind::Full), "{group:?}");
     }
 }
+
+#[tokio::test]
+async fn a_leaf_in_the_ca_file_vouches_for_itself_and_for_nobody_else() {
+    let ca = Authority::new("root");
+    let (pinned, sibling) =
+        (End::new(&ca, Leaf::server()).await, End::new(&ca, Leaf::server()).await);
+    let client = End::with_crl(&ca, Leaf::client()).await;
+    client.dir.set_ca(pinned.first.leaf_pem());
+    client.keys.reload().await.unwrap();
+    Handshake::between(&pinned, &client).await.works();
+    Handshake::with(&pinned.acceptor(), &client, "other.test").await.client_refuses("but not for");
+    Handshake::between(&sibling, &client).await.client_refuses("is not in this file");
+    client.set_crl(&ca.crl(&[&pinned.first], from_now(3600))).await;
+    Handshake::between(&pinned, &client).await.client_refuses("revocation list");
+}

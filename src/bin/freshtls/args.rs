@@ -59,17 +59,17 @@ impl Operation {
     pub(crate) fn options(&self) -> Options {
         Options::new().fall_back(self.fall_back.unwrap_or_default())
     }
+}
 
-    /// Listens now, if that was asked for, and answers in the background with what `add` adds.
-    pub(crate) async fn serve_metrics(
-        &self,
-        add: impl FnOnce(Admin) -> Admin,
-    ) -> Result<(), Failure> {
-        if let Some(address) = &self.metrics {
-            let admin = add(Admin::bind(address).await?).metrics(DroppedLines);
-            tracing::info!("metrics are at http://{}/metrics", admin.local_addr());
-            tokio::spawn(admin.serve());
-        }
-        Ok(())
+/// Listens now, if there is an `address`, and answers in the background with what `add` adds.
+pub(crate) async fn serve_metrics(
+    address: Option<&str>,
+    add: impl FnOnce(Admin) -> Admin,
+) -> Result<(), Failure> {
+    if let Some(address) = address {
+        let admin = add(Admin::bind(address).await?).metrics(DroppedLines);
+        tracing::info!("metrics are at http://{}/metrics", admin.local_addr());
+        tokio::spawn(admin.serve());
     }
+    Ok(())
 }

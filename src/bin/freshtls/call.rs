@@ -13,7 +13,7 @@ use freshtls::{ErrorKind, Keyloader, Nomad, Token};
 use serde_json::Value;
 use tokio::time::MissedTickBehavior;
 
-use crate::args::{Identity, Operation};
+use crate::args::{Identity, Operation, serve_metrics};
 use crate::process::{Failure, print_line_aside, read_input, stop_signal};
 
 #[derive(Args)]
@@ -76,7 +76,8 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let stop = stop_signal()?;
     let calls = async {
         let (caller, collector) = prepare(&arguments, data).await?;
-        arguments.operation.serve_metrics(|admin| admin.metrics(collector)).await?;
+        serve_metrics(arguments.operation.metrics.as_deref(), |admin| admin.metrics(collector))
+            .await?;
         let mut ticks = arguments.every.map(tokio::time::interval);
         if let Some(ticks) = &mut ticks {
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

@@ -31,7 +31,7 @@ pub(crate) enum Command {
     Demo,
     /// Call Consul, Vault or Nomad's RPC port, once or again and again
     Call(Box<crate::call::Arguments>),
-    /// Explain what is wrong with certificate files, or with a connection made with them
+    /// Explain what is wrong with certificate files, a connection or a cluster, and whether a reload took
     Check(Box<crate::check::Arguments>),
     /// Plain in, mTLS out: lend a rotating identity to a program that cannot reload its own. Or mTLS in, plain out
     Proxy(Box<crate::proxy::Arguments>),
@@ -45,6 +45,7 @@ impl Command {
     pub(crate) fn runs_on(&self) -> bool {
         match self {
             Self::Call(call) => call.every.is_some(),
+            Self::Check(check) => check.every.is_some(),
             Self::Proxy(_) | Self::Register(_) => true,
             _ => false,
         }

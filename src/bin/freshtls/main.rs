@@ -3,6 +3,7 @@
 mod args;
 mod call;
 mod check;
+mod check_output;
 mod cli;
 #[cfg(feature = "demo")]
 mod demo;

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use freshtls::ErrorKind;
 use freshtls::for_commands::redact_value;
 use futures_util::StreamExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook_tokio::Signals;
 
@@ -40,6 +41,12 @@ pub(crate) fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     Ok(async move {
         signals.next().await;
     })
+}
+
+/// Each connection takes a descriptor, and the usual soft limit is 1024.
+pub(crate) fn raise_open_files_limit() {
+    let hard = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
 }
 
 /// Why a command ends early.

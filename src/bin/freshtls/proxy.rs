@@ -10,12 +10,13 @@ use freshtls::config::{Cure, PkiSettings, RouteFile, RouteSettings, Settings};
 use freshtls::for_commands::duration;
 use freshtls::proxy::Supervisor;
 use listenfd::ListenFd;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio_util::sync::CancellationToken;
 
-use crate::args::{Identity, Operation};
-use crate::process::{Failure, print_line, print_line_aside, read_input, stop_signal};
+use crate::args::{Identity, Operation, serve_metrics};
+use crate::process::{
+    Failure, print_line, print_line_aside, raise_open_files_limit, read_input, stop_signal,
+};
 
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("source").required(true).args(["listen", "config", "nomad_config"]))]
@@ -77,14 +78,13 @@ pub(crate) async fn run(
     }
 
     arguments.operation.metrics = arguments.operation.metrics.or(routes.metrics().map(Into::into));
-    // Each connection takes a descriptor, and the usual soft limit is 1024.
-    let hard = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
+    raise_open_files_limit();
     let proxy = tokio::select! {
         proxy = arguments.supervisor(settings, sockets).start(routes) => proxy?,
         () = &mut stop => return Ok(ExitCode::SUCCESS),
     };
-    arguments.operation.serve_metrics(|admin| admin.proxy(proxy.monitor())).await?;
+    serve_metrics(arguments.operation.metrics.as_deref(), |admin| admin.proxy(proxy.monitor()))
+        .await?;
     if let Some(instructions) = instructions {
         tokio::spawn(print_line_aside(instructions));
     }

@@ -9,7 +9,7 @@ use freshtls::consul::ServiceDefinition;
 use freshtls::metrics::Collector;
 use futures_util::future::OptionFuture;
 
-use crate::args::{Identity, Operation};
+use crate::args::{Identity, Operation, serve_metrics};
 use crate::process::{Failure, read_input, stop_signal};
 
 #[derive(Args)]
@@ -67,7 +67,9 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
 
     // From here on, every way out removes the service.
     let collector = collector.registration(&registration);
-    let serving = arguments.operation.serve_metrics(|admin| admin.metrics(collector)).await;
+    let serving =
+        serve_metrics(arguments.operation.metrics.as_deref(), |admin| admin.metrics(collector))
+            .await;
     if serving.is_ok() {
         stop.await;
     }

@@ -6,8 +6,8 @@ use crate::tls::diagnosis::ServerRules;
 
 /// The RPC port of a server in this region.
 #[derive(Debug)]
-pub(super) struct RpcRules {
-    pub(super) region: String,
+pub(crate) struct RpcRules {
+    pub(crate) region: String,
 }
 
 impl ServerRules for RpcRules {

@@ -245,7 +245,7 @@ impl Requester {
 
 /// The certificates of a chain that no other in it has issued: its roots, or else its top.
 fn tops(chain: &[String]) -> Vec<Certificate> {
-    let all = certificates_in(&NamedBytes::new("", chain.join("\n")));
+    let all = certificates_in(&NamedBytes::new("", chain.join("\n")), None).unwrap_or_default();
     let is_top = |each: &&Certificate| {
         each.is_self_signed() || !all.iter().any(|issuer| each.is_issued_by(issuer))
     };

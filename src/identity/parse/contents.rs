@@ -4,17 +4,31 @@ use std::fmt;
 
 use super::item::{Item, Kind};
 use crate::error::finding::{Fault, Finding};
-use crate::error::printable::shell_word;
 use crate::util::named_bytes::NamedBytes;
 
 impl NamedBytes {
-    /// Every item in the file, whether it is PEM or DER. There is at least one.
-    pub(crate) fn items(&self, notes: &mut Vec<Finding>) -> Result<Vec<Item>, Finding> {
+    /// Every item in the file, whether it is PEM, DER or an archive. There is at least one.
+    #[cfg_attr(
+        not(feature = "archives"),
+        expect(unused_variables, reason = "only they are opened here")
+    )]
+    pub(crate) fn items(
+        &self,
+        password: Option<&Self>,
+        notes: &mut Vec<Finding>,
+    ) -> Result<Vec<Item>, Finding> {
         let mut skipped = Vec::new();
         let items = crate::identity::parse::pem::items(&self.bytes, &mut skipped)
             .map_err(|finding| finding.at(&self.path))?;
         notes.extend(skipped.into_iter().map(|note| note.at(&self.path)));
-        Ok(items)
+        let mut unpacked = Vec::new();
+        for item in items {
+            #[cfg(feature = "archives")]
+            unpacked.extend(super::archive::unpack(item, self, password)?);
+            #[cfg(not(feature = "archives"))]
+            unpacked.push(item);
+        }
+        Ok(unpacked)
     }
 
     pub(crate) fn fault(
@@ -33,7 +47,6 @@ impl NamedBytes {
 
     /// Explains a file that holds `items`, but not the `wanted` thing.
     pub(crate) fn lacks(&self, wanted: &str, items: &[Item]) -> Finding {
-        let file = shell_word(&self.path);
         let kind =
             items.iter().map(|item| &item.kind).find(|kind| !matches!(kind, Kind::EcParameters));
         let (fault, fix) = match kind {
@@ -41,17 +54,13 @@ impl NamedBytes {
                 Fault::WrongContent,
                 "have your CA sign the request, and use the certificate that it returns".into(),
             ),
-            Some(Kind::Pkcs12) => (
+            Some(Kind::Pkcs12 | Kind::Pkcs7) => (
                 Fault::Unsupported,
-                format!(
-                    "convert it with `openssl pkcs12 -in {file} -nodes -out identity.pem`, and use that file"
-                ),
+                "convert it to PEM, or build freshtls with its `archives` feature".into(),
             ),
-            Some(Kind::Pkcs7) => (
+            Some(Kind::Other(label)) if label == "OPENSSH PRIVATE KEY" => (
                 Fault::Unsupported,
-                format!(
-                    "convert it with `openssl pkcs7 -in {file} -print_certs -out certs.pem` (add `-inform DER` if it is binary)"
-                ),
+                "this is an SSH key; name the key that the certificate was issued for".into(),
             ),
             Some(Kind::Certificate | Kind::TrustedCertificate) if wanted == "private key" => (
                 Fault::WrongContent,

@@ -18,9 +18,10 @@ pub(crate) fn items(mut bytes: &[u8]) -> Result<Vec<Item>, Finding> {
     let mut items = Vec::new();
     // Editors and `echo` add a newline even to binary files.
     while !bytes.trim_ascii().is_empty() {
-        // Windows and Java write PKCS#12 with lengths left open, which a DER parser refuses.
-        if matches!(bytes, [0x30, 0x80, 2, 1, 3, ..] | [0x30, 0x82, _, _, 2, 1, 3, 0x30, ..]) {
-            items.push(Item { kind: Kind::Pkcs12, der: Zeroizing::default(), line: None });
+        // Windows and Java write archives with lengths left open, which a DER parser refuses.
+        if let [0x30, 0x80, first, ..] = bytes {
+            let kind = if *first == 2 { Kind::Pkcs12 } else { Kind::Pkcs7 };
+            items.push(Item { kind, der: Zeroizing::new(bytes.to_vec()), line: None });
             break;
         }
         let (rest, value) = Any::from_der(bytes).map_err(|_| {
@@ -31,7 +32,7 @@ pub(crate) fn items(mut bytes: &[u8]) -> Result<Vec<Item>, Finding> {
             Finding::critical(
                 Fault::Malformed,
                 "the DER content is no certificate, key or CRL",
-                CHECK_THE_WRITER,
+                "name a file that holds one of those",
             )
         })?;
         items.push(Item { kind, der: Zeroizing::new(der.to_vec()), line: None });
@@ -47,6 +48,8 @@ fn kind(der: &[u8], value: &Any<'_>) -> Option<Kind> {
         Kind::Crl
     } else if X509CertificationRequest::from_der(der).is_ok() {
         Kind::SigningRequest
+    } else if value.data.starts_with(&[2, 1, 3, 0x30]) {
+        Kind::Pkcs12
     } else if PrivateKeyDer::try_from(der).is_ok() {
         Kind::Key
     } else if EncryptedPrivateKeyInfoRef::try_from(der).is_ok() {

@@ -6,9 +6,9 @@ use rustls::pki_types::PrivateKeyDer;
 use zeroize::Zeroizing;
 
 use super::item::{Item, Kind};
+use super::password::first_line;
 use crate::error::finding::{Fault, Finding};
 use crate::error::printable::shell_word;
-use crate::util::encoding::to_utf8;
 use crate::util::named_bytes::NamedBytes;
 
 /// The keys in `items`, of which there is at least one.
@@ -84,17 +84,18 @@ fn decrypt(
         let fix = "name a file that holds its password (--key-password-file)";
         return Err(source.fault(Fault::KeyPassword, "the key is encrypted", fix));
     };
-    // As in `openssl -passin file:`, the password is the first line.
-    let text = to_utf8(&password.bytes);
-    let first_line = text.split(|byte| matches!(byte, b'\n' | b'\r')).next().unwrap_or_default();
-    encrypted.decrypt(first_line).map(|key| Zeroizing::new(key.as_bytes().to_vec())).map_err(|_| {
-        let cause = format!("the password in {} does not decrypt the key", password.path.display());
-        source.fault(
-            Fault::KeyPassword,
-            cause,
-            "put the key's password on the first line of that file",
-        )
-    })
+    encrypted
+        .decrypt(&*first_line(password))
+        .map(|key| Zeroizing::new(key.as_bytes().to_vec()))
+        .map_err(|_| {
+            let cause =
+                format!("the password in {} does not decrypt the key", password.path.display());
+            source.fault(
+                Fault::KeyPassword,
+                cause,
+                "put the key's password on the first line of that file",
+            )
+        })
 }
 
 fn old_encryption(source: &NamedBytes, how: &str) -> Finding {

@@ -16,6 +16,15 @@ pub(crate) fn items(bytes: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>,
     if der::looks_binary(bytes) {
         return der::items(bytes);
     }
+    if let [0xfe, 0xed, 0xfe, 0xed, ..] | [0xce, 0xce, 0xce, 0xce, ..] = bytes {
+        let fix = "convert it with `keytool -importkeystore -srckeystore FILE -destkeystore new.p12 -deststoretype pkcs12`, \
+            and use that file";
+        return Err(Finding::critical(
+            Fault::Unsupported,
+            "the file is a Java keystore (JKS or JCEKS)",
+            fix,
+        ));
+    }
     let text = to_utf8(bytes);
     let items = blocks(&text, notes)?;
     if !items.is_empty() {
@@ -31,18 +40,23 @@ pub(crate) fn items(bytes: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>,
         Some(inner) => blocks(&to_utf8(&inner), notes)?,
         None => Vec::new(),
     };
-    if unwrapped.is_empty() && text.contains(&0) {
-        let cause = "the file is neither PEM nor DER: it holds zero bytes, as does UTF-16 with no byte order mark";
-        let fix = format!("save it as UTF-8, or {CHECK_THE_WRITER}");
-        return Err(Finding::critical(Fault::Malformed, cause, fix));
-    }
     if unwrapped.is_empty() {
-        let cause = if notes.is_empty() {
-            "the file is neither PEM nor DER"
+        let (cause, fix) = if !notes.is_empty() {
+            ("every block is commented out", "remove the comment marks")
+        } else if text.iter().all(|byte| *byte == 0) {
+            ("the file is neither PEM nor DER: it holds only zero bytes", CHECK_THE_WRITER)
+        } else if text.contains(&0) {
+            (
+                "the file is neither PEM nor DER: it holds zero bytes, as do other binary formats and UTF-16 with no byte order mark",
+                "if it is text, save it as UTF-8; if it is compressed or encrypted, name what is inside",
+            )
         } else {
-            "every block is commented out"
+            (
+                "the file is neither PEM nor DER",
+                "check the path, and what its template or writer puts there",
+            )
         };
-        return Err(Finding::critical(Fault::Malformed, cause, CHECK_THE_WRITER));
+        return Err(Finding::critical(Fault::Malformed, cause, fix));
     }
     Ok(unwrapped)
 }

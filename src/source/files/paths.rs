@@ -68,6 +68,11 @@ impl Files {
     }
 
     #[cfg(feature = "check")]
+    pub(crate) fn with_pair(self, cert: &Path, key: &Path) -> Self {
+        Self { cert: Some(cert.into()), key: Some(key.into()), ..self }
+    }
+
+    #[cfg(feature = "check")]
     pub(crate) fn key(&self) -> Option<&Path> {
         self.key.as_deref()
     }

@@ -28,6 +28,7 @@ pub(crate) struct ConsulAgent {
     pub(crate) process: Process,
     /// The HTTPS port.
     pub(crate) port: u16,
+    pub(crate) rpc_port: u16,
     pub(crate) node: String,
     /// Has the management token, and a certificate that no test rotates.
     pub(crate) admin: Consul,
@@ -82,7 +83,7 @@ impl ConsulAgent {
         });
         let admin = Consul::builder(&identity.keys().await, format!("https://127.0.0.1:{port}"));
         let admin = admin.token(token(root)).options(no_retries()).build().unwrap();
-        let mut agent = Self { process, port, node, admin, identity, gossip_port };
+        let mut agent = Self { process, port, rpc_port, node, admin, identity, gossip_port };
         agent.ready().await;
         agent
     }

@@ -1,0 +1,77 @@
+//! What can be learnt of a Nomad agent on this host: its own ports, and the age of its process.
+
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use super::processes::Process;
+use super::target::Target;
+use crate::config::agent::Agent;
+use crate::error::finding::{Fault, Finding, Severity};
+use crate::util::time::Timestamp;
+
+/// The agent's TLS ports, each with the files that it should serve.
+pub(super) fn own_ports(agent: &Agent) -> Vec<Result<Target, Finding>> {
+    let mut ports = Vec::new();
+    if agent.flag("tls.http") == Some(true) {
+        ports.push(own_port(agent, "http", "https", "4646"));
+    }
+    if agent.flag("tls.rpc") == Some(true) && agent.flag("server.enabled") == Some(true) {
+        ports.push(own_port(agent, "rpc", "nomad", "4647"));
+    }
+    ports
+}
+
+fn own_port(
+    agent: &Agent,
+    kind: &str,
+    scheme: &str,
+    default_port: &str,
+) -> Result<Target, Finding> {
+    let hosts = agent
+        .text(&format!("addresses.{kind}"))
+        .or_else(|| agent.text("bind_addr"))
+        .unwrap_or("0.0.0.0".into());
+    let first = hosts.split_whitespace().next().unwrap_or_default();
+    let host = match first.trim_matches(['[', ']']).parse() {
+        Ok(ip) if IpAddr::is_unspecified(&ip) => "127.0.0.1".into(),
+        Ok(IpAddr::V6(ip)) => format!("[{ip}]"),
+        _ => first.to_owned(),
+    };
+    let port = agent.text(&format!("ports.{kind}")).unwrap_or(default_port.into());
+    let mut target = Target::new(&format!("{scheme}://{host}:{port}")).map_err(|_| {
+        let cause = format!(
+            "the agent's {kind} address is a template or is not valid, so that port is not examined"
+        );
+        Finding::warning(
+            Fault::Unconfirmed,
+            cause,
+            "give its address (--connect), and its certificate (--serves)",
+        )
+    })?;
+    target.role_suffix = Some(".nomad");
+    target.cert_file = agent.text("tls.cert_file").map(Into::into);
+    target.ca_file = agent.text("tls.ca_file").map(Into::into);
+    Ok(target)
+}
+
+/// Set when Nomad has started before `file`, which it reads only once, last changed. Blocks.
+pub(super) fn older_than(nomad: &Process, file: &Path, grace: Duration) -> Option<Finding> {
+    let changed = file.metadata().ok()?.modified().ok()?;
+    // The kernel tells a start only to a hundredth of a second.
+    changed.duration_since(nomad.started).ok().filter(|gap| *gap > Duration::from_millis(50))?;
+    let now = Timestamp::now();
+    let cause = format!(
+        "Nomad (process {}) started {}, and never reloads this file, which changed at {}. So it likely still uses the old one",
+        nomad.id,
+        Timestamp::from(nomad.started).relative_to(now),
+        Timestamp::from(changed),
+    );
+    let fix = "restart Nomad now, and cure it for good with `freshtls proxy --nomad-config` (docs/cure-nomad.md)";
+    let severity = if changed.elapsed().unwrap_or_default() < grace {
+        Severity::Note
+    } else {
+        Severity::Warning
+    };
+    Some(Finding::critical(Fault::LikelyStale, cause, fix).with_severity(severity).at(file))
+}

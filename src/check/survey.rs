@@ -1,0 +1,370 @@
+//! Finds the identities and the servers that `freshtls check` is asked about, and checks each.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::agent::{older_than, own_ports};
+use super::builder::Check;
+use super::describe::describe;
+use super::discover::{from_consul, from_nomad};
+use super::processes::{Process, running};
+use super::report::Report;
+use super::subject::{Subject, no_route, read_routes, route_behind, try_socket};
+use super::survey_flags::Survey;
+use super::target::{Protocol, Target};
+use crate::config::client_settings::{ClientSettings, Product};
+use crate::config::settings::Settings;
+use crate::error::call::Error;
+use crate::error::finding::{Fault, Finding};
+use crate::error::printable::printable;
+use crate::error::redact::Redacted;
+use crate::net::address::Address;
+use crate::net::options::Options;
+use crate::source::files::paths::Files;
+use crate::util::named_bytes::NamedBytes;
+
+impl Survey {
+    /// Describes the certificates in `content`, which has been read from `path`. Blocks.
+    pub fn describe(
+        &self,
+        path: &Path,
+        content: Vec<u8>,
+        flags: &ClientSettings,
+    ) -> (String, Report) {
+        let report = describe(&NamedBytes::new(path, content), flags, self.warn_expiry);
+        (printable(path.display()), report.unwrap_or_else(Report::from))
+    }
+
+    /// Whether it names anything beyond an identity.
+    pub fn names_servers_or_routes(&self) -> bool {
+        !self.connect.is_empty()
+            || self.config.is_some()
+            || self.discover
+            || self.probe
+            || self.has_gate()
+    }
+
+    /// A report for each identity, with its name. `sources` has read the `nomad_config` already.
+    /// Reading configs and `/proc` blocks briefly.
+    ///
+    /// # Errors
+    /// When there is nothing to check, or an address is not valid.
+    pub async fn run(
+        &self,
+        sources: &Settings,
+        flags: &ClientSettings,
+        nomad_config: &[PathBuf],
+    ) -> Result<Vec<(String, Report)>, Error> {
+        let flags = ClientSettings { region: self.region.clone(), ..flags.clone() };
+        let connect =
+            self.connect.iter().map(|url| Target::new(url)).collect::<Result<Vec<_>, _>>()?;
+        let nomad = running("nomad", "agent")
+            .into_iter()
+            .find(|it| nomad_config.iter().any(|config| it.uses(config)));
+        let is_probing = self.probe
+            || self.discover
+            || nomad.is_some()
+            || (self.has_gate() && connect.is_empty());
+        let mut subjects = self.identities(sources, &flags, !nomad_config.is_empty(), &connect);
+        self.add_routes(&mut subjects, sources, is_probing).await;
+        if subjects.is_empty() {
+            return Err(Error::invalid(NOTHING_NAMED));
+        }
+        for target in connect {
+            let index = caller_of(&target, &subjects);
+            let target = self.with_files(target, &flags);
+            subjects[index].add(target);
+        }
+        for subject in &mut subjects {
+            self.add_configured(subject, sources, is_probing, nomad.as_ref());
+        }
+        if self.discover {
+            self.add_discovered(&mut subjects, sources, &flags).await;
+        }
+        if self.has_gate()
+            && subjects
+                .iter()
+                .all(|subject| subject.targets.is_empty() && subject.findings.is_empty())
+        {
+            return Err(Error::invalid(
+                "there is no server to ask. Fix: give --connect or --discover",
+            ));
+        }
+        let mut reports = Vec::new();
+        for subject in subjects {
+            reports.push((printable(&subject.name), self.check(subject).await?));
+        }
+        Ok(reports)
+    }
+
+    fn has_gate(&self) -> bool {
+        [&self.trusts, &self.accepts, &self.chains_to, &self.refuses]
+            .iter()
+            .any(|file| file.is_some())
+    }
+
+    fn identities(
+        &self,
+        sources: &Settings,
+        flags: &ClientSettings,
+        has_config: bool,
+        connect: &[Target],
+    ) -> Vec<Subject> {
+        let has_files =
+            |settings: &ClientSettings| settings.cert.is_some() || settings.ca.is_some();
+        let subject = |name, product| {
+            let resolved = sources.clone().explicit(product, flags.clone()).resolve(product);
+            Subject::new(name, Some(product), resolved.map_err(|error| error.finding().clone()))
+        };
+        let from_flags = || vec![Subject::new("default", None, Ok(flags.clone()))];
+        let is_rpc = |target: &Target| target.protocol == Protocol::NomadRpc;
+        if !has_config && !connect.is_empty() && connect.iter().all(is_rpc) && !self.discover {
+            return vec![subject("nomad", Product::Nomad)];
+        } else if !has_config && has_files(flags) {
+            return from_flags();
+        } else if !has_config && self.config.is_some() {
+            return Vec::new();
+        }
+        let mut found = Vec::new();
+        for product in [Product::Nomad, Product::Consul, Product::Vault] {
+            // The variables' Nomad certificate is for the HTTP API, so the RPC rule does not apply.
+            let name = if product == Product::Nomad && !has_config {
+                "nomad-http"
+            } else {
+                product.name()
+            };
+            let subject = subject(name, product);
+            let is_wanted = |settings: &ClientSettings| {
+                has_files(settings) || (has_config && product != Product::Nomad)
+            };
+            if (!has_config || sources.is_configured(product))
+                && subject.settings.as_ref().is_none_or(is_wanted)
+            {
+                found.push(subject);
+            }
+        }
+        if found.is_empty() && !connect.is_empty() { from_flags() } else { found }
+    }
+
+    /// Puts the proxy's routes in the place of the sockets that lead to them, and adds the others.
+    async fn add_routes(&self, subjects: &mut Vec<Subject>, sources: &Settings, is_probing: bool) {
+        for subject in subjects.iter_mut().filter(|subject| subject.product != Some(Product::Nomad))
+        {
+            let Some(settings) = subject.settings.as_ref().filter(|it| !it.uses_tls()) else {
+                continue;
+            };
+            let (address, has_files) = (settings.addresses[0].clone(), settings.names_tls_files());
+            if let Some(route) = route_behind(&address, self.config.as_deref()) {
+                *subject = Subject {
+                    name: subject.name.clone(),
+                    product: subject.product,
+                    ..Subject::of_route(route, sources).await
+                };
+                if is_probing {
+                    subject.findings.extend(try_socket(&address, self.timeout).await);
+                }
+            } else if !has_files {
+                subject.settings = None;
+                subject.findings.extend(address.starts_with("unix:").then(|| no_route(&address)));
+            }
+        }
+        subjects.retain(|subject| subject.settings.is_some() || !subject.findings.is_empty());
+        match self.config.as_deref().map(read_routes).unwrap_or(Ok(Vec::new())) {
+            Ok(routes) => {
+                for route in routes {
+                    if !subjects
+                        .iter()
+                        .flat_map(|subject| &subject.route)
+                        .any(|known| known.is_same_as(&route))
+                    {
+                        subjects.push(Subject::of_route(route, sources).await);
+                    }
+                }
+            }
+            Err(finding) => subjects.push(Subject::new("routes", None, Err(finding))),
+        }
+    }
+
+    fn with_files(&self, target: Target, flags: &ClientSettings) -> Target {
+        let own_ca = flags.ca.clone().filter(|ca| self.serves.is_some() && !ca.is_dir());
+        Target {
+            cert_file: self.serves.clone(),
+            ca_file: self.serves_ca.clone().or(own_ca),
+            ..target
+        }
+    }
+
+    fn add_configured(
+        &self,
+        subject: &mut Subject,
+        sources: &Settings,
+        is_probing: bool,
+        nomad: Option<&Process>,
+    ) {
+        let is_agents_own = subject.name == "nomad";
+        for port in own_ports(&sources.agent).into_iter().filter(|_| is_agents_own) {
+            match port {
+                Ok(port)
+                    if is_probing
+                        || subject
+                            .targets
+                            .iter()
+                            .any(|it| it.address.is_same_port_as(&port.address)) =>
+                {
+                    subject.add(port)
+                }
+                Err(finding) if is_probing => subject.findings.push(finding),
+                _ => {}
+            }
+        }
+        for target in subject.upstreams().into_iter().filter(|_| is_probing) {
+            subject.add(target);
+        }
+        if let (Some(nomad), Some(settings), None, false) =
+            (nomad, &subject.settings, &subject.route, is_agents_own)
+        {
+            let mut files =
+                settings.cert.iter().chain(&settings.ca).filter(|_| settings.uses_tls());
+            subject.findings.extend(files.find_map(|file| older_than(nomad, file, self.grace)));
+        }
+    }
+
+    async fn add_discovered(
+        &self,
+        subjects: &mut [Subject],
+        sources: &Settings,
+        flags: &ClientSettings,
+    ) {
+        let targets = || subjects.iter().flat_map(|subject| &subject.targets);
+        let seeds: Vec<_> = targets()
+            .filter(|it| it.protocol == Protocol::NomadRpc)
+            .map(|it| it.address.to_string())
+            .collect();
+        let has_consul =
+            sources.is_configured(Product::Consul) || sources.var("CONSUL_HTTP_ADDR").is_some();
+        let has_nomad = !seeds.is_empty() || (has_consul && sources.is_configured(Product::Nomad));
+        let sources = sources
+            .clone()
+            .options(Options::new().timeout(self.timeout).retry_window(Duration::ZERO));
+        let sources = sources
+            .explicit(Product::Nomad, ClientSettings { addresses: seeds, ..flags.clone() })
+            .explicit(Product::Consul, flags.clone());
+        let consul = if has_consul { Some(sources.consul().await) } else { None };
+        let mut outcomes = Vec::new();
+        if let Some(consul) = &consul {
+            let own = subjects
+                .iter()
+                .filter(|it| it.product == Some(Product::Consul))
+                .flat_map(Subject::upstreams)
+                .next();
+            let address = own.map(|own| own.address).or_else(|| {
+                Address::url(sources.resolve(Product::Consul).ok()?.addresses.first()?).ok()
+            });
+            let port = address.filter(|address| address.tls).and_then(|address| address.port());
+            outcomes.push(
+                async { from_consul(consul.as_ref().map_err(Error::clone)?, port).await }.await,
+            );
+        }
+        if has_nomad {
+            let port = own_ports(&sources.agent)
+                .into_iter()
+                .flatten()
+                .find(|it| it.protocol == Protocol::Https)
+                .and_then(|it| it.address.port());
+            outcomes.push(
+                async {
+                    from_nomad(&sources.nomad(consul.iter().flatten().next()).await?, port).await
+                }
+                .await,
+            );
+        }
+        if outcomes.is_empty() {
+            outcomes.push(Err(Error::invalid("neither Nomad nor Consul is named")));
+        }
+        for outcome in outcomes {
+            let fix = "name them (--nomad-config, --connect nomad://HOST or CONSUL_HTTP_ADDR), and put tokens that may read \
+                nodes and services in NOMAD_TOKEN and CONSUL_HTTP_TOKEN";
+            let found = outcome.unwrap_or_else(|error| {
+                subjects[0].findings.push(Finding::critical(
+                    Fault::Unconfirmed,
+                    format!("cannot discover the cluster: {error}"),
+                    fix,
+                ));
+                Vec::new()
+            });
+            for (product, target) in found {
+                let index = subjects
+                    .iter()
+                    .position(|it| it.product == Some(product) && it.settings.is_some());
+                subjects[index.unwrap_or(0)].add(target);
+            }
+        }
+    }
+
+    async fn check(&self, subject: Subject) -> Result<Report, Error> {
+        let mut report = match subject
+            .settings
+            .as_ref()
+            .map(|settings| (Files::try_from(settings), settings))
+        {
+            Some((Ok(files), settings)) => {
+                let region = settings
+                    .region
+                    .clone()
+                    .or_else(|| (subject.name == "nomad").then(|| "global".into()));
+                let pair = |cert: &Option<PathBuf>, key: &Option<PathBuf>| {
+                    cert.clone().map(|cert| (cert.clone(), key.clone().unwrap_or(cert)))
+                };
+                let check = Check {
+                    nomad_region: region,
+                    finds_open_servers: self.has_gate() || self.discover || self.connect.len() > 1,
+                    targets: subject.targets,
+                    new_ca: self.trusts.clone(),
+                    bundle: self.chains_to.clone(),
+                    candidate: pair(&self.accepts, &self.accepts_key),
+                    retired: pair(&self.refuses, &self.refuses_key),
+                    server_name: Redacted(settings.server_name.clone()),
+                    ..Check::new(files)
+                };
+                check.margin(self.warn_expiry).timeout(self.timeout).grace(self.grace).run().await?
+            }
+            Some((Err(error), _)) => error.finding().clone().into(),
+            None => Report::default(),
+        };
+        // An inbound route's certificate is a server's, and needs no clientAuth.
+        if subject.route.is_some_and(|route| route.is_inbound()) {
+            report
+                .findings
+                .retain(|finding| !matches!(finding.fault(), Fault::WrongUsage | Fault::NomadName));
+        }
+        report.findings.splice(..0, subject.findings);
+        report.sort();
+        Ok(report)
+    }
+}
+
+/// The identity that is set up for this server, or else for its port, or else for its product.
+fn caller_of(target: &Target, subjects: &[Subject]) -> usize {
+    let set_up_for = |is_it: &dyn Fn(&Address) -> bool| {
+        subjects
+            .iter()
+            .position(|subject| subject.upstreams().iter().any(|upstream| is_it(&upstream.address)))
+    };
+    let product = match (target.protocol, target.address.port()) {
+        (Protocol::NomadRpc, _) => Product::Nomad,
+        (Protocol::ConsulRpc, _) | (_, Some(8300 | 8500..=8503)) => Product::Consul,
+        (_, Some(8200)) => Product::Vault,
+        _ => Product::Nomad,
+    };
+    set_up_for(&|address| address.is_same_port_as(&target.address))
+        .or_else(|| set_up_for(&|address| address.port() == target.address.port()))
+        .or_else(|| {
+            subjects
+                .iter()
+                .position(|subject| subject.product == Some(product) && subject.settings.is_some())
+        })
+        .or_else(|| subjects.iter().position(|subject| subject.settings.is_some()))
+        .unwrap_or(0)
+}
+
+const NOTHING_NAMED: &str = "no certificate or CA is named. Fix: give a FILE, or --cert, --key and --ca, or a --nomad-config with TLS files";

@@ -1,0 +1,117 @@
+//! The traits of a certificate over which verifiers differ. They explain a verdict, and decide none.
+
+use std::collections::HashSet;
+
+use x509_parser::objects::{oid_registry, oid2sn};
+use x509_parser::oid_registry as oids;
+use x509_parser::prelude::{FromDer, ParsedExtension, X509Certificate, X509Extension};
+
+use super::certificate::Certificate;
+
+#[derive(Default)]
+pub(crate) struct Profile {
+    pub(crate) has_negative_serial: bool,
+    pub(crate) repeats_an_extension: bool,
+    /// The name of a hash in its signature that neither rustls nor Go takes.
+    pub(crate) weak_hash: Option<&'static str>,
+    /// The first extension that is marked critical and that rustls does not know.
+    pub(crate) critical_for_rustls: Option<String>,
+    /// The same for Go.
+    pub(crate) critical_for_go: Option<String>,
+    /// `None` without an extended key usage, which allows everything.
+    pub(crate) usage: Option<Usage>,
+    /// It has a key usage, and that does not include signing certificates.
+    pub(crate) may_not_issue: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Usage {
+    pub(crate) server: bool,
+    pub(crate) client: bool,
+    pub(crate) any: bool,
+}
+
+impl Profile {
+    pub(crate) fn of(certificate: &Certificate) -> Self {
+        let Ok((_, x509)) = X509Certificate::from_der(certificate.der()) else {
+            return Self::default();
+        };
+        let mut profile = Self {
+            has_negative_serial: x509.raw_serial().first().is_some_and(|first| *first >= 0x80),
+            weak_hash: weak_hash(&x509.signature_algorithm.algorithm.to_id_string()),
+            ..Self::default()
+        };
+        let mut seen = HashSet::new();
+        for extension in x509.extensions() {
+            profile.repeats_an_extension |= !seen.insert(&extension.oid);
+            profile.note(extension);
+        }
+        profile
+    }
+
+    fn note(&mut self, extension: &X509Extension<'_>) {
+        match extension.parsed_extension() {
+            ParsedExtension::ExtendedKeyUsage(it) => {
+                self.usage =
+                    Some(Usage { server: it.server_auth, client: it.client_auth, any: it.any });
+            }
+            ParsedExtension::KeyUsage(usage) => self.may_not_issue = !usage.key_cert_sign(),
+            _ => {}
+        }
+        if !extension.critical || KNOWN_TO_BOTH.contains(&extension.oid) {
+            return;
+        }
+        let name = match oid2sn(&extension.oid, oid_registry()) {
+            Ok(name) => format!("the extension {name}"),
+            Err(_) => format!("a private extension (number {})", extension.oid),
+        };
+        if !KNOWN_TO_GO.contains(&extension.oid) {
+            self.critical_for_go.get_or_insert(name.clone());
+        }
+        self.critical_for_rustls.get_or_insert(name);
+    }
+
+    /// Why webpki cannot parse it, to follow "the certificate", and the fix.
+    pub(crate) fn unparsable(&self) -> (String, &'static str) {
+        match &self.critical_for_rustls {
+            Some(name) => (
+                format!("marks {name} as critical, and rustls does not handle it"),
+                "issue it with that extension not critical",
+            ),
+            None if self.repeats_an_extension => {
+                ("has one extension twice".into(), "issue it with each extension once")
+            }
+            None => (
+                "is not in strict DER, or has a damaged field".into(),
+                "issue it again, with a current tool",
+            ),
+        }
+    }
+}
+
+fn weak_hash(signature: &str) -> Option<&'static str> {
+    match signature {
+        "1.2.840.113549.1.1.4" => Some("MD5"),
+        "1.2.840.113549.1.1.5" | "1.3.14.3.2.29" | "1.2.840.10045.4.1" => Some("SHA-1"),
+        "1.2.840.113549.1.1.14" | "1.2.840.10045.4.3.1" => Some("SHA-224"),
+        _ if signature.starts_with("2.16.840.1.101.3.4.3.") => {
+            Some("SHA-3 or another algorithm that TLS does not use")
+        }
+        _ => None,
+    }
+}
+
+const KNOWN_TO_BOTH: [oids::Oid<'static>; 6] = [
+    oids::OID_X509_EXT_KEY_USAGE,
+    oids::OID_X509_EXT_SUBJECT_ALT_NAME,
+    oids::OID_X509_EXT_BASIC_CONSTRAINTS,
+    oids::OID_X509_EXT_NAME_CONSTRAINTS,
+    oids::OID_X509_EXT_CRL_DISTRIBUTION_POINTS,
+    oids::OID_X509_EXT_EXTENDED_KEY_USAGE,
+];
+const KNOWN_TO_GO: [oids::Oid<'static>; 4] = [
+    oids::OID_X509_EXT_CERTIFICATE_POLICIES,
+    oids::OID_X509_EXT_POLICY_MAPPINGS,
+    oids::OID_X509_EXT_POLICY_CONSTRAINTS,
+    oids::OID_X509_EXT_INHIBIT_ANY_POLICY,
+];
