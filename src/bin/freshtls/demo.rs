@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use freshtls::testing::{Authority, CertDir, Issued, Leaf, LoadOnce, Speaks, StandIn, Writer};
 use freshtls::{Consul, Keyloader, Nomad, Options, Status, Timestamp, Vault};
+use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::process::{Failure, print_line};
 
@@ -90,15 +91,21 @@ impl Demo {
         let (mut old, mut fresh) = (Tally::default(), Tally::default());
         let (mut ticks, mut told_of_expiry) =
             (tokio::time::interval(Duration::from_secs(1) / ROUNDS_A_SECOND), false);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        let began = Instant::now();
         for second in 0..=LAST_SECOND {
             let first_expiry = self.issued[0].certificate().not_after();
             if first_expiry.remaining().is_none() && !std::mem::replace(&mut told_of_expiry, true) {
                 self.event("the first certificate has expired; open connections hide that")?;
             }
             self.act(second)?;
-            for _ in 0..ROUNDS_A_SECOND {
+            // Certificates expire by the clock, so a slow machine makes fewer calls, not a longer second.
+            loop {
                 ticks.tick().await;
                 self.round(&mut old, &mut fresh).await;
+                if began.elapsed().as_secs() > second.into() {
+                    break;
+                }
             }
             print_line(format!(
                 "{second:>3}s  {}  |  {}",
@@ -112,7 +119,9 @@ impl Demo {
     fn act(&mut self, second: u32) -> std::io::Result<()> {
         match second {
             3 | 6 | 9 => {
-                let serial = self.write(self.ca.issue(Leaf::client().lifetime(LIFETIME)));
+                // The last of these must outlast the refusal of its successor.
+                let lifetime = if second == 9 { LIFETIME * 2 } else { LIFETIME };
+                let serial = self.write(self.ca.issue(Leaf::client().lifetime(lifetime)));
                 self.event(&format!(
                     "the files are rewritten with serial {serial}; no signal is sent"
                 ))
@@ -245,7 +254,7 @@ fn short(serial: &str) -> &str {
 const INTRODUCTION: &str = "\
 Two clients read the same certificate files, and call three mTLS servers. The
 servers are in-process stand-ins for Nomad (RPC), Consul (HTTP/2) and Vault
-(HTTP/1.1). Certificates live 6 s, and are rewritten as consul-template does it.
+(HTTP/1.1). Certificates live for seconds, and are rewritten as consul-template does it.
 Under each server is the end of the serial that it saw.
 
       LOADED ONCE                         |  FRESHTLS
