@@ -98,7 +98,7 @@ pub use identity::generation::Generation;
 pub use identity::keyloader::{Changes, Keyloader};
 pub use identity::standing::ServerRefusal;
 pub use identity::status::Status;
-pub use identity::traffic::HandshakeResult;
+pub use identity::traffic::{CallCount, HandshakeResult};
 pub use identity::validity::Validity;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub use net::options::Options;
@@ -115,7 +115,7 @@ pub use source::pushed::CredentialsSender;
 #[cfg(all(fuzzing, feature = "cli"))]
 #[doc(hidden)]
 pub use testing::fuzzing;
-pub use token::value::{Token, TokenSender};
+pub use token::value::{Token, TokenChanges, TokenSender};
 pub use util::time::Timestamp;
 
 /// What the commands share with the library. It is no part of the API.
@@ -125,6 +125,7 @@ pub mod for_commands {
     pub use crate::check::exporter::Exporter;
     pub use crate::check::survey_flags::Survey;
     pub use crate::config::values::{duration, positive_duration};
+    pub use crate::error::flags::advise_flags;
     pub use crate::error::redact::redact_value;
 }
 

@@ -1,7 +1,9 @@
 use std::io;
 use std::net::SocketAddr;
 
+use axum::extract::ConnectInfo;
 use axum::extract::connect_info::Connected;
+use axum::http::Extensions;
 use axum::serve::IncomingStream;
 use tokio::net::TcpStream;
 
@@ -26,5 +28,12 @@ impl axum::serve::Listener for Listener {
 impl Connected<IncomingStream<'_, Listener>> for Peer {
     fn connect_info(stream: IncomingStream<'_, Listener>) -> Self {
         stream.io().peer().clone()
+    }
+}
+
+pub(super) fn add_connect_info(extensions: &mut Extensions, peer: &Peer) {
+    extensions.insert(ConnectInfo(peer.clone()));
+    if let Some(address) = peer.address {
+        extensions.insert(ConnectInfo(address));
     }
 }

@@ -15,7 +15,8 @@ use crate::util::time::after;
 
 impl Listener {
     /// Serves HTTP/1.1 and HTTP/2 with a tower service, such as an axum `Router` or tonic's
-    /// `Routes`. Each request has the [`Peer`](crate::tls::Peer) in its extensions.
+    /// `Routes`. Each request has the [`Peer`](crate::tls::Peer) in its extensions. With the
+    /// `axum` feature, handlers also get `ConnectInfo<Peer>` and `ConnectInfo<SocketAddr>`.
     ///
     /// A [retired](crate::tls::ServerStream::retired) connection finishes its requests and takes
     /// no more, so a client that was distrusted or revoked meets a new handshake. HTTP/2 tells
@@ -44,6 +45,8 @@ impl Listener {
                 (stream.peer().clone(), TowerToHyperService::new(service.clone()));
             let handler = hyper::service::service_fn(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(peer.clone());
+                #[cfg(feature = "axum")]
+                super::axum::add_connect_info(request.extensions_mut(), &peer);
                 hyper::service::Service::call(&service, request)
             });
             connections.spawn(serve_http(stream, handler, HEADER_TIMEOUT, stopping.clone()));

@@ -5,10 +5,10 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::client_settings::setting;
-use super::hcl::{self, Entry, Mistake, Value};
 use crate::error::finding::Finding;
 use crate::refresh::read::{explain, read_file};
 use crate::util::encoding::to_utf8;
+use crate::util::hcl::{self, Entry, Mistake, Value};
 
 #[derive(Clone, Default)]
 pub(crate) struct Agent {
@@ -239,7 +239,7 @@ fn attribute<'a>(entries: &'a [Entry], key: &'a str) -> Result<Option<&'a Entry>
 /// An empty value counts as unset, so that it overrides nothing.
 fn text<'a>(entries: &'a [Entry], key: &'a str) -> Result<Option<(usize, &'a str)>, Mistake> {
     match attribute(entries, key)? {
-        Some(Entry { line, value: Value::Text(text), .. }) => {
+        Some(Entry { line, value: Value::Text(text) | Value::Word(text), .. }) => {
             Ok((!text.is_empty()).then_some((*line, text)))
         }
         Some(Entry { line, .. }) => {
@@ -251,7 +251,9 @@ fn text<'a>(entries: &'a [Entry], key: &'a str) -> Result<Option<(usize, &'a str
 
 fn list(entries: &[Entry], key: &str) -> Result<Vec<String>, Mistake> {
     let Some(Entry { line, value, .. }) = attribute(entries, key)? else { return Ok(Vec::new()) };
-    let text = |item: &Value| if let Value::Text(text) = item { Some(text.clone()) } else { None };
+    let text = |item: &Value| {
+        if let Value::Text(text) | Value::Word(text) = item { Some(text.clone()) } else { None }
+    };
     let texts =
         if let Value::List(items) = value { items.iter().map(text).collect() } else { None };
     texts

@@ -98,11 +98,47 @@ pub struct ClientSettings {
     #[cfg_attr(feature = "commands", arg(skip))]
     #[serde(skip)]
     pub allow_redirects: Vec<String>,
+    /// Log in to Vault by this method, and keep the token alive.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "METHOD", help_heading = LOGIN))]
+    pub vault_login: Option<LoginMethod>,
+    /// Where that method is mounted, below `auth/`. Default: its name.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "MOUNT", help_heading = LOGIN, requires = "vault_login"))]
+    pub vault_login_mount: Option<String>,
+    /// The role, for `cert`, `jwt` and `kubernetes`.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "ROLE", help_heading = LOGIN, requires = "vault_login"))]
+    pub vault_role: Option<String>,
+    /// A file with AppRole's role ID.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE", help_heading = LOGIN, requires = "vault_login"))]
+    pub vault_role_id_file: Option<PathBuf>,
+    /// A file with AppRole's secret ID.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE", help_heading = LOGIN, requires = "vault_login"))]
+    pub vault_secret_id_file: Option<PathBuf>,
+    /// A file with the JWT. Default for `kubernetes`: the pod's service account token.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE", help_heading = LOGIN, requires = "vault_login"))]
+    pub vault_jwt_file: Option<PathBuf>,
     /// Has Vault issue the identity. `cert` and `key` are then unused, and `ca` is trusted besides
     /// the roots that Vault has.
     #[cfg(feature = "vault-pki")]
     #[cfg_attr(feature = "commands", arg(skip))]
     pub vault_pki: Option<crate::config::pki::PkiSettings>,
+}
+
+/// How to get a Vault token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "commands", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LoginMethod {
+    /// With the certificate that Vault is called with.
+    Cert,
+    /// With a role ID and a secret ID.
+    Approle,
+    /// With a JWT, such as Nomad's workload identity.
+    Jwt,
+    /// With a pod's service account.
+    Kubernetes,
+    /// No login, but the given token is kept renewed.
+    Token,
 }
 
 impl TryFrom<&ClientSettings> for Files {
@@ -128,6 +164,7 @@ impl fmt::Debug for ClientSettings {
             .field("token", &self.token)
             .field("namespace", &Redacted(&self.namespace))
             .field("region", &Redacted(&self.region))
+            .field("vault_login", &self.vault_login)
             .field("allow_redirects", &Unparsed(self.allow_redirects.clone()));
         #[cfg(feature = "vault-pki")]
         fields.field("vault_pki", &self.vault_pki);
@@ -173,6 +210,9 @@ impl ClientSettings {
             &mut self.key_password_file,
             &mut self.ca,
             &mut self.token_file,
+            &mut self.vault_role_id_file,
+            &mut self.vault_secret_id_file,
+            &mut self.vault_jwt_file,
         ];
         single.into_iter().flatten().chain(&mut self.crls).chain(bootstrap_token)
     }
@@ -227,4 +267,6 @@ pub(crate) fn setting(cause: impl fmt::Display, fix: impl fmt::Display) -> Findi
     Finding::critical(Fault::Setting, cause, fix)
 }
 
+#[cfg(feature = "commands")]
+const LOGIN: &str = "Logging in to Vault";
 const INLINE_CA: &str = "VAULT_CACERT_BYTES or ca_pem";

@@ -5,6 +5,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::client_settings::{ClientSettings, Product, setting};
+use super::login::log_in;
 use super::settings::Settings;
 use crate::error::call::Error;
 use crate::error::finding::LoadError;
@@ -47,7 +48,7 @@ impl Settings {
         let settings = self.resolve(Product::Nomad)?;
         if !settings.is_issued() && (settings.cert.is_none() || settings.ca.is_none()) {
             return Err(Error::invalid(
-                "Nomad RPC needs a certificate, its key and a CA; give --cert, --key and --ca, or --nomad-config",
+                "Nomad RPC needs a certificate, its key and a CA (--cert, --key and --ca, or --nomad-config)",
             ));
         }
         let (keys, token) = self.load(Product::Nomad.name(), &settings).await?;
@@ -90,16 +91,28 @@ impl Settings {
         Ok(settings.namespace.map(|namespace| consul.in_namespace(&namespace)).unwrap_or(consul))
     }
 
-    /// Only the Vault client.
+    /// Only the Vault client. It logs in first, if the settings ask for that.
     pub async fn vault(&self) -> Result<Vault, Error> {
         let settings = self.resolve(Product::Vault)?;
         let mut options = self.options.clone();
         if options.timeout.is_none() {
             options.timeout = self.vault_timeout()?;
         }
-        let (keys, token) = self.load(Product::Vault.name(), &settings).await?;
+        let identity = ClientSettings {
+            vault_login: settings.vault_login.filter(|_| settings.is_issued()),
+            ..settings.clone()
+        };
+        let (keys, token) = self.load(Product::Vault.name(), &identity).await?;
         let vault = VaultBuilder::new(http_client(&settings, &keys, options)?, token).build()?;
-        Ok(settings.namespace.map(|namespace| vault.in_namespace(&namespace)).unwrap_or(vault))
+        log_in(
+            settings
+                .namespace
+                .as_ref()
+                .map(|namespace| vault.in_namespace(namespace))
+                .unwrap_or(vault),
+            &settings,
+        )
+        .await
     }
 
     fn vault_timeout(&self) -> Result<Option<Duration>, LoadError> {

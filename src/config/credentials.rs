@@ -41,6 +41,11 @@ impl Settings {
         name: &str,
         settings: &ClientSettings,
     ) -> Result<Keyloader, Error> {
+        if settings.vault_login.is_some() && !settings.is_issued() {
+            return Err(Error::invalid(
+                "a login to Vault is of use only for calls to Vault, or for an identity from its PKI engine (--vault-pki)",
+            ));
+        }
         if !settings.uses_tls() {
             if settings.names_tls_files() {
                 tracing::warn!(
@@ -73,31 +78,59 @@ impl Settings {
         if settings.ca_pem.is_some() && settings.ca.is_none() {
             tracing::warn!(
                 "a CA that is given as text is not trusted by {name}, whose identity comes from \
-                 Vault's PKI. Fix: name its file (--ca)"
+                 Vault's PKI. Fix: name its file as the CA"
             );
         }
+        let mut pki = self.pki(settings, asked).await?.name(name);
+        if self.following.sighup {
+            pki = pki.reload_on_sighup();
+        }
+        if let Some(ca) = &settings.ca {
+            pki = pki.also_trust(ca);
+        }
+        pki.start().await
+    }
+
+    /// What `asked` asks for, of a Vault that we have logged in to as `settings` say.
+    #[cfg(feature = "vault-pki")]
+    pub(crate) async fn pki(
+        &self,
+        settings: &ClientSettings,
+        asked: &super::pki::PkiSettings,
+    ) -> Result<crate::hashicorp::vault::pki::Pki, Error> {
         let wrong = || Error::invalid("the PKI role must be MOUNT/ROLE, such as pki/nomad-client");
         let (mount, role) = asked.role.trim_matches('/').rsplit_once('/').ok_or_else(wrong)?;
-        let bootstrap =
-            ClientSettings { token_file: asked.token_file.clone(), ..ClientSettings::default() };
+        let ClientSettings {
+            vault_login,
+            vault_login_mount,
+            vault_role,
+            vault_role_id_file,
+            vault_secret_id_file,
+            vault_jwt_file,
+            ..
+        } = settings.clone();
+        let bootstrap = ClientSettings {
+            token_file: asked.token_file.clone(),
+            vault_login,
+            vault_login_mount,
+            vault_role,
+            vault_role_id_file,
+            vault_secret_id_file,
+            vault_jwt_file,
+            ..ClientSettings::default()
+        };
         let sources = self.clone().explicit(super::client_settings::Product::Vault, bootstrap);
         let mut vault = Box::pin(sources.vault()).await?;
         if vault.token().is_none() && vault.keyloader().current().leaf().is_some() {
             vault = vault.with_token(vault.cert_login().start().await?);
         }
-        let mut pki = vault.pki(mount, role, &asked.common_name).name(name);
-        if self.following.sighup {
-            pki = pki.reload_on_sighup();
-        }
+        let mut pki = vault.pki(mount, role, &asked.common_name);
         for name in &asked.alt_names {
             pki = pki.alt_name(name);
         }
         if let Some(ttl) = asked.ttl {
             pki = pki.ttl(ttl);
         }
-        if let Some(ca) = &settings.ca {
-            pki = pki.also_trust(ca);
-        }
-        pki.start().await
+        Ok(pki)
     }
 }

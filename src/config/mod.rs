@@ -18,8 +18,8 @@ pub(crate) mod cure;
 #[cfg(feature = "routes")]
 pub(crate) mod cure_advice;
 pub(crate) mod env_file;
-pub(crate) mod hcl;
 pub(crate) mod layers;
+pub(crate) mod login;
 #[cfg(feature = "vault-pki")]
 pub(crate) mod optional_duration;
 #[cfg(feature = "vault-pki")]
@@ -33,7 +33,7 @@ pub(crate) mod settings;
 pub(crate) mod socket;
 pub(crate) mod values;
 
-pub use client_settings::{ClientSettings, Product};
+pub use client_settings::{ClientSettings, LoginMethod, Product};
 pub use clients::Clients;
 #[cfg(feature = "routes")]
 pub use cure::Cure;

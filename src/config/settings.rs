@@ -37,15 +37,22 @@ impl Settings {
     pub fn from_vars(
         variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Self {
-        let ours = |name: &str| {
+        let pairs = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
+        let mut all: BTreeMap<String, String> =
+            pairs.filter(|(_, value)| !value.is_empty()).collect();
+        // With two servers named, one's token must not go to the other.
+        if all.get("VAULT_ADDR").zip(all.get("BAO_ADDR")).is_none_or(|(vault, bao)| vault == bao) {
+            for (name, value) in all.clone() {
+                if let Some(rest) = name.strip_prefix("BAO_") {
+                    all.entry(format!("VAULT_{rest}")).or_insert(value);
+                }
+            }
+        }
+        all.retain(|name, _| {
             ["NOMAD_", "CONSUL_", "VAULT_"].iter().any(|prefix| name.starts_with(prefix))
-        };
-        let variables = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
+        });
         Self {
-            variables: variables
-                .filter(|(name, value)| ours(name) && !value.is_empty())
-                .map(|(name, value)| (name, value.into()))
-                .collect(),
+            variables: all.into_iter().map(|(name, value)| (name, value.into())).collect(),
             agent: Agent::default(),
             explicit: Default::default(),
             options: Options::new(),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::finding::{Finding, LoadError};
+use super::flags::for_reader;
 use super::kind::ErrorKind;
 use super::printable::printable;
 
@@ -21,6 +22,7 @@ struct Details {
     identity: Option<Arc<str>>,
     server: Option<String>,
     status: Option<u16>,
+    server_message: Option<String>,
     finding: Option<Finding>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
     /// What the server meant, in a type of the client that understood it.
@@ -31,10 +33,6 @@ struct Details {
     cause: Option<Arc<dyn Any + Send + Sync>>,
     /// The server provably did not act on the request.
     unprocessed: bool,
-    #[cfg_attr(
-        not(any(feature = "http", feature = "nomad")),
-        expect(dead_code, reason = "only clients retry")
-    )]
     retry_after: Option<Duration>,
     /// The request cannot be sent again, since its body was a stream.
     #[cfg_attr(
@@ -70,6 +68,32 @@ impl Error {
         !self.0.unprocessed
     }
 
+    /// Whether the same call may well work a little later. The client has retried it
+    /// for its retry window already. Repeat a write only if it [was not processed](Self::may_have_been_processed).
+    pub fn is_transient(&self) -> bool {
+        use ErrorKind::*;
+        matches!(
+            self.kind(),
+            Unreachable
+                | ConnectionLost
+                | TimedOut
+                | Sealed
+                | Leaderless
+                | RateLimited
+                | Unavailable
+        )
+    }
+
+    /// How long the server has asked us to wait before the next try.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+
+    /// The words of Nomad, Consul or Vault, on one line and cut to 400 characters.
+    pub fn server_message(&self) -> Option<&str> {
+        self.0.server_message.as_deref()
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         use ErrorKind::*;
         let unprocessed = matches!(
@@ -88,10 +112,11 @@ impl Error {
         );
         Self(Box::new(Details {
             kind,
-            message: printable(message),
+            message: for_reader(printable(message)),
             identity: None,
             server: None,
             status: None,
+            server_message: None,
             finding: None,
             source: None,
             cause: None,
@@ -138,9 +163,9 @@ impl Error {
     }
 
     /// Puts `context` before the message.
-    #[cfg(any(feature = "consul", feature = "proxy"))]
+    #[cfg(any(feature = "consul", feature = "proxy", feature = "vault"))]
     pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
-        self.0.message = format!("{}: {}", printable(context), self.0.message);
+        self.0.message = format!("{}: {}", for_reader(printable(context)), self.0.message);
         self
     }
 }
@@ -148,32 +173,17 @@ impl Error {
 /// What the clients record of a call, and read back to decide on a retry.
 #[cfg(any(feature = "http", feature = "nomad"))]
 impl Error {
-    /// Whether the same call may well work a little later.
-    pub(crate) fn is_passing(&self) -> bool {
-        use ErrorKind::*;
-        matches!(
-            self.kind(),
-            Unreachable
-                | ConnectionLost
-                | TimedOut
-                | Sealed
-                | Leaderless
-                | RateLimited
-                | Unavailable
-        )
-    }
-
     /// The message without the identity and the server.
     pub(crate) fn message(&self) -> &str {
         &self.0.message
     }
 
     pub(crate) fn adding(mut self, text: &str) -> Self {
-        self.0.message += text;
+        self.0.message += &for_reader(text.into());
         self
     }
 
-    #[cfg(feature = "nomad")]
+    #[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
@@ -208,8 +218,19 @@ impl Error {
         self
     }
 
-    pub(crate) fn retry_after(&self) -> Option<Duration> {
-        self.0.retry_after
+    #[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
+    pub(crate) fn with_server_message(mut self, words: &str) -> Self {
+        self.0.server_message = Some(printable(words)).filter(|words| !words.is_empty());
+        self
+    }
+
+    /// Takes out a secret that a server may have quoted.
+    #[cfg(feature = "vault")]
+    pub(crate) fn without(mut self, secret: &str) -> Self {
+        for text in [&mut self.0.message].into_iter().chain(&mut self.0.server_message) {
+            *text = text.replace(secret, "<secret>");
+        }
+        self
     }
 
     /// Says that the request cannot be sent again, since its body was a stream.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::flags::for_reader;
 use super::printable::printable;
 use super::redact::{holds_secret, redact_value};
 
@@ -24,7 +25,7 @@ impl Finding {
             fault,
             path: None,
             cause: printable(cause),
-            fix: printable(fix),
+            fix: for_reader(printable(fix)),
         }
     }
 
@@ -65,7 +66,7 @@ impl Finding {
     }
 
     pub(crate) fn with_fix(self, fix: impl fmt::Display) -> Self {
-        Self { fix: printable(fix), ..self }
+        Self { fix: for_reader(printable(fix)), ..self }
     }
 
     /// How much it matters.

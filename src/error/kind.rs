@@ -46,4 +46,37 @@ pub enum ErrorKind {
     Io,
     /// Something that must be known for certain could not be found out.
     Unconfirmed,
+    /// A check-and-set found that somebody else has written meanwhile, and wrote nothing.
+    Conflict,
+}
+
+impl ErrorKind {
+    /// A name for logs and metrics, which does not change between releases.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CertificateRefused => "certificate_refused",
+            Self::ServerUntrusted => "server_untrusted",
+            Self::ClientUntrusted => "client_untrusted",
+            Self::TokenDead => "token_dead",
+            Self::TokenTooWeak => "token_too_weak",
+            Self::Unreachable => "unreachable",
+            Self::NoServers => "no_servers",
+            Self::ConnectionLost => "connection_lost",
+            Self::TimedOut => "timed_out",
+            Self::Sealed => "sealed",
+            Self::Leaderless => "leaderless",
+            Self::RateLimited => "rate_limited",
+            Self::Unavailable => "unavailable",
+            Self::NotFound => "not_found",
+            Self::Rejected => "rejected",
+            Self::RedirectRefused => "redirect_refused",
+            Self::ReplyTooLarge => "reply_too_large",
+            Self::InvalidReply => "invalid_reply",
+            Self::InvalidInput => "invalid_input",
+            Self::Load => "load",
+            Self::Io => "io",
+            Self::Unconfirmed => "unconfirmed",
+            Self::Conflict => "conflict",
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod call;
 pub(crate) mod finding;
+pub(crate) mod flags;
 pub(crate) mod kind;
 pub(crate) mod printable;
 pub(crate) mod redact;

@@ -1,11 +1,13 @@
 //! What Consul and Vault share: a token on each request, replies read whole, errors judged.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hyper::StatusCode;
-use hyper::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use bytes::Bytes;
+use hyper::header::{CONTENT_LENGTH, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use hyper::http::request::Parts;
+use hyper::{Request, Response, StatusCode, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::ExposeSecret;
 
@@ -14,6 +16,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::http::client::Client;
 use crate::http::request_body::Payload;
+use crate::http::response_body::ResponseBody;
 use crate::net::retry::Call;
 use crate::token::refusal::{advice, scrub};
 use crate::token::value::{Secret, Token};
@@ -38,18 +41,31 @@ pub(crate) struct Dialect {
     pub(crate) judge: fn(StatusCode, &str) -> Option<ErrorKind>,
     /// Adds the typed cause that those words stand for, if a caller acts on it.
     pub(crate) add_cause: fn(Error, &str) -> Error,
+    /// Where a token looks itself up.
+    pub(crate) own_token: &'static str,
+    /// Whether a denial at this path may be wrong about the token being dead or alive.
+    pub(crate) is_doubtful: fn(&str, &Error) -> bool,
 }
 
 impl Api {
-    /// Sends a request. Statuses other than 2xx and those in `accept` are errors.
-    pub(super) async fn send(
+    /// The same connections, with more headers on each request.
+    pub(crate) fn with_headers(&self, headers: HeaderMap) -> Arc<Self> {
+        let mut api = self.clone();
+        api.headers.extend(headers);
+        api.headers.values_mut().for_each(|value| value.set_sensitive(true));
+        Arc::new(api)
+    }
+
+    /// Sends a request, and has `read` take the response. Statuses other than 2xx and those in
+    /// `accept` are errors.
+    pub(super) async fn send<T, F: Future<Output = Result<T, Error>>>(
         &self,
         mut head: Parts,
         payload: &Payload,
-        call: Call,
-        accept: &[u16],
-    ) -> Result<ApiReply, Error> {
-        let mut looked_again = false;
+        (call, accept): (Call, &[u16]),
+        read: impl Fn(Response<ResponseBody>) -> F,
+    ) -> Result<T, Error> {
+        let (mut asked_itself, mut looked_again) = (false, false);
         // A token that the caller has set on this request beats the client's.
         let callers = head
             .headers
@@ -61,24 +77,79 @@ impl Api {
             if let Some(secret) = &secret {
                 head.headers.insert(&self.dialect.token_header, sensitive(secret.expose_secret())?);
             }
-            let servers = self.client.servers();
-            let attempt = async |checkout, resend| {
-                let (head, body) =
-                    self.client.attempt(checkout, &head, payload, resend).await?.into_parts();
-                let body = body.bytes(servers.options().max_reply_bytes).await?;
-                let reply = ApiReply { status: head.status, headers: head.headers, body };
-                if reply.status.is_success() || accept.contains(&reply.status.as_u16()) {
-                    return Ok(reply);
+            let mut error =
+                match self.run(&head, payload, (call, accept), secret.as_ref(), &read).await {
+                    Ok(reply) => return Ok(reply),
+                    Err(error) => error,
+                };
+            if secret.is_some()
+                && (self.dialect.is_doubtful)(head.uri.path(), &error)
+                && !std::mem::replace(&mut asked_itself, true)
+            {
+                match (Box::pin(self.look_up_token(&head, secret.as_ref())).await, error.kind()) {
+                    // A server that has just started knows no token for a moment.
+                    (Ok(()), ErrorKind::TokenDead) => continue,
+                    (Err(why), ErrorKind::TokenDead) if why.is_transient() => {
+                        return Err(why.unprocessed());
+                    }
+                    (Err(why), _) if (self.dialect.is_doubtful)("", &why) => {
+                        error = error.with_kind(ErrorKind::TokenDead)
+                    }
+                    _ => {}
                 }
-                Err(self.judge(&reply, secret.as_ref()))
-            };
-            match servers.run(call, &attempt).await {
-                Err(error)
-                    if Token::earns_retry(token, secret.as_ref(), &error, &mut looked_again)
-                        .await => {}
-                outcome => return outcome,
+            }
+            if !Token::earns_retry(token, secret.as_ref(), &error, &mut looked_again).await {
+                return Err(self.advise(error, &head));
             }
         }
+    }
+
+    async fn run<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        head: &Parts,
+        payload: &Payload,
+        (call, accept): (Call, &[u16]),
+        secret: Option<&Secret>,
+        read: &impl Fn(Response<ResponseBody>) -> F,
+    ) -> Result<T, Error> {
+        let attempt = async |checkout, resend| {
+            let response = self.client.attempt(checkout, head, payload, resend).await?;
+            if response.status().is_success() || accept.contains(&response.status().as_u16()) {
+                return read(response).await;
+            }
+            Err(self.judge(&self.read_whole(response).await?, secret))
+        };
+        // The rest of a path may hold a key's name, or even a token.
+        let endpoint = head.uri.path().split('/').nth(2).unwrap_or_default();
+        self.client.servers().run(call, (head.method.as_str(), endpoint), &attempt).await
+    }
+
+    pub(super) async fn read_whole(
+        &self,
+        response: Response<ResponseBody>,
+    ) -> Result<ApiReply, Error> {
+        let (head, body) = response.into_parts();
+        let body = body.bytes(self.client.servers().options().max_reply_bytes).await?;
+        Ok(ApiReply { status: head.status, headers: head.headers, body })
+    }
+
+    /// Asks about the token that `denied` was sent with. The reply holds the secret, and is not read.
+    async fn look_up_token(&self, denied: &Parts, secret: Option<&Secret>) -> Result<(), Error> {
+        let (mut head, ()) = Request::new(()).into_parts();
+        (head.uri, head.headers) =
+            (Uri::from_static(self.dialect.own_token), denied.headers.clone());
+        head.headers.remove(CONTENT_LENGTH);
+        let discard = |response| async { self.read_whole(response).await.map(drop) };
+        self.run(&head, &Payload::Whole(Bytes::new()), (Call::READ, &[]), secret, &discard).await
+    }
+
+    fn advise(&self, error: Error, head: &Parts) -> Error {
+        // A login takes no token, so a missing one is not its fault.
+        if self.token.is_none() && head.uri.path().ends_with("/login") {
+            return error;
+        }
+        let advice = advice(error.kind(), self.token.as_ref());
+        error.adding(&advice)
     }
 
     pub(crate) fn judge(&self, reply: &ApiReply, secret: Option<&Secret>) -> Error {
@@ -93,12 +164,11 @@ impl Api {
                 _ => ErrorKind::Rejected,
             });
         let colon = if words.is_empty() { "" } else { ": " };
-        let advice = advice(kind, self.token.as_ref());
         let product = self.dialect.product;
-        let error =
-            Error::new(kind, format!("{product} answered {}{colon}{words}{advice}", reply.status))
-                .with_status(Some(reply.status.as_u16()))
-                .with_retry_after(retry_after(&reply.headers));
+        let error = Error::new(kind, format!("{product} answered {}{colon}{words}", reply.status))
+            .with_status(Some(reply.status.as_u16()))
+            .with_server_message(&words)
+            .with_retry_after(retry_after(&reply.headers));
         let error = (self.dialect.add_cause)(error, &words);
         // Vault's 412 says that this node is behind, and has done nothing.
         if reply.status == StatusCode::PRECONDITION_FAILED { error.unprocessed() } else { error }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use hyper::{Method, Request};
+use hyper::{Method, Request, Response};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
@@ -15,6 +15,7 @@ use super::reply::ApiReply;
 use crate::error::call::Error;
 use crate::http::long_poll::blocking_wait;
 use crate::http::request_body::Payload;
+use crate::http::response_body::ResponseBody;
 use crate::http::semantics::{is_oversized, is_read};
 use crate::net::retry::Call;
 
@@ -124,6 +125,23 @@ impl ApiRequest {
     /// # Errors
     /// When no server answers, or the status is not 2xx.
     pub async fn send(self) -> Result<ApiReply, Error> {
+        let api = self.api.clone();
+        self.send_and(|response| api.read_whole(response)).await
+    }
+
+    /// As [`send`](Self::send), but returns with the head of the response. Its body comes as it
+    /// arrives, with no limit on size or time.
+    ///
+    /// # Errors
+    /// When no server answers, or the status is not 2xx.
+    pub async fn stream(self) -> Result<Response<ResponseBody>, Error> {
+        self.send_and(|response| std::future::ready(Ok(response))).await
+    }
+
+    async fn send_and<T, F: Future<Output = Result<T, Error>>>(
+        self,
+        read: impl Fn(Response<ResponseBody>) -> F,
+    ) -> Result<T, Error> {
         let target = self.target?;
         let request = Request::builder().method(self.method).uri(target).body(());
         let (mut head, ()) = request
@@ -144,7 +162,7 @@ impl ApiRequest {
         self.api
             .client
             .servers()
-            .within(call, self.api.send(head, &payload, call, self.accept))
+            .within(call, self.api.send(head, &payload, (call, self.accept), read))
             .await
     }
 

@@ -131,7 +131,7 @@ impl Client {
             }
             Ok(response)
         };
-        servers.run(call, &attempt).await
+        servers.run(call, (head.method.as_str(), ""), &attempt).await
     }
 
     #[cfg(any(feature = "consul", feature = "vault"))]

@@ -73,6 +73,15 @@ impl Keyloader {
         }
     }
 
+    /// Reloads now, and returns a generation that holds the files as they were at this call, or
+    /// later ones. [`reload`](Self::reload) says `Unchanged` if the watcher has taken them first.
+    ///
+    /// # Errors
+    /// As for [`reload`](Self::reload).
+    pub async fn up_to_date(&self) -> Result<Arc<Generation>, LoadError> {
+        self.reload().await.map(|_| self.current())
+    }
+
     /// Tells of each generation after the present one.
     pub fn subscribe(&self) -> Changes {
         Changes {

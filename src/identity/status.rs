@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::generation::Generation;
 use super::standing::ServerRefusal;
 use super::store::Store;
-use super::traffic::HandshakeResult;
+use super::traffic::{CallCount, HandshakeResult};
 use crate::refresh::health::Health;
 use crate::util::time::Timestamp;
 
@@ -18,6 +18,7 @@ pub struct Status {
     current_connections: u64,
     draining_connections: u64,
     handshakes: [u64; HandshakeResult::ALL.len()],
+    calls: Vec<CallCount>,
 }
 
 impl Status {
@@ -35,6 +36,7 @@ impl Status {
                 .load(Relaxed)
                 .saturating_sub(current_connections),
             handshakes: store.traffic.handshakes.each_ref().map(|count| count.load(Relaxed)),
+            calls: store.traffic.calls(),
             generation,
         }
     }
@@ -84,6 +86,11 @@ impl Status {
     /// Open connections that were made with an older generation.
     pub fn draining_connections(&self) -> u64 {
         self.draining_connections
+    }
+
+    /// The calls of this identity's clients, by server and outcome.
+    pub fn calls(&self) -> &[CallCount] {
+        &self.calls
     }
 
     /// How many handshakes ended with `result`.

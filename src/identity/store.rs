@@ -102,6 +102,11 @@ impl Store {
         OpenConnection::new(&self.traffic, generation)
     }
 
+    #[cfg(any(feature = "http", feature = "nomad"))]
+    pub(crate) fn call_counter(&self, server: String) -> Arc<super::traffic::CallCounter> {
+        self.traffic.counter_for(server)
+    }
+
     /// Judges a source's candidate against what is in use.
     pub(crate) fn admit(
         &self,

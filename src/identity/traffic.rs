@@ -1,10 +1,13 @@
-//! Counts an identity's connections and handshakes.
+//! Counts an identity's connections, handshakes and calls.
 
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use super::generation::Generation;
+use crate::error::kind::ErrorKind;
+use crate::util::sync::lock;
 
 /// How a TLS handshake ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +42,62 @@ impl HandshakeResult {
 pub(super) struct Traffic {
     pub(super) connections: AtomicU64,
     pub(super) handshakes: [AtomicU64; HandshakeResult::ALL.len()],
+    calls: Mutex<BTreeMap<String, Arc<CallCounter>>>,
+}
+
+impl Traffic {
+    /// Servers that no client has any longer are forgotten once there are many.
+    #[cfg(any(feature = "http", feature = "nomad"))]
+    pub(super) fn counter_for(&self, server: String) -> Arc<CallCounter> {
+        let mut calls = lock(&self.calls);
+        if calls.len() >= 256 {
+            calls.retain(|_, counter| Arc::strong_count(counter) > 1);
+        }
+        calls.entry(server).or_default().clone()
+    }
+
+    pub(super) fn calls(&self) -> Vec<CallCount> {
+        let mut all = Vec::new();
+        for (server, counter) in lock(&self.calls).iter() {
+            all.push(CallCount {
+                server: server.clone(),
+                failure: None,
+                count: counter.answered.load(Relaxed),
+            });
+            for (kind, count) in lock(&counter.failed).iter() {
+                all.push(CallCount { server: server.clone(), failure: Some(*kind), count: *count });
+            }
+        }
+        all
+    }
+}
+
+/// How many calls to one server had one outcome. Each retry counts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CallCount {
+    /// The server's address.
+    pub server: String,
+    /// `None` for the calls that worked.
+    pub failure: Option<ErrorKind>,
+    /// How many.
+    pub count: u64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct CallCounter {
+    answered: AtomicU64,
+    failed: Mutex<HashMap<ErrorKind, u64>>,
+}
+
+#[cfg(any(feature = "http", feature = "nomad"))]
+impl CallCounter {
+    pub(crate) fn count(&self, failure: Option<ErrorKind>) {
+        match failure {
+            None => drop(self.answered.fetch_add(1, Relaxed)),
+            Some(kind) => *lock(&self.failed).entry(kind).or_default() += 1,
+        }
+    }
 }
 
 /// Counts one connection as open while it lives, and its handshake exactly once.

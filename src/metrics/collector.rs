@@ -5,9 +5,10 @@ use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
+use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::status::Status;
-use crate::identity::traffic::HandshakeResult;
+use crate::identity::traffic::{CallCount, HandshakeResult};
 use crate::identity::validity::Validity;
 use crate::refresh::health::{Health, HealthRecord};
 use crate::token::value::Token;
@@ -61,7 +62,7 @@ impl Collector {
     }
 
     /// Adds something else that renews itself.
-    #[cfg(feature = "consul")]
+    #[cfg(any(feature = "consul", feature = "vault"))]
     pub(crate) fn other(
         mut self,
         kind: &'static str,
@@ -176,6 +177,16 @@ impl Collector {
             "connections",
             "Open connections on the current and on older certificates.",
             each(&connections),
+        )?;
+        let call = |it: &CallCount| {
+            Series::new(it.count)
+                .label("server", &it.server)
+                .label("outcome", it.failure.map_or("ok", ErrorKind::name))
+        };
+        out.counter(
+            "calls",
+            "Calls by server and outcome. Each retry counts.",
+            each(&|status| status.calls().iter().map(call).collect()),
         )?;
         out.counter("handshakes", "TLS handshakes by their result.", each(&handshakes))
     }

@@ -21,6 +21,7 @@ use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::standing::Standing;
 use crate::identity::store::Store;
+use crate::identity::traffic::CallCounter;
 use crate::tls::connector::Connector;
 use crate::tls::stream::{ClientStream, Observer};
 use crate::util::backoff::Backoff;
@@ -42,6 +43,7 @@ pub(crate) struct Dialer {
     pub(crate) address: Address,
     pub(crate) options: Arc<Options>,
     pub(super) store: Arc<Store>,
+    pub(super) calls: Arc<CallCounter>,
     tls: Arc<TlsSettings>,
     standing: Arc<Standing>,
     choosing: SingleFlight<Result<Arc<Generation>, Error>>,
@@ -58,7 +60,8 @@ impl Dialer {
     ) -> Arc<Self> {
         let standing = store.acceptance().standing(address.to_string(), options.fall_back);
         let (choosing, retrying) = Default::default();
-        Arc::new(Self { address, options, store, tls, standing, choosing, retrying })
+        let calls = store.call_counter(address.to_string());
+        Arc::new(Self { address, options, store, calls, tls, standing, choosing, retrying })
     }
 
     pub(crate) async fn connect_tls(self: &Arc<Self>) -> Result<ClientStream<TcpStream>, Error> {

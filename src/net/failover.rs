@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
+use tracing::field::{Empty, display};
+use tracing::{Instrument, Span};
 
 use super::connection::Trace;
 use super::long_poll::LongPoll;
@@ -18,15 +20,22 @@ use crate::util::time::after;
 
 impl<P: Protocol> Servers<P> {
     /// Runs `attempt` on one server after another. Cancel safe.
+    ///
+    /// `method` and `endpoint` name the call's span, so they must hold no secret.
     pub(crate) async fn run<T, F>(
         self: &Arc<Self>,
         call: Call,
+        (method, endpoint): (&str, &str),
         attempt: impl Fn(Checkout<P>, Resend) -> F,
     ) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
-        Run::new(self, call).finish(&attempt).await
+        let identity = self.keys().name();
+        let span = tracing::info_span!(target: "freshtls::calls", "call", method, endpoint, identity, server = Empty, outcome = Empty);
+        let outcome = Run::new(self, call, &span).finish(&attempt).instrument(span.clone()).await;
+        span.record("outcome", outcome.as_ref().map_or_else(|error| error.kind().name(), |_| "ok"));
+        outcome
     }
 }
 
@@ -34,6 +43,7 @@ impl<P: Protocol> Servers<P> {
 struct Run<'a, P: Protocol> {
     servers: &'a Arc<Servers<P>>,
     call: Call,
+    span: &'a Span,
     limit: Duration,
     deadline: Instant,
     first_sent: Option<Instant>,
@@ -59,11 +69,12 @@ enum Round<T> {
 }
 
 impl<'a, P: Protocol> Run<'a, P> {
-    fn new(servers: &'a Arc<Servers<P>>, call: Call) -> Self {
+    fn new(servers: &'a Arc<Servers<P>>, call: Call, span: &'a Span) -> Self {
         let limit = servers.limit(call);
         Self {
             servers,
             call,
+            span,
             limit,
             deadline: after(limit),
             first_sent: None,
@@ -107,7 +118,10 @@ impl<'a, P: Protocol> Run<'a, P> {
                 continue;
             }
             let is_last = step + 1 == pools.len();
-            let error = match self.try_server(pool, is_last, attempt).await {
+            self.span.record("server", display(pool.address()));
+            let outcome = self.try_server(pool, is_last, attempt).await;
+            pool.dialer().calls.count(outcome.as_ref().err().map(Error::kind));
+            let error = match outcome {
                 Ok(value) => return Round::Over(Ok(value)),
                 Err(error) => self.servers.attribute(error, pool.address()),
             };

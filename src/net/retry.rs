@@ -30,7 +30,7 @@ pub(crate) struct Call {
 
 impl Call {
     /// A read that the server answers at once.
-    #[cfg(any(feature = "nomad", feature = "proxy"))]
+    #[cfg(any(feature = "consul", feature = "nomad", feature = "proxy", feature = "vault"))]
     pub(crate) const READ: Self = Self {
         repeatable: true,
         once: false,
@@ -108,7 +108,7 @@ pub(super) fn verdict(error: &Error, call: Call) -> Verdict {
         {
             Verdict::ThisServer
         }
-        _ if error.is_passing() => Verdict::Passing,
+        _ if error.is_transient() => Verdict::Passing,
         _ => Verdict::Final,
     }
 }
@@ -116,7 +116,7 @@ pub(super) fn verdict(error: &Error, call: Call) -> Verdict {
 /// Whether another server might have done better.
 pub(super) fn blames_server(error: &Error) -> bool {
     use ErrorKind::*;
-    error.is_passing()
+    error.is_transient()
         || matches!(error.kind(), CertificateRefused | ServerUntrusted | RedirectRefused)
 }
 

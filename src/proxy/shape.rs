@@ -75,7 +75,7 @@ impl Shape {
             (
                 is_inbound && route.peers.is_empty(),
                 "a valid certificate is not authorisation. Fix: name who may connect (--allow-peer NAME), or say \
-                 --allow-peer any",
+                 `any` (--allow-peer any)",
             ),
             (
                 is_inbound && route.keys.current().leaf().is_none(),
@@ -108,7 +108,7 @@ impl Shape {
             if self.is_inbound && !is_local && !route.allow_remote {
                 return Err(Error::invalid(format!(
                     "{address} is not on this machine, and would be called without TLS. Fix: use a local backend, or \
-                     accept that with --allow-remote"
+                     allow that (--allow-remote)"
                 )));
             }
             all.push(address);

@@ -21,13 +21,40 @@ impl Token {
         if error.kind() != ErrorKind::TokenDead || std::mem::replace(used, true) {
             return false;
         }
-        let replaced = || !Arc::ptr_eq(&token.secret(), sent);
-        if let Some(reloader) = token.reloader.as_ref().filter(|_| !replaced()) {
-            // Its failure is in the token's own health; the caller reports the dead token.
-            let _ =
-                tokio::time::timeout(LOOK_AGAIN_TIMEOUT, reloader.reload(token.subject())).await;
+        // A failure is in the token's own health; the caller reports the dead token.
+        let _ = tokio::time::timeout(LOOK_AGAIN_TIMEOUT, token.replace(sent)).await;
+        !Arc::ptr_eq(&token.secret(), sent)
+    }
+
+    /// Asks the token's source for another secret than `dead`.
+    pub(crate) async fn replace(&self, dead: &Secret) {
+        let mut changes = self.subscribe();
+        if !Arc::ptr_eq(&self.secret(), dead) {
+            return;
         }
-        replaced()
+        if let Some(reloader) = &self.reloader {
+            let _ = reloader.reload(self.subject()).await;
+            return;
+        }
+        let has_listener = self.state.dead.receiver_count() > 0;
+        self.state.dead.send_replace(Some(dead.clone()));
+        if has_listener {
+            changes.changed().await;
+        }
+    }
+
+    /// Stops its logins, and waits for one that is under way.
+    #[cfg(feature = "vault")]
+    pub(crate) async fn end(&self) {
+        self.state.is_ended.store(true, std::sync::atomic::Ordering::SeqCst);
+        if let Some(reloader) = &self.reloader {
+            let _ = reloader.reload(self.subject()).await;
+        }
+    }
+
+    #[cfg(feature = "vault")]
+    pub(crate) fn is_ended(&self) -> bool {
+        self.state.is_ended.load(std::sync::atomic::Ordering::SeqCst)
     }
 }
 

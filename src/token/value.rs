@@ -15,7 +15,7 @@ use crate::util::time::Timestamp;
 /// Clones share one value. It appears in no log, error, metric or `Debug` output.
 #[derive(Clone)]
 pub struct Token {
-    state: Arc<State>,
+    pub(super) state: Arc<State>,
     /// Asks the token's source to look again, and keeps that source running.
     #[cfg_attr(
         not(any(feature = "consul", feature = "nomad", feature = "vault")),
@@ -24,10 +24,15 @@ pub struct Token {
     pub(super) reloader: Option<Reloader>,
 }
 
-struct State {
+pub(super) struct State {
     name: String,
     secret: watch::Sender<Secret>,
     record: HealthRecord,
+    /// A secret that a server has called dead, until the token's owner hears of it.
+    pub(super) dead: watch::Sender<Option<Secret>>,
+    /// Its login has been ended.
+    #[cfg(feature = "vault")]
+    pub(super) is_ended: std::sync::atomic::AtomicBool,
 }
 
 pub(crate) type Secret = Arc<SecretString>;
@@ -80,17 +85,34 @@ impl Token {
         self.state.secret.borrow().clone()
     }
 
-    #[cfg(any(feature = "consul", feature = "vault"))]
-    pub(crate) fn subscribe(&self) -> watch::Receiver<Secret> {
-        self.state.secret.subscribe()
+    /// Tells of each secret after the present one.
+    pub fn subscribe(&self) -> TokenChanges {
+        TokenChanges { secrets: self.state.secret.subscribe(), _alive: self.clone() }
     }
 
     /// Waits for a change of the token, if there is one to watch. Cancel safe.
     #[cfg(any(feature = "consul", feature = "vault"))]
-    pub(crate) async fn changed(changes: Option<&mut watch::Receiver<Secret>>) {
-        if async { changes?.changed().await.ok() }.await.is_none() {
-            std::future::pending().await
+    pub(crate) async fn changed(changes: Option<&mut TokenChanges>) {
+        match changes {
+            Some(changes) => drop(changes.changed().await),
+            None => std::future::pending().await,
         }
+    }
+}
+
+/// A subscription to a [`Token`]. It keeps the token's source running.
+#[derive(Debug)]
+pub struct TokenChanges {
+    secrets: watch::Receiver<Secret>,
+    _alive: Token,
+}
+
+impl TokenChanges {
+    /// Waits for a secret that this subscription has not seen, and returns the latest. Cancel safe.
+    pub async fn changed(&mut self) -> SecretString {
+        // The sender lives as long as the token that we hold.
+        let _ = self.secrets.changed().await;
+        SecretString::clone(&self.secrets.borrow_and_update())
     }
 }
 
@@ -119,9 +141,37 @@ impl TokenSender {
         Ok(self.publish(secret.inspect_err(|error| self.record().failed(error))?, expires_at))
     }
 
+    /// Records that the next secret could not be had. That shows in the token's health, the
+    /// metrics and the log until the next [`set`](Self::set).
+    pub fn report_failure(&self, cause: impl fmt::Display) {
+        self.record().renewal_failed(&cause);
+    }
+
+    /// Waits until a server calls the present secret dead. Cancel safe.
+    ///
+    /// If this is being awaited, the refused call waits up to 5 s for a [`set`](Self::set), and is
+    /// then made again.
+    pub async fn refused(&self) {
+        let mut marks = self.0.dead.subscribe();
+        loop {
+            let _ = marks.wait_for(Option::is_some).await;
+            let dead = self.0.dead.send_replace(None);
+            if dead.is_some_and(|dead| Arc::ptr_eq(&dead, &self.0.secret.borrow())) {
+                return;
+            }
+        }
+    }
+
     pub(crate) fn new(name: &str, first: Secret, expires_at: Option<Timestamp>) -> Self {
         let record = HealthRecord::new(subject(name), expires_at);
-        Self(Arc::new(State { name: printable(name), secret: watch::Sender::new(first), record }))
+        Self(Arc::new(State {
+            name: printable(name),
+            secret: watch::Sender::new(first),
+            record,
+            dead: watch::Sender::new(None),
+            #[cfg(feature = "vault")]
+            is_ended: false.into(),
+        }))
     }
 
     pub(crate) fn token(&self, reloader: Option<Reloader>) -> Token {

@@ -5,6 +5,8 @@ pub(crate) mod accept;
 pub(crate) mod backoff;
 pub(crate) mod descriptors;
 pub(crate) mod encoding;
+#[cfg(feature = "consul")]
+pub(crate) mod hcl;
 pub(crate) mod named_bytes;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub(crate) mod single_flight;

@@ -108,3 +108,35 @@ async fn nodes_and_services(nomad: &Nomad, version: &str) {
     let web = &nomad.service("web").await.unwrap()[0];
     assert_eq!((&*web.address, web.port, &*web.tags[0]), ("127.0.0.9", 80, "blue"));
 }
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn any_read_can_be_watched_and_variables_are_written_by_check_and_set() {
+    let pki = Pki::new();
+    for release in [Release::Current, Release::Old] {
+        let server = NomadServer::start(&pki, release).await;
+        let (nomad, web) = (&server.admin, json!({"JobID": "web"}));
+        let query =
+            |field| nomad.query::<Vec<serde_json::Value>>("Job.Evaluations", &web, field).unwrap();
+        let mut evaluations = query("Evaluations").watch();
+        assert!(evaluations.recv().await.unwrap().value.is_empty());
+        server.register_job("default", "web").await;
+        assert_eq!(soon("a change", evaluations.recv()).await.unwrap().value[0]["JobID"], "web");
+        assert_says(&fails_with(ErrorKind::InvalidReply, query("Evals").await), &["Evaluations"]);
+
+        let items = |value: &str| [("user".into(), value.into())].into();
+        let first = eventually("the keyring is ready", async || {
+            nomad.put_variable_cas("app/db", &items("a"), 0).await
+        })
+        .await;
+        fails_with(ErrorKind::Conflict, nomad.put_variable_cas("app/db", &items("b"), 0).await);
+        let second = nomad.put_variable_cas("app/db", &items("c"), first).await.unwrap();
+        fails_with(ErrorKind::Conflict, nomad.delete_variable_cas("app/db", first).await);
+        let stored = nomad.variable("app/db").await.unwrap().unwrap();
+        assert_eq!((stored.items, stored.modify_index), (items("c"), second));
+        nomad.delete_variable_cas("app/db", second).await.unwrap();
+        nomad.put_variable("app/other", &items("d")).await.unwrap();
+        nomad.delete_variable("app/other").await.unwrap();
+        assert_eq!(nomad.variables().await.unwrap(), []);
+    }
+}

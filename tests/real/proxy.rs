@@ -80,7 +80,8 @@ async fn after_expiry_and_a_consul_restart_only_the_proxied_nomad_registers_agai
     let (pki, clients) = (Pki::new(), Authority::new("clients"));
     pki.also_trust(&clients.root_pem());
     let mut consul = ConsulAgent::start(&pki).await;
-    let expiry = Timestamp::from_unix(Timestamp::now().unix() + 30);
+    // Consul must be back before Nomad's sync at 30 s, as Nomad logs only its first failure.
+    let expiry = Timestamp::from_unix(Timestamp::now().unix() + 20);
     let first =
         clients.issue(Leaf::client().valid(Timestamp::from_unix(expiry.unix() - 60), expiry));
     let dir = CertDir::new(Writer::Rename, &first, &pki.roots());

@@ -89,7 +89,7 @@ async fn a_wrong_key_is_explained() {
         ("p224.crt", "p224.key", Fault::WeakKey, "224", "P-256"),
         ("p256.crt", "p256-legacy.key", Fault::Unsupported, "legacy", "openssl pkcs8 -topk8"),
         ("p256.crt", "p256-pbes1.key", Fault::Unsupported, "PBES2", "openssl pkcs8 -topk8"),
-        ("p256.crt", "p256-aes256.key", Fault::KeyPassword, "encrypted", "--key-password-file"),
+        ("p256.crt", "p256-aes256.key", Fault::KeyPassword, "encrypted", "holds its password"),
     ] {
         assert_refused(pair(cert, key), &fixture(key), fault, cause, fix).await;
     }

@@ -20,6 +20,7 @@ mod isolation;
 mod layout;
 mod long_polls;
 mod metrics;
+mod observing;
 mod process;
 mod promises;
 mod pushed;

@@ -119,7 +119,7 @@ fn every_way_to_skip_verification_is_refused_with_what_to_do() {
         let error = settings(variables, &[config]).resolve(product).unwrap_err();
         assert_eq!(error.fault(), Fault::Setting);
         assert!(error.finding().cause().starts_with(named), "{error}");
-        assert!(error.finding().fix().contains("--server-name"), "{error}");
+        assert!(error.finding().fix().contains("another name"), "{error}");
     }
     let verifying =
         settings("NOMAD_SKIP_VERIFY=0 CONSUL_HTTP_SSL_VERIFY=1 VAULT_SKIP_VERIFY=f", &[]);

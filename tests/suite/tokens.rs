@@ -61,7 +61,9 @@ impl Scene {
             Product::Nomad => (Speaks::NomadRpc, "ACL token not found"),
         };
         let server = StandIn::builder(speaks, &ca).handler(move |seen| {
-            let dead = token_in(&seen).is_some_and(|token| is_dead(&token));
+            // The client asks this only about a token that was called dead.
+            let dead = seen.target.ends_with("/token/self")
+                || token_in(&seen).is_some_and(|token| is_dead(&token));
             std::future::ready(if dead { Answer::error(403, refusal) } else { Answer::json("") })
         });
         let (server, token) = (server.start().await, token.clone());
@@ -109,6 +111,9 @@ fn token_in(seen: &Seen) -> Option<String> {
     if seen.target == "Job.Register" {
         let body: Value = serde_json::from_slice(&seen.body).unwrap();
         return body["AuthToken"].as_str().map(Into::into);
+    }
+    if seen.target.ends_with("/token/self") {
+        return None;
     }
     let header = seen.headers.get("x-consul-token").or(seen.headers.get("x-vault-token"))?;
     Some(header.to_str().unwrap().into())

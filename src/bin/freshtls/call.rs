@@ -10,11 +10,12 @@ use freshtls::for_commands::positive_duration;
 use freshtls::http::{ApiRequest, Method};
 use freshtls::metrics::Collector;
 use freshtls::{ErrorKind, Keyloader, Nomad, Token};
+use http_body_util::BodyExt;
 use serde_json::Value;
 use tokio::time::MissedTickBehavior;
 
 use crate::args::{Identity, Operation, serve_metrics};
-use crate::process::{Failure, print_line_aside, read_input, stop_signal};
+use crate::process::{Failure, print_line_aside, read_input, stop_signal, write_aside};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -34,6 +35,9 @@ pub(crate) struct Arguments {
     /// The HTTP method [default: GET, or PUT with --data]
     #[arg(long, short = 'X', value_parser = |text: &str| text.to_ascii_uppercase().parse::<Method>())]
     method: Option<Method>,
+    /// Write the reply's bytes as they come, for certificates, snapshots and streams
+    #[arg(long)]
+    raw: bool,
     /// A file with the ACL token, which is followed as it changes
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
@@ -86,6 +90,10 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
             if let Some(ticks) = &mut ticks {
                 ticks.tick().await;
             }
+            if let (true, Caller::Http(request)) = (arguments.raw, &caller) {
+                all_succeeded &= write_raw(request).await?;
+                continue;
+            }
             let outcome = match arguments.timeout {
                 // The client's own limit says more, but it does not cover a blocking query's wait.
                 Some(limit) => {
@@ -95,9 +103,14 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
                 }
                 None => Some(caller.call().await),
             };
-            all_succeeded &= matches!(outcome, Some(Ok((_, true))));
+            all_succeeded &= matches!(outcome, Some(Ok((Some(_), true))));
             match outcome {
-                Some(Ok((line, _))) => print_line_aside(line).await?,
+                Some(Ok((None, _))) => {
+                    return Err(Failure::new(
+                        "the reply is binary, so it is not printed. Fix: add --raw",
+                    ));
+                }
+                Some(Ok((Some(line), _))) => print_line_aside(line).await?,
                 Some(Err(error)) if error.kind() == ErrorKind::InvalidInput => {
                     return Err(error.into());
                 }
@@ -120,19 +133,28 @@ enum Caller {
 }
 
 impl Caller {
-    /// The reply as one line, and whether it means success. Vault's health has a reply either way.
-    async fn call(&self) -> Result<(String, bool), freshtls::Error> {
+    /// The reply as one line unless it is binary, and whether it means success. Vault's health has a reply either way.
+    async fn call(&self) -> Result<(Option<String>, bool), freshtls::Error> {
         match self {
-            Self::Http(request) => request
-                .clone()
-                .send()
-                .await
-                .map(|reply| (one_line(reply.bytes()), reply.status().is_success())),
+            Self::Http(request) => request.clone().send().await.map(|reply| {
+                (str::from_utf8(reply.bytes()).ok().map(one_line), reply.status().is_success())
+            }),
             Self::Rpc(nomad, method, fields) => {
-                Ok((nomad.call_json(method, fields).await?.to_string(), true))
+                Ok((Some(nomad.call_json(method, fields).await?.to_string()), true))
             }
         }
     }
+}
+
+/// Returns whether the whole reply has come, and means success.
+async fn write_raw(request: &ApiRequest) -> Result<bool, Failure> {
+    let failed = |error| tracing::error!("{error}");
+    let Ok(mut response) = request.clone().stream().await.map_err(failed) else { return Ok(false) };
+    while let Some(frame) = response.frame().await {
+        let Ok(frame) = frame.map_err(failed) else { return Ok(false) };
+        write_aside(frame.into_data().unwrap_or_default()).await?;
+    }
+    Ok(response.status().is_success())
 }
 
 async fn prepare(
@@ -157,9 +179,9 @@ async fn prepare(
         .wait_for_files(arguments.operation.wait_for_files);
 
     if arguments.server == Server::Nomad {
-        if arguments.method.is_some() {
+        if arguments.method.is_some() || arguments.raw {
             return Err(Failure::usage(
-                "--method is for Consul and Vault; Nomad's method is the argument after `nomad`",
+                "--method and --raw are for Consul and Vault; Nomad's method is the argument after `nomad`",
             ));
         }
         let fields =
@@ -218,15 +240,14 @@ fn read_data(argument: &str) -> Result<Vec<u8>, Failure> {
 
 /// JSON loses its layout, but keeps its order and its digits. Other text has line breaks and
 /// control characters escaped.
-fn one_line(body: &[u8]) -> String {
-    let text = String::from_utf8_lossy(body);
-    if serde_json::from_str::<serde::de::IgnoredAny>(&text).is_err() {
+fn one_line(text: &str) -> String {
+    if serde_json::from_str::<serde::de::IgnoredAny>(text).is_err() {
         let escaped =
             |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
         return text.trim_end_matches('\n').chars().map(escaped).collect();
     }
     let (mut in_string, mut escaped) = (false, false);
-    let mut line = text.into_owned();
+    let mut line = text.to_owned();
     line.retain(|character| {
         in_string ^= character == '"' && !escaped;
         escaped = character == '\\' && !escaped;
@@ -240,9 +261,9 @@ mod tests {
     #[test]
     fn every_reply_is_one_line() {
         assert_eq!(
-            super::one_line(b"{\n \"b\": \"x \\\" y\\\\\",\n \"a\": [1.10, 2]\n}\n"),
+            super::one_line("{\n \"b\": \"x \\\" y\\\\\",\n \"a\": [1.10, 2]\n}\n"),
             r#"{"b":"x \" y\\","a":[1.10,2]}"#
         );
-        assert_eq!(super::one_line(b"two\nlines\x1b\n"), r"two\nlines\u{1b}");
+        assert_eq!(super::one_line("two\nlines\x1b\n"), r"two\nlines\u{1b}");
     }
 }

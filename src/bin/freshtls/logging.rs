@@ -28,6 +28,7 @@ pub(crate) fn start(level: Option<Level>, format: LogFormat, keeps_running: bool
     let refusals =
         if keeps_running || level.is_some() { LevelFilter::ERROR } else { LevelFilter::OFF };
     let level = level.unwrap_or(if keeps_running { Level::INFO } else { Level::WARN });
+    let spans = if level > Level::INFO { LevelFilter::INFO } else { LevelFilter::OFF };
     let (queue, lines) = sync_channel(MAX_QUEUED_LINES);
     let thread = std::thread::Builder::new().name("log".into());
     let writer = if keeps_running && thread.spawn(|| write_out(lines)).is_ok() {
@@ -37,7 +38,10 @@ pub(crate) fn start(level: Option<Level>, format: LogFormat, keeps_running: bool
     };
     // Other crates' debug logs can show headers, and so tokens.
     let registry = tracing_subscriber::registry().with(
-        Targets::new().with_target("freshtls", level).with_target("freshtls::refusals", refusals),
+        Targets::new()
+            .with_target("freshtls", level)
+            .with_target("freshtls::refusals", refusals)
+            .with_target("freshtls::calls", spans),
     );
     let layer = tracing_subscriber::fmt::layer()
         .with_writer(writer)

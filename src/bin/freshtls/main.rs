@@ -26,6 +26,7 @@ fn main() -> ExitCode {
     // First of all, since a writer may signal at any moment and an unhandled SIGHUP kills.
     let hangup =
         signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::new(AtomicBool::new(false)));
+    freshtls::for_commands::advise_flags();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {

@@ -32,7 +32,12 @@ pub(crate) fn print_line(line: impl Display) -> io::Result<()> {
 
 /// The same, for a command that must go on reloading while nobody reads its output.
 pub(crate) async fn print_line_aside(line: String) -> io::Result<()> {
-    tokio::task::spawn_blocking(|| print_line(line)).await?
+    write_aside(line + "\n").await
+}
+
+pub(crate) async fn write_aside(bytes: impl AsRef<[u8]> + Send + 'static) -> io::Result<()> {
+    let write = move || io::stdout().write_all(bytes.as_ref()).and_then(|()| io::stdout().flush());
+    tokio::task::spawn_blocking(write).await?
 }
 
 /// Takes over SIGTERM and SIGINT now, and returns a future that waits for the next of them.

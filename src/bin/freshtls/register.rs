@@ -14,9 +14,12 @@ use crate::process::{Failure, read_input, stop_signal};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// The service, as the JSON of PUT /v1/agent/service/register
-    #[arg(value_name = "SERVICE.json")]
+    /// The services, as Consul's config or its API has them, in HCL or JSON. Changes are followed
+    #[arg(value_name = "FILE")]
     service: PathBuf,
+    /// Keep the services' TTL checks passing for as long as this runs
+    #[arg(long)]
+    heartbeat: bool,
     /// The local Consul agent's URL
     #[arg(long)]
     address: Option<String>,
@@ -34,9 +37,9 @@ pub(crate) struct Arguments {
 
 pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let mut stop = Box::pin(stop_signal()?);
-    let service = ServiceDefinition::from_json(&read_input(&arguments.service)?);
-    let service =
-        service.map_err(|error| Failure::usage(format!("{:?}: {error}", arguments.service)))?;
+    let services = ServiceDefinition::parse_all(&read_input(&arguments.service)?);
+    let services =
+        services.map_err(|error| Failure::usage(format!("{:?}: {error}", arguments.service)))?;
     let mut flags = arguments.identity.flags.clone();
     flags.addresses.extend(arguments.address);
     flags.token_file = arguments.token_file;
@@ -59,7 +62,14 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     for token in consul.token().into_iter().chain(&fallback) {
         collector = collector.token(token);
     }
-    let mut builder = consul.keep_registered(service);
+    // A pipe cannot be read again.
+    let mut builder = match arguments.service.is_file() && !arguments.service.starts_with("/dev") {
+        true => consul.keep_file_registered(&arguments.service),
+        false => consul.keep_all_registered(services),
+    };
+    if arguments.heartbeat {
+        builder = builder.heartbeat();
+    }
     if let Some(token) = fallback {
         builder = builder.fallback_token(token);
     }

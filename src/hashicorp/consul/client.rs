@@ -62,6 +62,12 @@ impl Consul {
         Self { api: Arc::new(Api { token: Some(token), ..Api::clone(&self.api) }), ..self.clone() }
     }
 
+    /// A client on the same connections whose calls have these headers too, such as `traceparent`.
+    /// It is cheap enough to make for each call.
+    pub fn with_headers(&self, headers: HeaderMap) -> Self {
+        Self { api: self.api.with_headers(headers), ..self.clone() }
+    }
+
     /// A client on the same connections whose calls go to another datacenter.
     pub fn in_datacenter(&self, datacenter: &str) -> Self {
         Self { datacenter: Some(datacenter.into()), ..self.clone() }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use super::config_form::services_in;
 use crate::error::call::Error;
-use crate::util::encoding::to_utf8;
+use crate::util::time::parse_duration;
 
 /// A service to register, in the form of the agent API. `Debug` shows only its name and ID, as
 /// checks may carry credentials.
@@ -22,29 +23,38 @@ impl ServiceDefinition {
         Self(Map::new()).field("Name", name)
     }
 
-    /// From the JSON that `PUT /v1/agent/service/register` takes.
+    /// From the JSON that `PUT /v1/agent/service/register` takes, or any other form that
+    /// [`parse_all`](Self::parse_all) reads.
     ///
     /// # Errors
-    /// When it is not a JSON object with a `Name`.
+    /// When it is not just one service with a name.
     pub fn from_json(json: &[u8]) -> Result<Self, Error> {
-        let fields = serde_json::from_slice(&to_utf8(json));
-        let service = match fields
-            .map_err(|error| Error::invalid(format!("the service is not valid JSON: {error}")))?
-        {
-            Value::Object(fields) => Self(fields),
-            _ => Self(Map::new()),
-        };
-        if service.text("Name").is_none() {
-            let hint = if service.get("Service").is_some() {
-                r#"; take it out of the "service" wrapper of agent config files"#
-            } else {
-                ""
-            };
-            return Err(Error::invalid(format!(
-                r#"a service is a JSON object with a "Name", such as {{"Name": "web", "Port": 80}}{hint}"#
-            )));
+        let [only] = Self::parse_all(json)?
+            .try_into()
+            .map_err(|_| Error::invalid("this holds several services, where one is expected"))?;
+        Ok(only)
+    }
+
+    /// The services in a file of Consul's own config, in HCL or JSON, or in the JSON of its API.
+    ///
+    /// # Errors
+    /// When there is a mistake, no service, or two with one ID.
+    pub fn parse_all(content: &[u8]) -> Result<Vec<Self>, Error> {
+        let mut all: Vec<Self> = Vec::new();
+        for service in services_in(content).map_err(Error::invalid)?.into_iter().map(Self) {
+            if service.text("Name").is_none() {
+                return Err(Error::invalid(
+                    r#"a service needs a "Name", as in {"Name": "web", "Port": 80}"#,
+                ));
+            } else if all.iter().any(|other| other.service_id() == service.service_id()) {
+                return Err(Error::invalid(format!(
+                    "two services have the ID {:?}",
+                    service.service_id()
+                )));
+            }
+            all.push(service);
         }
-        Ok(service)
+        Ok(all)
     }
 
     /// An ID that is unique on the node.
@@ -85,6 +95,36 @@ impl ServiceDefinition {
 
     pub(super) fn service_id(&self) -> &str {
         self.text("ID").unwrap_or(self.service_name())
+    }
+
+    /// The ID and the TTL of each TTL check.
+    pub(super) fn ttl_checks(&self) -> Vec<(String, Duration)> {
+        let listed = self.get("Checks").and_then(Value::as_array).into_iter().flatten();
+        let all: Vec<_> = self
+            .get("Check")
+            .into_iter()
+            .chain(listed)
+            .filter_map(Value::as_object)
+            .filter(|it| !it.is_empty())
+            .collect();
+        let mut found = Vec::new();
+        for (number, check) in (1..).zip(&all) {
+            let check = Self((*check).clone());
+            let suffix = if all.len() > 1 { format!(":{number}") } else { String::new() };
+            let id = check
+                .text("CheckID")
+                .map_or(format!("service:{}{suffix}", self.service_id()), Into::into);
+            let nanoseconds = check.get("TTL").and_then(Value::as_u64).map(Duration::from_nanos);
+            found.extend(
+                check
+                    .text("TTL")
+                    .and_then(parse_duration)
+                    .or(nanoseconds)
+                    .filter(|ttl| !ttl.is_zero())
+                    .map(|ttl| (id, ttl)),
+            );
+        }
+        found
     }
 
     /// Consul matches field names in any case.

@@ -38,6 +38,11 @@ pub(super) static DIALECT: Dialect = Dialect {
     message: String::from_utf8_lossy,
     judge,
     add_cause: |error, words| error.with_cause(Complaint::from_words(words)),
+    own_token: "/v1/acl/token/self",
+    // Below `acl/`, the servers have answered themselves, and maybe about another token.
+    is_doubtful: |path, error| {
+        error.kind() == ErrorKind::TokenDead && !path.starts_with("/v1/acl/")
+    },
 };
 
 /// Consul answers 500 for almost anything, and prefixes what it forwards, so the words decide.
@@ -51,6 +56,8 @@ fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
         {
             ErrorKind::Leaderless
         }
+        // The limiter runs before the handler.
+        503 if words.contains("rate limit exceeded") => ErrorKind::RateLimited,
         500 if words.ends_with("Permission denied") => ErrorKind::TokenTooWeak,
         500 if says(&["Unknown service", "Unknown check", "does not have associated TTL"]) => {
             ErrorKind::NotFound

@@ -2,16 +2,21 @@
 
 pub(crate) mod calls;
 pub(crate) mod client;
+pub(crate) mod config_form;
 pub(crate) mod connect;
 pub(crate) mod definition;
 pub(crate) mod dialect;
+pub(crate) mod heartbeat;
 #[cfg(feature = "prometheus")]
 pub(crate) mod metrics;
 pub(crate) mod query;
+pub(crate) mod registrar;
 pub(crate) mod registration;
 pub(crate) mod removal;
+pub(crate) mod service_file;
 pub(crate) mod service_identity;
 pub(crate) mod types;
+pub(crate) mod upkeep;
 
 pub use client::ConsulBuilder;
 pub use connect::{ConnectIdentity, ConnectIdentityBuilder};

@@ -7,30 +7,48 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::client::Consul;
-use super::registration::{CALL_TIMEOUT, Registrar};
+use super::definition::ServiceDefinition;
+use super::registrar::{CALL_TIMEOUT, Registrar, register};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::api::escape_name;
 
 impl Registrar {
-    pub(super) async fn remove(&self) -> Result<(), Error> {
+    pub(super) async fn remove(&self, service: &ServiceDefinition) -> Result<(), Error> {
+        Removal { registrar: self, service }.run().await
+    }
+}
+
+struct Removal<'a> {
+    registrar: &'a Registrar,
+    service: &'a ServiceDefinition,
+}
+
+impl Removal<'_> {
+    async fn run(&self) -> Result<(), Error> {
         let id = self.service.service_id();
         let explain =
             |error: Error, outcome: &str| error.within(format!("service \"{id}\" {outcome}"));
-        let consul = match self.live_client().await {
+        let consul = match self.registrar.live_client().await {
             Ok((consul, _)) => consul,
             Err(dead) => {
                 // The agent may still take the token from its cache, and stop its checks.
-                let _ = self.leave_agent(&self.consul).await;
+                let _ = self.leave_agent(&self.registrar.consul).await;
                 return Err(explain(
                     dead,
                     "may stay in the catalog, as there is no live token (--fallback-token-file) to remove it",
                 ));
             }
         };
-        // The agent removes it from the catalog with the token that registered it, whichever asks.
+        // An older agent removes it from the catalog with the token that registered it, whichever
+        // asks. A newer one uses its own, so the removal may work even if this fails.
         let not_removed = |error| explain(error, "was not removed");
-        self.register(&consul).await.map_err(not_removed)?;
+        if let Err(error) = register(&consul, self.service).await {
+            tracing::warn!(
+                "{}",
+                explain(error, "could not be registered once more before its removal")
+            );
+        }
         // A token without the right to read sees an empty list, which looks like "gone". So
         // its absence counts only for a token that has seen it there.
         let witness = timeout(CATALOG_PATIENCE, self.witness(&consul)).await;
@@ -82,7 +100,7 @@ impl Registrar {
     }
 
     async fn witness(&self, consul: &Consul) -> Witness {
-        let readers: Vec<_> = [consul].into_iter().chain(&self.fallback).collect();
+        let readers: Vec<_> = [consul].into_iter().chain(&self.registrar.fallback).collect();
         let mut own_node = None;
         for reader in &readers {
             if own_node.is_none() {

@@ -155,6 +155,11 @@ pub struct KvPair {
     /// The index of its last change, for check-and-set.
     #[serde(deserialize_with = "nullable")]
     pub modify_index: u64,
+    /// The session that holds its lock.
+    pub session: Option<String>,
+    /// How often its lock has been taken.
+    #[serde(deserialize_with = "nullable")]
+    pub lock_index: u64,
 }
 
 impl fmt::Debug for KvPair {

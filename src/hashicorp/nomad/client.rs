@@ -107,7 +107,12 @@ impl Nomad {
         method: &str,
         arguments: &(impl Serialize + ?Sized),
     ) -> Result<T, Error> {
-        self.invoke(method, &Fields::of(arguments)?, false).await
+        self.invoke(
+            method,
+            &Fields::of(arguments)?,
+            Call { repeatable: is_read(method), ..Call::READ },
+        )
+        .await
     }
 
     /// As [`call`](Self::call), for a reply of any form. Times become RFC 3339, IP addresses
@@ -124,9 +129,9 @@ impl Nomad {
         &self,
         method: &str,
         fields: &Fields,
-        once: bool,
+        call: Call,
     ) -> Result<T, Error> {
-        let call = Call { repeatable: is_read(method), once, wait: fields.wait(), ..Call::READ };
+        let call = Call { wait: fields.wait(), ..call };
         let token = self.token.as_ref().filter(|_| fields.get("AuthToken").is_none());
         let attempt = |secret: Option<Secret>| async move {
             self.send(method, fields, call, secret.as_ref()).await
@@ -190,7 +195,7 @@ impl Nomad {
                 )
             })
         };
-        self.servers.run(call, attempt).await
+        self.servers.run(call, ("RPC", method), attempt).await
     }
 
     /// Nomad says "Permission denied" for dead and weak tokens alike, but only a live one can

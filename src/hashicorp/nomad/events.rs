@@ -92,7 +92,7 @@ impl Subscription {
         let nomad = &self.nomad;
         let attempt = |secret: Option<Secret>| {
             let open = move |checkout, _| self.open(checkout, index, secret.clone());
-            nomad.servers.run(Call::READ, open)
+            nomad.servers.run(Call::READ, ("RPC", "Event.Stream"), open)
         };
         nomad.authorized(nomad.token.as_ref(), attempt).await
     }

@@ -19,6 +19,7 @@ pub(crate) mod query;
 pub(crate) mod request;
 pub(crate) mod scanner;
 pub(crate) mod types;
+pub(crate) mod variables;
 
 pub use client::NomadBuilder;
 pub use event_types::{Event, EventBatch};

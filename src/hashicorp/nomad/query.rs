@@ -1,16 +1,51 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::client::Nomad;
+use super::json::to_json;
 use super::request::Fields;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::watch::{Indexed, WATCH_WAIT, Watch};
-use crate::hashicorp::wire::nullable;
+use crate::hashicorp::wire::{nullable, undecodable};
+use crate::net::retry::Call;
+
+impl Nomad {
+    /// Any read as a [`Query`], to block on it or watch it. `field` is where its reply has the
+    /// value, which is decoded from what [`call_json`](Self::call_json) would give.
+    ///
+    /// ```no_run
+    /// # async fn run(nomad: freshtls::Nomad) -> Result<(), freshtls::Error> {
+    /// use serde_json::{Value, json};
+    ///
+    /// let query = nomad.query::<Vec<Value>>("Job.Allocations", &json!({"JobID": "web"}), "Allocations")?;
+    /// let allocations = query.watch().recv().await?.value;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// It is retried whatever its name, so `method` must not write.
+    ///
+    /// # Errors
+    /// When `arguments` is not `&()`, a map or a struct.
+    pub fn query<T: DeserializeOwned + Default + Send + 'static>(
+        &self,
+        method: &str,
+        arguments: &(impl Serialize + ?Sized),
+        field: &str,
+    ) -> Result<Query<T>, Error> {
+        Ok(Query {
+            fields: Fields::of(arguments)?,
+            field: Some(field.into()),
+            ..Query::new(self, method)
+        })
+    }
+}
 
 /// A read from Nomad. Await it for the whole value, take it in pages, block on an index, or
 /// watch it.
@@ -18,16 +53,19 @@ use crate::hashicorp::wire::nullable;
 #[must_use = "a query does nothing until it is awaited"]
 pub struct Query<T> {
     nomad: Nomad,
-    method: &'static str,
+    method: Arc<str>,
+    /// Where the reply has the value, if that is none of the usual places.
+    field: Option<Arc<str>>,
     fields: Fields,
     value: std::marker::PhantomData<fn() -> T>,
 }
 
 impl<T: DeserializeOwned + Default + Send + 'static> Query<T> {
-    pub(super) fn new(nomad: &Nomad, method: &'static str) -> Self {
+    pub(super) fn new(nomad: &Nomad, method: &str) -> Self {
         Self {
             nomad: nomad.clone(),
-            method,
+            method: method.into(),
+            field: None,
             fields: Fields::default(),
             value: std::marker::PhantomData,
         }
@@ -81,7 +119,25 @@ impl<T: DeserializeOwned + Default + Send + 'static> Query<T> {
     }
 
     async fn read(&self, once: bool) -> Result<Reply<T>, Error> {
-        self.nomad.invoke(self.method, &self.fields, once).await
+        let call = Call { once, ..Call::READ };
+        let Some(field) = &self.field else {
+            return self.nomad.invoke(&self.method, &self.fields, call).await;
+        };
+        let mut reply = to_json(self.nomad.invoke(&self.method, &self.fields, call).await?);
+        let Some(value) = reply.get_mut(&**field).map(Value::take) else {
+            let names = Vec::from_iter(
+                reply.as_object().into_iter().flatten().map(|(name, _)| name.as_str()),
+            );
+            return Err(Error::new(
+                ErrorKind::InvalidReply,
+                format!("the reply has no field {field}, but {}", names.join(", ")),
+            ));
+        };
+        let (index, next_token) = (
+            reply["Index"].as_u64().unwrap_or(0),
+            reply["NextToken"].as_str().unwrap_or_default().into(),
+        );
+        Ok(Reply { value: Option::deserialize(value).map_err(undecodable)?, index, next_token })
     }
 }
 

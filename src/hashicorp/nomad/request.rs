@@ -172,7 +172,7 @@ pub(super) fn server_error(method: &str, text: &str, secret: Option<&Secret>) ->
     let error = Error::new(kind, format!("Nomad answered {method} with: {words}{hint}"));
     let status =
         bare.strip_prefix("RPC Error:: ").and_then(|rest| rest.split(',').next()?.parse().ok());
-    let error = error.with_status(status);
+    let error = error.with_status(status).with_server_message(bare);
     // The follower never reached the leader.
     if bare.starts_with("failed to get conn") { error.unprocessed() } else { error }
 }

@@ -1,19 +1,16 @@
 //! Vault's typed calls.
 
-use std::fmt;
-use std::time::Duration;
-
 use hyper::{Method, StatusCode};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::client::Vault;
 use super::dialect::message;
+use super::secret::{Secret, secret};
 use crate::error::call::Error;
 use crate::hashicorp::api::escape_name;
-use crate::hashicorp::reply::ApiReply;
 use crate::hashicorp::request::ApiRequest;
-use crate::hashicorp::wire::{nullable, record};
+use crate::hashicorp::wire::record;
 
 impl Vault {
     /// The state of the first server that answers. Standby and sealed are answers here, not
@@ -30,7 +27,8 @@ impl Vault {
         self.optional(self.escaped(Method::GET, escape_name(path))).await
     }
 
-    /// Writes `body` to a path. `None` if Vault sends no data back.
+    /// Writes `body` to a path. `None` if Vault sends nothing back, or only warnings, which are
+    /// then logged. For a login or a wrapped reply, `T` must be able to hold nothing, as `()` and `Value` can.
     pub async fn write<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -44,12 +42,15 @@ impl Vault {
         let listing = self
             .optional::<Listing>(self.escaped(Method::GET, escape_name(path)).query("list", true))
             .await?;
-        Ok(listing.map(|listing| listing.data.keys).unwrap_or_default())
+        Ok(listing.map(Secret::into_data).transpose()?.unwrap_or_default().keys)
     }
 
     /// Deletes a path.
     pub async fn delete(&self, path: &str) -> Result<(), Error> {
-        self.escaped(Method::DELETE, escape_name(path)).send().await.map(drop)
+        let reply = self.escaped(Method::DELETE, escape_name(path)).send().await?;
+        // It is done, whatever the reply says, and that is read only for its warnings.
+        let _ = secret::<IgnoredAny>(&reply).map(|found| found.map(Secret::into_data));
+        Ok(())
     }
 
     /// A 404 with no words means "nothing there". One with words is a mistake, such as a wrong mount.
@@ -64,55 +65,6 @@ impl Vault {
             _ => secret(&reply),
         }
     }
-}
-
-fn secret<T: DeserializeOwned>(reply: &ApiReply) -> Result<Option<Secret<T>>, Error> {
-    Ok(reply.json::<Option<Envelope<T>>>()?.and_then(|envelope| {
-        Some(Secret {
-            data: envelope.data?,
-            lease_id: envelope.lease_id,
-            lease_duration: Duration::from_secs(envelope.lease_duration),
-            renewable: envelope.renewable,
-            warnings: envelope.warnings,
-        })
-    }))
-}
-
-/// Data from Vault, with its lease. `Debug` leaves out the data.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Secret<T> {
-    /// The reply's `data`.
-    pub data: T,
-    /// Empty if there is no lease.
-    pub lease_id: String,
-    /// How long the lease lasts.
-    pub lease_duration: Duration,
-    /// Whether the lease can be extended.
-    pub renewable: bool,
-    /// What Vault remarked, such as that it shortened a TTL.
-    pub warnings: Vec<String>,
-}
-
-impl<T> fmt::Debug for Secret<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Secret")
-            .field("lease_duration", &self.lease_duration)
-            .finish_non_exhaustive()
-    }
-}
-
-#[derive(Deserialize)]
-struct Envelope<T> {
-    data: Option<T>,
-    #[serde(default, deserialize_with = "nullable")]
-    lease_id: String,
-    #[serde(default, deserialize_with = "nullable")]
-    lease_duration: u64,
-    #[serde(default, deserialize_with = "nullable")]
-    renewable: bool,
-    #[serde(default, deserialize_with = "nullable")]
-    warnings: Vec<String>,
 }
 
 record! {

@@ -1,4 +1,5 @@
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 
 use hyper::Method;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
@@ -28,7 +29,9 @@ use crate::token::value::Token;
 #[derive(Clone, Debug)]
 pub struct Vault {
     pub(super) api: Arc<Api>,
-    namespace: Option<Arc<str>>,
+    pub(super) namespace: Option<Arc<str>>,
+    /// The KV mounts, with their namespace, that need not be asked for their version again.
+    pub(super) versioned_mounts: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Vault {
@@ -51,6 +54,12 @@ impl Vault {
     /// A client on the same connections that sends another token.
     pub fn with_token(&self, token: Token) -> Self {
         self.with_optional_token(Some(token))
+    }
+
+    /// A client on the same connections whose calls have these headers too, such as `traceparent`.
+    /// It is cheap enough to make for each call.
+    pub fn with_headers(&self, headers: HeaderMap) -> Self {
+        Self { api: self.api.with_headers(headers), ..self.clone() }
     }
 
     /// A client on the same connections whose calls name a namespace. The community edition
@@ -138,6 +147,6 @@ impl VaultBuilder {
         )]);
         let api =
             Api { client: self.client.build()?, token: self.token, headers, dialect: &DIALECT };
-        Ok(Vault { api: Arc::new(api), namespace: None })
+        Ok(Vault { api: Arc::new(api), namespace: None, versioned_mounts: Arc::default() })
     }
 }

@@ -56,6 +56,12 @@ pub(super) static DIALECT: Dialect = Dialect {
     message,
     judge,
     add_cause: |error, words| error.with_cause(Complaint::from_words(words)),
+    own_token: "/v1/auth/token/lookup-self",
+    // OpenBao and Vault before 1.17 say just this for a dead token. A policy's denial is a list of errors.
+    is_doubtful: |_, error| {
+        error.kind() == ErrorKind::TokenTooWeak
+            && error.server_message() == Some("permission denied")
+    },
 };
 
 record! {

@@ -2,6 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
+use hyper::Method;
+use secrecy::ExposeSecret;
+use serde::de::IgnoredAny;
+use serde_json::json;
+
+use super::client::Vault;
+use super::secret::secret;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::refresh::renewal::Renewed;
@@ -44,6 +51,25 @@ impl Term {
         let shorter = left.filter(|left| self.length().is_none_or(|own| *left < own));
         shorter.map_or(self, |left| Self { seconds: left.as_secs().max(1), ..self })
     }
+}
+
+impl Vault {
+    pub(super) async fn renew_own_token(&self) -> Result<Term, Error> {
+        let request = self.request(Method::POST, "auth/token/renew-self").json(&json!({}));
+        // Its only warning is of a TTL that was cut short, which the caller sees.
+        Ok(authenticated(secret(&request.repeatable().timeout(CALL_TIMEOUT).send().await?)?)?.1)
+    }
+}
+
+pub(super) fn authenticated(
+    reply: Option<super::secret::Secret<IgnoredAny>>,
+) -> Result<(Secret, Term), Error> {
+    let auth = reply.and_then(|reply| reply.auth);
+    let secret = issued(auth.as_ref().map_or("", |auth| auth.token.expose_secret()))?;
+    Ok((
+        secret,
+        auth.map_or(Term::new(0, false), |auth| Term::new(auth.ttl.as_secs(), auth.renewable)),
+    ))
 }
 
 pub(super) fn issued(token: &str) -> Result<Secret, Error> {

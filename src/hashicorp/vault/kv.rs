@@ -1,26 +1,30 @@
-//! The KV secrets engine, version 2.
+//! The KV secrets engine.
 
 use std::fmt;
 
 use hyper::Method;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::client::Vault;
 use super::dialect::Complaint;
+use super::secret::Secret;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::api::escape_name;
 use crate::hashicorp::wire::record;
+use crate::util::sync::lock;
 
 impl Vault {
-    /// The KV version 2 engine at `mount`, such as `secret`.
+    /// The KV engine at `mount`, such as `secret`.
     pub fn kv(&self, mount: &str) -> Kv {
         Kv { vault: self.clone(), mount: mount.trim_matches('/').to_owned() }
     }
 }
 
-/// One mount of the KV version 2 engine.
+/// One mount of the KV engine. Vault is asked for the mount's version first. Version 1 keeps no
+/// versions, so there each secret has version 0, and a check-and-set is an error.
 #[derive(Clone, Debug)]
 pub struct Kv {
     vault: Vault,
@@ -42,11 +46,18 @@ impl Kv {
         path: &str,
         version: u64,
     ) -> Result<Option<Versioned<T>>, Error> {
+        if self.is_version_1().await? {
+            self.unversioned(version == 0)?;
+            let data =
+                self.vault.read(&self.path("", path)).await?.map(Secret::into_data).transpose()?;
+            return Ok(data.map(|data| Versioned { data, version: 0 }));
+        }
         let request = self
             .vault
             .escaped(Method::GET, escape_name(&self.path("data", path)))
             .query("version", version);
-        let stored = self.vault.optional::<Stored<T>>(request).await?.map(|secret| secret.data);
+        let stored =
+            self.vault.optional::<Stored<T>>(request).await?.map(Secret::into_data).transpose()?;
         Ok(stored.and_then(|stored| {
             Some(Versioned {
                 data: stored.data?,
@@ -76,12 +87,16 @@ impl Kv {
 
     /// The names in a folder; `""` is the top. Folders end in `/`.
     pub async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
-        self.vault.list(&self.path("metadata", folder)).await
+        self.vault
+            .list(&self.path(if self.is_version_1().await? { "" } else { "metadata" }, folder))
+            .await
     }
 
-    /// Marks the latest version as deleted.
+    /// Marks the latest version as deleted. On version 1, the secret is gone for good.
     pub async fn delete(&self, path: &str) -> Result<(), Error> {
-        self.vault.delete(&self.path("data", path)).await
+        self.vault
+            .delete(&self.path(if self.is_version_1().await? { "" } else { "data" }, path))
+            .await
     }
 
     async fn write<T: Serialize + ?Sized>(
@@ -89,6 +104,14 @@ impl Kv {
         path: &str,
         update: Update<'_, T>,
     ) -> Result<u64, Error> {
+        if self.is_version_1().await? {
+            self.unversioned(update.options.is_none())?;
+            return self
+                .vault
+                .write::<IgnoredAny>(&self.path("", path), update.data)
+                .await
+                .map(|_| 0);
+        }
         let written = self.vault.write::<Metadata>(&self.path("data", path), &update).await?;
         let not_v2 = || {
             Error::new(
@@ -96,11 +119,45 @@ impl Kv {
                 format!("{} gave no version, so it is not a KV version 2 mount", self.mount),
             )
         };
-        Ok(written.ok_or_else(not_v2)?.data.version)
+        Ok(written.ok_or_else(not_v2)?.into_data()?.version)
     }
 
+    /// Where Vault will not say, as behind a proxy with a list of paths, it counts as version 2.
+    async fn is_version_1(&self) -> Result<bool, Error> {
+        let key = format!("{}/{}", self.vault.namespace.as_deref().unwrap_or_default(), self.mount);
+        if lock(&self.vault.versioned_mounts).contains(&key) {
+            return Ok(false);
+        }
+        let path = escape_name(&self.mount).map(|mount| format!("sys/internal/ui/mounts/{mount}"));
+        let mount = match self.vault.escaped(Method::GET, path).send().await {
+            Ok(reply) => reply.json::<Value>()?["data"].take(),
+            Err(error) if matches!(error.kind(), ErrorKind::TokenTooWeak | ErrorKind::NotFound) => {
+                return Ok(false);
+            }
+            Err(error) => return Err(error),
+        };
+        // A mount can be upgraded, but never downgraded.
+        if mount["options"]["version"] == "2" {
+            lock(&self.vault.versioned_mounts).insert(key);
+            return Ok(false);
+        }
+        Ok(mount["type"] == "kv" || mount["type"] == "generic")
+    }
+
+    fn unversioned(&self, is_fine: bool) -> Result<(), Error> {
+        let why = || {
+            Error::invalid(format!(
+                "{} is a KV version 1 mount, which keeps no versions",
+                self.mount
+            ))
+        };
+        is_fine.then_some(()).ok_or_else(why)
+    }
+
+    /// Version 1 has no `kind`.
     fn path(&self, kind: &str, path: &str) -> String {
-        format!("{}/{kind}/{}", self.mount, path.trim_start_matches('/'))
+        let slash = if kind.is_empty() { "" } else { "/" };
+        format!("{}/{kind}{slash}{}", self.mount, path.trim_start_matches('/'))
     }
 }
 

@@ -1,135 +1,126 @@
-//! A Consul token that is leased from Vault.
+//! Keeps a lease alive, and fetches another before it ends.
 
 use std::sync::Arc;
 
 use hyper::Method;
-use serde_json::json;
-use tokio::sync::watch;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 
 use super::client::Vault;
-use super::grant::{CALL_TIMEOUT, Term, issued};
+use super::grant::{CALL_TIMEOUT, Term};
+use super::secret::{Secret, log_warnings, secret};
 use crate::error::call::Error;
-use crate::hashicorp::api::escape_name;
-use crate::hashicorp::wire::record;
+use crate::error::kind::ErrorKind;
+use crate::hashicorp::request::ApiRequest;
 use crate::refresh::health::HealthRecord;
 use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
-use crate::refresh::requests::Reloader;
-use crate::token::value::{Secret, Token, TokenSender};
+use crate::refresh::requests::{Reload, Reloader};
+use crate::token::value::{Token, TokenChanges};
+use crate::util::time::Timestamp;
 
-impl Vault {
-    /// Leases a Consul token from `<mount>/creds/<role>`, and keeps it alive for as long as a
-    /// clone of it exists. That path is its name in logs and metrics.
-    ///
-    /// A lease dies with the Vault token that fetched it, whatever its own TTL. So a new one is
-    /// fetched as soon as this client's token changes, while the old one still works; and also
-    /// at its maximum TTL, and when Consul calls it dead.
-    ///
-    /// # Errors
-    /// When the first lease cannot be fetched.
-    pub async fn lease_consul_token(&self, mount: &str, role: &str) -> Result<Token, Error> {
-        let path = format!("{}/creds/{role}", mount.trim_matches('/'));
-        let parent_changes = self.token().map(Token::subscribe);
-        let (secret, lease) = fetch(self, &path).await?;
-        let term = lease.term.within(self.token());
-        let sender = TokenSender::new(&path, secret, term.end());
-        let renewal = LeaseRenewal {
-            vault: self.clone(),
-            path,
-            sender: sender.clone(),
-            parent_changes,
-            lease,
-        };
-        let (reloader, requests) = Reloader::channel();
-        keep_renewing(renewal, term.length(), requests);
-        Ok(sender.token(Some(reloader)))
-    }
+/// Where a lease's secret goes.
+pub(super) trait Holder: Send + Sync + 'static {
+    fn record(&self) -> &HealthRecord;
+
+    fn replace(&self, secret: &Secret<Value>, end: Option<Timestamp>) -> Result<Reload, Error>;
 }
 
-struct LeaseRenewal {
+pub(super) struct Lease {
     vault: Vault,
-    path: String,
-    sender: TokenSender,
-    parent_changes: Option<watch::Receiver<Secret>>,
-    lease: Lease,
-}
-
-struct Lease {
-    id: String,
-    term: Term,
+    request: ApiRequest,
+    parent_changes: Option<TokenChanges>,
     /// The Vault token that fetched it.
-    parent: Option<Secret>,
+    parent: Option<crate::token::value::Secret>,
+    pub(super) secret: Secret<Value>,
 }
 
-impl LeaseRenewal {
+impl Lease {
+    pub(super) async fn fetch(vault: &Vault, request: ApiRequest) -> Result<Self, Error> {
+        let (parent_changes, parent) =
+            (vault.token().map(Token::subscribe), vault.token().map(Token::secret));
+        let found = secret(&request.clone().timeout(CALL_TIMEOUT).send().await?)?;
+        let secret: Secret<Value> = found.ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidReply,
+                "Vault's reply holds no secret. Fix: check the path",
+            )
+        })?;
+        log_warnings(&secret.warnings);
+        Ok(Self { vault: vault.clone(), request, parent_changes, parent, secret })
+    }
+
+    /// When it ends, by its own TTL or with the token behind it.
+    pub(super) fn end(&self) -> Option<Timestamp> {
+        self.term().within(self.vault.token()).end()
+    }
+
+    /// Keeps `holder` supplied, until the result is dropped.
+    pub(super) fn keep(self, holder: impl Holder) -> Reloader {
+        let (lifetime, (reloader, requests)) =
+            (self.term().within(self.vault.token()).length(), Reloader::channel());
+        keep_renewing(LeaseRenewal { lease: self, holder }, lifetime, requests);
+        reloader
+    }
+
+    /// As it was granted at first.
+    fn term(&self) -> Term {
+        Term::new(self.secret.lease_duration.as_secs(), self.secret.renewable)
+    }
+
     fn has_new_parent(&self) -> bool {
-        self.vault
-            .token()
-            .zip(self.lease.parent.as_ref())
-            .is_some_and(|(token, parent)| !Arc::ptr_eq(&token.secret(), parent))
+        let both = self.vault.token().zip(self.parent.as_ref());
+        both.is_some_and(|(token, parent)| !Arc::ptr_eq(&token.secret(), parent))
+    }
+
+    async fn extend(&self) -> Result<Option<Term>, Error> {
+        let request = self
+            .vault
+            .request(Method::PUT, "sys/leases/renew")
+            .json(&json!({"lease_id": self.secret.lease_id}));
+        let granted =
+            secret::<IgnoredAny>(&request.repeatable().timeout(CALL_TIMEOUT).send().await?)?;
+        Ok(granted.map(|granted| Term::new(granted.lease_duration.as_secs(), granted.renewable)))
     }
 }
 
-impl Renewal for LeaseRenewal {
+struct LeaseRenewal<H> {
+    lease: Lease,
+    holder: H,
+}
+
+impl<H: Holder> Renewal for LeaseRenewal<H> {
     const IS_ASKED_BY_REFUSALS: bool = true;
 
     fn record(&self) -> &HealthRecord {
-        self.sender.record()
+        self.holder.record()
     }
 
     async fn renew(&mut self, replace: bool) -> Result<Renewed, Error> {
-        if !replace && self.lease.term.renewable && !self.has_new_parent() {
-            let request = self
-                .vault
-                .request(Method::PUT, "sys/leases/renew")
-                .json(&json!({"lease_id": self.lease.id}));
-            let granted = request
-                .repeatable()
-                .timeout(CALL_TIMEOUT)
-                .send()
-                .await
-                .and_then(|reply| reply.json::<Granted>());
-            match granted.map(|granted| Term::new(granted.lease_duration, granted.renewable)) {
-                Ok(term) if !term.is_capped(self.lease.term) => {
-                    return Ok(term
-                        .within(self.vault.token())
-                        .publish(&self.sender, self.sender.token(None).secret()));
+        let (lease, parent) = (&self.lease, self.lease.vault.token());
+        if !replace && lease.term().renewable && !lease.has_new_parent() {
+            match lease.extend().await {
+                Ok(Some(term)) if !term.is_capped(lease.term()) && !lease.has_new_parent() => {
+                    let term = term.within(parent);
+                    self.holder.record().changed(term.end());
+                    return Ok(Renewed { outcome: Reload::Unchanged, lifetime: term.length() });
                 }
-                Err(error) if error.is_passing() => return Err(error),
+                Err(error) if error.is_transient() => return Err(error),
                 _ => {}
             }
         }
-        let secret;
-        (secret, self.lease) = fetch(&self.vault, &self.path).await?;
-        Ok(self.lease.term.within(self.vault.token()).publish(&self.sender, secret))
+        let next = Lease::fetch(&lease.vault, lease.request.clone()).await?;
+        let (outcome, lifetime) =
+            (self.holder.replace(&next.secret, next.end())?, next.term().within(parent).length());
+        self.lease = next;
+        Ok(Renewed { outcome, lifetime })
     }
 
     async fn outdated(&mut self) {
         loop {
-            Token::changed(self.parent_changes.as_mut()).await;
-            if self.has_new_parent() {
+            Token::changed(self.lease.parent_changes.as_mut()).await;
+            if self.lease.has_new_parent() {
                 return;
             }
         }
-    }
-}
-
-async fn fetch(vault: &Vault, path: &str) -> Result<(Secret, Lease), Error> {
-    let parent = vault.token().map(Token::secret);
-    let granted: Granted =
-        vault.escaped(Method::GET, escape_name(path)).timeout(CALL_TIMEOUT).send().await?.json()?;
-    let term = Term::new(granted.lease_duration, granted.renewable);
-    Ok((issued(&granted.data.token)?, Lease { id: granted.lease_id, term, parent }))
-}
-
-record! {
-    struct Granted {
-        "lease_id" lease_id: String,
-        "lease_duration" lease_duration: u64,
-        "renewable" renewable: bool,
-        "data" data: Leased,
-    }
-
-    struct Leased {
-        "token" token: String,
     }
 }

@@ -1,58 +1,115 @@
-//! A Vault token from the client's own certificate.
+//! A Vault token from a login, by any method.
+
+use std::path::PathBuf;
 
 use hyper::Method;
-use serde_json::json;
+use secrecy::{ExposeSecret, SecretString};
+use serde::de::IgnoredAny;
+use serde_json::Map;
 
 use super::client::Vault;
-use super::grant::{CALL_TIMEOUT, Term, issued};
+use super::grant::{CALL_TIMEOUT, Term, authenticated};
+use super::secret::{log_warnings, secret};
 use crate::error::call::Error;
+use crate::error::finding::{Finding, LoadError};
+use crate::error::kind::ErrorKind;
+use crate::error::redact::Redacted;
 use crate::hashicorp::api::escape_name;
-use crate::hashicorp::request::ApiRequest;
-use crate::hashicorp::wire::record;
 use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::Changes;
+use crate::refresh::deadline::ReadDeadline;
 use crate::refresh::health::HealthRecord;
+use crate::refresh::read::read_file;
 use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
-use crate::refresh::requests::Reloader;
-use crate::token::value::{Secret, Token, TokenSender};
+use crate::refresh::requests::{Reload, Reloader};
+use crate::token::value::{Secret, Token, TokenSender, validate};
+use crate::util::encoding::to_utf8;
 
 impl Vault {
-    /// Begins a login with this client's certificate.
+    /// Begins a login at `auth/<mount>/login`, with the fields that you add.
+    pub fn login(&self, mount: &str) -> Login {
+        let (vault, name) = (self.with_optional_token(None), "vault-login".into());
+        Login {
+            vault,
+            mount: mount.trim_matches('/').into(),
+            name,
+            fields: Vec::new(),
+            is_by_certificate: false,
+        }
+    }
+
+    /// Begins an AppRole login.
     ///
     /// ```no_run
     /// # async fn run(vault: freshtls::Vault) -> Result<(), freshtls::Error> {
-    /// let vault = vault.with_token(vault.cert_login().role("agent").start().await?);
+    /// let vault = vault.with_token(vault.approle_login("role-id", "secret-id").start().await?);
     /// # Ok(()) }
     /// ```
-    pub fn cert_login(&self) -> CertLogin {
-        CertLogin {
-            vault: self.with_optional_token(None),
-            mount: "cert".into(),
-            role: None,
-            name: "vault-login".into(),
+    pub fn approle_login(
+        &self,
+        role_id_file: impl Into<PathBuf>,
+        secret_id_file: impl Into<PathBuf>,
+    ) -> Login {
+        self.login("approle")
+            .field_file("role_id", role_id_file)
+            .field_file("secret_id", secret_id_file)
+    }
+
+    /// Begins a JWT login. For Nomad's workload identity, the mount is usually `jwt-nomad`.
+    pub fn jwt_login(&self, role: &str, jwt_file: impl Into<PathBuf>) -> Login {
+        self.login("jwt").field("role", role).field_file("jwt", jwt_file)
+    }
+
+    /// Begins a login with the pod's service account.
+    pub fn kubernetes_login(&self, role: &str) -> Login {
+        self.jwt_login(role, "/var/run/secrets/kubernetes.io/serviceaccount/token")
+            .mount("kubernetes")
+    }
+
+    /// Revokes this client's token, and with it the leases that it has fetched. If the token is
+    /// from a login, no other login follows. Tokens that it has replaced are left to expire.
+    ///
+    /// # Errors
+    /// When there is no token, or Vault cannot be told. A token that is dead already is no error.
+    pub async fn log_out(&self) -> Result<(), Error> {
+        self.token()
+            .ok_or_else(|| Error::invalid("this client has no token to revoke"))?
+            .end()
+            .await;
+        match self
+            .request(Method::POST, "auth/token/revoke-self")
+            .repeatable()
+            .timeout(CALL_TIMEOUT)
+            .send()
+            .await
+        {
+            Err(error) if error.kind() != ErrorKind::TokenDead => Err(error),
+            _ => Ok(()),
         }
     }
 }
 
-/// Sets up a token from Vault's certificate auth method.
+/// Sets up a token from one of Vault's auth methods.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct CertLogin {
-    vault: Vault,
-    mount: String,
-    role: Option<String>,
-    name: String,
+pub struct Login {
+    pub(super) vault: Vault,
+    pub(super) mount: String,
+    pub(super) name: String,
+    pub(super) fields: Vec<(String, Field)>,
+    pub(super) is_by_certificate: bool,
 }
 
-impl CertLogin {
-    /// Where the method is mounted, below `auth/`. Default: `cert`.
+#[derive(Clone, Debug)]
+pub(super) enum Field {
+    Text(SecretString),
+    File(Redacted<PathBuf>),
+}
+
+impl Login {
+    /// Where the method is mounted, below `auth/`. Default: the method's name.
     pub fn mount(self, mount: &str) -> Self {
         Self { mount: mount.trim_matches('/').into(), ..self }
-    }
-
-    /// The role. Default: any that matches the certificate.
-    pub fn role(self, role: &str) -> Self {
-        Self { role: Some(role.into()), ..self }
     }
 
     /// The token's name in logs and metrics. Default: `vault-login`.
@@ -60,47 +117,111 @@ impl CertLogin {
         Self { name: name.into(), ..self }
     }
 
+    /// Sets a field of the request.
+    pub fn field(self, name: &str, value: &str) -> Self {
+        self.with(name, Field::Text(value.into()))
+    }
+
+    /// Sets a field to the one word in a file, which is read anew at each login.
+    pub fn field_file(self, name: &str, path: impl Into<PathBuf>) -> Self {
+        self.with(name, Field::File(Redacted(path.into())))
+    }
+
     /// Logs in, and keeps the token alive for as long as a clone of it exists.
     ///
     /// It is renewed at about two thirds of its TTL. A new login replaces it at its maximum TTL,
-    /// when Vault calls it dead, and after a rotation, since Vault will not renew a token under
-    /// another key. The old token is left to expire, so that its leases have time to move.
+    /// and when Vault calls it dead. The old token is left to expire, so that its leases have time to move.
     ///
     /// # Errors
     /// When the first login fails.
     pub async fn start(self) -> Result<Token, Error> {
-        let changes = self.vault.keyloader().subscribe();
-        let (secret, term, leaf) = self.log_in().await?;
+        let (changes, mut deadline) = (self.vault.keyloader().subscribe(), ReadDeadline::default());
+        let (secret, term, leaf) = self.log_in(&mut deadline).await?;
         let sender = TokenSender::new(&self.name, secret, term.end());
-        let renewal = LoginRenewal { login: self, sender: sender.clone(), changes, term, leaf };
+        let renewal =
+            LoginRenewal { login: self, sender: sender.clone(), changes, deadline, term, leaf };
         let (reloader, requests) = Reloader::channel();
         keep_renewing(renewal, term.length(), requests);
         Ok(sender.token(Some(reloader)))
     }
 
-    async fn log_in(&self) -> Result<(Secret, Term, Option<Certificate>), Error> {
-        let leaf = self.vault.keyloader().current().leaf().cloned();
+    fn with(mut self, name: &str, field: Field) -> Self {
+        self.fields.retain(|(known, _)| known != name);
+        self.fields.push((name.into(), field));
+        self
+    }
+
+    /// The certificate that the token is tied to, if any.
+    fn leaf(&self) -> Option<Certificate> {
+        self.vault.keyloader().current().leaf().filter(|_| self.is_by_certificate).cloned()
+    }
+
+    async fn log_in(
+        &self,
+        deadline: &mut ReadDeadline,
+    ) -> Result<(Secret, Term, Option<Certificate>), Error> {
+        let (leaf, mut body, mut secrets) = (self.leaf(), Map::new(), Vec::new());
+        for (name, field) in &self.fields {
+            let value = match field {
+                Field::Text(text) => Secret::new(text.clone()),
+                Field::File(Redacted(path)) => read_word(path.clone(), deadline)
+                    .await
+                    .map_err(|finding| LoadError::new(format!("the {name} for Vault"), finding))?,
+            };
+            body.insert(name.clone(), value.expose_secret().into());
+            secrets.extend(Some(value).filter(|value| {
+                !["role", "name"].contains(&name.as_str()) && !value.expose_secret().is_empty()
+            }));
+        }
         let path = escape_name(&self.mount).map(|mount| format!("auth/{mount}/login"));
-        let body = self.role.as_ref().map_or_else(|| json!({}), |role| json!({"name": role}));
-        let (secret, term) =
-            authenticate(self.vault.escaped(Method::POST, path).json(&body)).await?;
+        // A spare token only expires, so this is safe to repeat.
+        let reply = self
+            .vault
+            .escaped(Method::POST, path)
+            .json(&body)
+            .repeatable()
+            .timeout(CALL_TIMEOUT)
+            .send()
+            .await;
+        let granted = secret::<IgnoredAny>(&reply.map_err(|error| self.explain(error, &secrets))?)?;
+        log_warnings(granted.as_ref().map_or(&[], |it| &it.warnings));
+        let (secret, term) = authenticated(granted)?;
         Ok((secret, term, leaf))
     }
+
+    fn explain(&self, mut error: Error, secrets: &[Secret]) -> Error {
+        for secret in secrets {
+            error = error.without(secret.expose_secret());
+        }
+        if matches!(
+            error.kind(),
+            ErrorKind::TokenTooWeak | ErrorKind::NotFound | ErrorKind::Rejected
+        ) {
+            error = error.adding(
+                ". Fix: check the mount and the role, and that what we log in with is still valid",
+            );
+        }
+        error.within(format!("cannot log in at auth/{}", self.mount))
+    }
+}
+
+async fn read_word(path: PathBuf, deadline: &mut ReadDeadline) -> Result<Secret, Finding> {
+    let paths = [path.clone()];
+    let read = move || {
+        validate(&String::from_utf8_lossy(&to_utf8(&read_file(&path)?.bytes)))
+            .map_err(|finding| finding.at(&path))
+    };
+    deadline.run(&paths, read).await.flatten()
 }
 
 struct LoginRenewal {
-    login: CertLogin,
+    login: Login,
     sender: TokenSender,
     changes: Changes,
+    deadline: ReadDeadline,
     /// As it was at the login.
     term: Term,
     leaf: Option<Certificate>,
-}
-
-impl LoginRenewal {
-    fn has_rotated(&self) -> bool {
-        self.login.vault.keyloader().current().leaf() != self.leaf.as_ref()
-    }
 }
 
 impl Renewal for LoginRenewal {
@@ -111,46 +232,31 @@ impl Renewal for LoginRenewal {
     }
 
     async fn renew(&mut self, replace: bool) -> Result<Renewed, Error> {
-        if !replace && self.term.renewable && !self.has_rotated() {
-            let token = self.sender.token(None);
-            let request = self
-                .login
-                .vault
-                .with_token(token.clone())
-                .request(Method::POST, "auth/token/renew-self");
-            match authenticate(request.json(&json!({}))).await {
-                Ok((_, term)) if !term.is_capped(self.term) => {
+        let token = self.sender.token(None);
+        if token.is_ended() {
+            return Ok(Renewed { outcome: Reload::Unchanged, lifetime: None });
+        }
+        if !replace && self.term.renewable && self.login.leaf() == self.leaf {
+            match self.login.vault.with_token(token.clone()).renew_own_token().await {
+                Ok(term) if !term.is_capped(self.term) => {
                     return Ok(term.publish(&self.sender, token.secret()));
                 }
-                Err(error) if error.is_passing() => return Err(error),
+                Err(error) if error.is_transient() => return Err(error),
                 _ => {}
             }
         }
         let secret;
-        (secret, self.term, self.leaf) = self.login.log_in().await?;
+        (secret, self.term, self.leaf) = self.login.log_in(&mut self.deadline).await?;
         Ok(self.term.publish(&self.sender, secret))
     }
 
     async fn outdated(&mut self) {
-        // A change of the CA alone does not matter.
-        while self.changes.changed().await.leaf() == self.leaf.as_ref() {}
-    }
-}
-
-/// A spare token only expires, so these calls are safe to repeat.
-async fn authenticate(request: ApiRequest) -> Result<(Secret, Term), Error> {
-    let Authenticated { auth } = request.repeatable().timeout(CALL_TIMEOUT).send().await?.json()?;
-    Ok((issued(&auth.client_token)?, Term::new(auth.lease_duration, auth.renewable)))
-}
-
-record! {
-    struct Authenticated {
-        "auth" auth: Auth,
-    }
-
-    struct Auth {
-        "client_token" client_token: String,
-        "lease_duration" lease_duration: u64,
-        "renewable" renewable: bool,
+        loop {
+            self.changes.changed().await;
+            // A change of the CA alone does not matter.
+            if self.login.leaf() != self.leaf {
+                return;
+            }
+        }
     }
 }

@@ -1,18 +1,26 @@
 //! A client for Vault's HTTP API.
 
 pub(crate) mod calls;
+pub(crate) mod cert_login;
 pub(crate) mod client;
+pub(crate) mod consul_token;
 pub(crate) mod dialect;
 pub(crate) mod grant;
 pub(crate) mod kv;
 pub(crate) mod lease;
+pub(crate) mod leased;
 pub(crate) mod login;
+pub(crate) mod periodic;
 #[cfg(feature = "vault-pki")]
 pub(crate) mod pki;
+pub(crate) mod secret;
 
-pub use calls::{Secret, ServerHealth};
+pub use calls::ServerHealth;
+pub use cert_login::CertLogin;
 pub use client::VaultBuilder;
 pub use kv::{Kv, Versioned};
-pub use login::CertLogin;
+pub use leased::Leased;
+pub use login::Login;
 #[cfg(feature = "vault-pki")]
 pub use pki::Pki;
+pub use secret::{IssuedToken, Secret};

@@ -12,6 +12,7 @@ use zeroize::Zeroizing;
 use super::client::Vault;
 use super::dialect::{Complaint, KeyType};
 use super::grant::CALL_TIMEOUT;
+use super::secret::log_warnings;
 use crate::error::call::Error;
 use crate::error::finding::{Finding, LoadError};
 use crate::error::kind::ErrorKind;
@@ -213,8 +214,9 @@ impl Requester {
         let request = pki
             .vault
             .escaped(Method::POST, escape_name(&format!("{}/sign/{}", pki.mount, pki.role)));
-        let Reply { data } =
+        let Reply { data, warnings } =
             request.json(&body).repeatable().timeout(CALL_TIMEOUT).send().await?.json()?;
+        log_warnings(&warnings);
         if data.certificate.is_empty() {
             return Err(Error::new(
                 ErrorKind::InvalidReply,
@@ -280,6 +282,7 @@ fn signing_request(
 record! {
     struct Reply {
         "data" data: Signed,
+        "warnings" warnings: Vec<String>,
     }
 
     struct Signed {

@@ -65,7 +65,7 @@ impl Tunneller {
         // Set first, so that no end but a clean one looks clean, not even our own death.
         client.reset_on_close(true);
         let take = |checkout: Checkout<Bytes>, _| std::future::ready(Ok(checkout));
-        let checkout = match self.servers.run(Call::READ, take).await {
+        let checkout = match self.servers.run(Call::READ, ("tunnel", ""), take).await {
             Ok(checkout) => checkout,
             Err(error) => {
                 self.state.upstream_failed(&error);

@@ -45,7 +45,7 @@ impl LocalAddress {
         if !address.ip().to_canonical().is_loopback() && !route.allow_remote && !shape.is_inbound {
             return Err(
                 "it is not a loopback address, so anyone on the network could use our identity. \
-                Fix: use unix:PATH or 127.0.0.1, or accept that with --allow-remote"
+                Fix: use unix:PATH or 127.0.0.1, or allow that (--allow-remote)"
                     .into(),
             );
         }

@@ -2,11 +2,6 @@
 
 use super::*;
 
-async fn is_live(vault: &VaultServer, secret: &str) -> bool {
-    let client = vault.admin.with_token(token(secret));
-    client.request(Method::GET, "auth/token/lookup-self").send().await.is_ok()
-}
-
 /// Waits for the token's successor, and says how often it was renewed before that.
 async fn renewals_until_replaced(token: &Token) -> u64 {
     let (first, before) = (secret_of(token), token.health().changes());

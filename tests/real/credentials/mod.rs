@@ -1,14 +1,18 @@
 //! Credentials that renew themselves, and what their tests share.
 
+mod agent;
 mod chain;
 mod connect;
 mod identities;
 mod login;
+mod methods;
 mod pki;
 mod registration;
 mod revocation;
+mod service_files;
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use freshtls::http::Method;
 use freshtls::{Consul, ErrorKind, Token};
@@ -86,6 +90,32 @@ pub(crate) async fn allow_login(vault: &VaultServer, ca: &str, ttl: u32, max_ttl
         "certificate": ca, "token_policies": "agent", "token_ttl": ttl, "token_max_ttl": max_ttl,
     });
     vault.post("auth/cert/certs/agent", role).await;
+}
+
+/// Lets AppRole log in with the rights of [`allow_login`], and returns the files of its two IDs.
+pub(crate) async fn allow_approle(vault: &VaultServer, dir: &Path, role: Value) -> [PathBuf; 2] {
+    allow_login(vault, &fs::read_to_string(vault.identity.ca()).unwrap(), 600, 600).await;
+    vault.post("sys/auth/approle", json!({"type": "approle"})).await;
+    vault.post("auth/approle/role/agent", json!({"token_policies": "agent"})).await;
+    vault.post("auth/approle/role/agent", role).await;
+    vault.post("auth/approle/role/agent/role-id", json!({"role_id": "the-role-id"})).await;
+    fs::write(dir.join("role-id"), "\u{feff}the-role-id\r\n").unwrap();
+    new_secret_id(vault, &dir.join("secret-id")).await;
+    ["role-id", "secret-id"].map(|name| dir.join(name))
+}
+
+async fn new_secret_id(vault: &VaultServer, file: &Path) {
+    let made = vault.post("auth/approle/role/agent/secret-id", json!({})).await;
+    fs::write(file, made["data"]["secret_id"].as_str().unwrap()).unwrap();
+}
+
+async fn is_live(vault: &VaultServer, secret: &str) -> bool {
+    let client = vault.admin.with_token(token(secret));
+    client.request(Method::GET, "auth/token/lookup-self").send().await.is_ok()
+}
+
+async fn is_leased(vault: &VaultServer, id: &str) -> bool {
+    vault.admin.write::<Value>("sys/leases/lookup", &json!({"lease_id": id})).await.is_ok()
 }
 
 /// Has Vault lease Consul tokens at `consul/creds/web`.

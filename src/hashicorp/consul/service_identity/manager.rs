@@ -120,7 +120,7 @@ impl ServiceIdentities {
             let made = (|| self.create_or_read(&mark))
                 .retry(Backoff::patient_pauses())
                 .sleep(sleep)
-                .when(Error::is_passing)
+                .when(Error::is_transient)
                 .notify(|error, _| last_error = Some(error.clone()));
             match made.await {
                 Err(error) if Complaint::of(&error) == Some(Complaint::AclsOff) => Ok(None),

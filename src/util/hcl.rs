@@ -1,4 +1,4 @@
-//! Reads HCL 1 and its JSON form, as Nomad's agent config has them.
+//! Reads HCL 1 and its JSON form, as agent configs have them.
 //!
 //! The HCL crates read version 2, which refuses common agent configs. Messages never quote the
 //! file, as it may hold tokens.
@@ -14,8 +14,9 @@ pub(crate) struct Entry {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Value {
     Null,
-    /// A string, number or boolean. Nomad converts freely among them.
     Text(String),
+    /// A number or a boolean, as it was written.
+    Word(String),
     List(Vec<Self>),
     /// Each label of a block is one more level.
     Block(Vec<Entry>),
@@ -123,7 +124,7 @@ impl<'a> Reader<'a> {
         match word {
             "null" if self.json => Ok(Value::Null),
             _ if is_hex || is_number || word == "true" || word == "false" => {
-                Ok(Value::Text(word.into()))
+                Ok(Value::Word(word.into()))
             }
             _ => self.fail("expected a value; text needs plain double quotes"),
         }

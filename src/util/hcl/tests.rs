@@ -53,7 +53,7 @@ impl Writer {
             0 => {
                 let word = ["true", "false", "-12", "1.5e3"][self.rng.usize(..4)];
                 self.put(word);
-                Value::Text(word.into())
+                Value::Word(word.into())
             }
             1 => {
                 let pieces = ["a", "é", "\"", "\\", "\n", "#", "//", "/*", "}", "${x}", "\u{1}"];

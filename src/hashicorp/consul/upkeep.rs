@@ -1,0 +1,171 @@
+//! Keeps the agent's services equal to the wanted ones.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::Method;
+
+use super::client::Consul;
+use super::definition::ServiceDefinition;
+use super::heartbeat::{Heartbeat, Registered};
+use super::registrar::{CALL_TIMEOUT, Registrar, register};
+use super::service_file::Wanted;
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
+use crate::error::printable::printable;
+use crate::hashicorp::api::escape_name;
+use crate::refresh::health::HealthRecord;
+use crate::refresh::renewal::{Renewal, Renewed};
+use crate::refresh::requests::Reload;
+use crate::token::value::{Secret, Token, TokenChanges};
+use crate::util::sync::lock;
+
+pub(super) struct Upkeep {
+    registrar: Registrar,
+    wanted: Wanted,
+    pub(super) registered: Registered,
+    record: Arc<HealthRecord>,
+    heartbeat: Option<Heartbeat>,
+    token_changes: Option<TokenChanges>,
+    registered_with: Option<Secret>,
+    rounds: u64,
+}
+
+impl Upkeep {
+    pub(super) fn new(registrar: Registrar, wanted: Wanted, record: Arc<HealthRecord>) -> Self {
+        let (token_changes, registered) =
+            (registrar.consul.token().map(Token::subscribe), Registered::default());
+        Self {
+            registrar,
+            wanted,
+            registered,
+            record,
+            heartbeat: None,
+            token_changes,
+            registered_with: None,
+            rounds: 0,
+        }
+    }
+
+    /// If one service fails, those before it are taken back.
+    pub(super) async fn register_first(&mut self, has_heartbeat: bool) -> Result<(), Error> {
+        let consul = self.registrar.live_client().await?.0;
+        if let Err(error) = self.synchronise(&consul).await {
+            let registered = lock(&self.registered).clone();
+            for service in &registered {
+                let _ = consul.deregister_service(service.service_id()).await;
+            }
+            return Err(error);
+        }
+        self.heartbeat = has_heartbeat
+            .then(|| Heartbeat::start(self.registrar.clone(), self.registered.clone()));
+        Ok(())
+    }
+
+    /// One service's failure does not hold up the others.
+    async fn synchronise(&mut self, consul: &Consul) -> Result<Reload, Error> {
+        let (wanted, secret) =
+            (self.wanted.services.borrow_and_update().clone(), consul.token().map(Token::secret));
+        let is_due =
+            !self.uses(consul) || self.heartbeat.as_ref().is_some_and(Heartbeat::take_lost_check);
+        let (mut outcome, mut failure) = (Reload::Unchanged, None);
+        for service in &wanted {
+            match self.ensure(consul, service, is_due).await {
+                Ok(Reload::Changed) => outcome = Reload::Changed,
+                Ok(Reload::Unchanged) => {}
+                Err(error) => {
+                    failure = Some(error.within(format!("service \"{}\"", service.service_id())))
+                }
+            }
+        }
+        failure.map_or(Ok(()), Err)?;
+        self.registered_with = secret;
+        let registered = lock(&self.registered).clone();
+        for gone in registered
+            .iter()
+            .filter(|old| wanted.iter().all(|it| it.service_id() != old.service_id()))
+        {
+            match self.registrar.remove(gone).await {
+                Err(error) if error.kind() == ErrorKind::Unconfirmed => tracing::warn!("{error}"),
+                removed => removed?,
+            }
+            lock(&self.registered).retain(|service| service != gone);
+            tracing::info!("service \"{}\" is removed", printable(gone.service_id()));
+            outcome = Reload::Changed;
+        }
+        Ok(outcome)
+    }
+
+    async fn ensure(
+        &self,
+        consul: &Consul,
+        service: &ServiceDefinition,
+        is_due: bool,
+    ) -> Result<Reload, Error> {
+        let (id, is_ours) = (service.service_id(), lock(&self.registered).contains(service));
+        let known = consul
+            .named(Method::GET, "agent/service", escape_name(id))
+            .accept(&[404])
+            .timeout(CALL_TIMEOUT);
+        if !is_due && is_ours && known.send().await?.status().is_success() {
+            return Ok(Reload::Unchanged);
+        }
+        register(consul, service).await?;
+        let mut registered = lock(&self.registered);
+        registered.retain(|old| old.service_id() != id);
+        registered.push(service.clone());
+        drop(registered);
+        if let Some(heartbeat) = &self.heartbeat {
+            heartbeat.beat_now();
+        }
+        tracing::info!("made the registration \"{}\"", printable(id));
+        Ok(Reload::Changed)
+    }
+
+    fn uses(&self, consul: &Consul) -> bool {
+        let both = consul.token().zip(self.registered_with.as_ref());
+        both.is_none_or(|(token, used)| Arc::ptr_eq(&token.secret(), used))
+    }
+}
+
+impl Renewal for Upkeep {
+    fn record(&self) -> &HealthRecord {
+        &self.record
+    }
+
+    async fn renew(&mut self, _replace: bool) -> Result<Renewed, Error> {
+        self.rounds += 1;
+        // The agent answers the rest by itself, but asking about the token loads the servers.
+        let settled =
+            self.uses(&self.registrar.consul) && self.record.health().last_error().is_none();
+        let (consul, dead) =
+            match settled && !self.rounds.is_multiple_of(ROUNDS_BETWEEN_TOKEN_CHECKS) {
+                true => (self.registrar.consul.clone(), None),
+                false => self.registrar.live_client().await?,
+            };
+        let outcome = self.synchronise(&consul).await?;
+        // The catalog is true, but each of these still needs an operator.
+        let bad_file = self
+            .wanted
+            .file
+            .as_ref()
+            .and_then(|(record, _)| record.health().last_error().map(Error::invalid));
+        dead.or(bad_file).or_else(|| self.heartbeat.as_ref()?.failure()).map_or(Ok(()), Err)?;
+        match outcome {
+            Reload::Changed => self.record.changed(None),
+            Reload::Unchanged => self.record.unchanged(),
+        }
+        Ok(Renewed { outcome, lifetime: Some(LOOK_EVERY) })
+    }
+
+    async fn outdated(&mut self) {
+        tokio::select! {
+            () = Token::changed(self.token_changes.as_mut()) => {}
+            () = self.wanted.changed() => {}
+        }
+    }
+}
+
+/// As a lifetime, so the agent is asked about every two seconds.
+pub(super) const LOOK_EVERY: Duration = Duration::from_secs(3);
+const ROUNDS_BETWEEN_TOKEN_CHECKS: u64 = 5;
