@@ -235,3 +235,24 @@ tests:
           - exp_labels: {identity: nomad, severity: critical}
             exp_annotations:
               summary: freshtls check finds a fault with nomad. Run it by hand for the fix.
+
+  - name: a renewal that is taken back, and whose step then keeps failing
+    interval: 1m
+    input_series:
+      - {series: 'freshtls_renew_last_step_successful{identity="nomad",step="write"}', values: '1 1 0+0x10'}
+      - {series: 'freshtls_renew_steps_total{identity="nomad",step="roll_back",result="done"}', values: '0 0 1+0x10'}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FreshtlsRenewRolledBack, exp_alerts: []}
+      - {eval_time: 4m, alertname: FreshtlsRenewStepFailing, exp_alerts: []}
+      - eval_time: 3m
+        alertname: FreshtlsRenewRolledBack
+        exp_alerts:
+          - exp_labels: {identity: nomad, step: roll_back, result: done, severity: critical}
+            exp_annotations:
+              summary: New files of nomad broke their process, and the old ones are back.
+      - eval_time: 8m
+        alertname: FreshtlsRenewStepFailing
+        exp_alerts:
+          - exp_labels: {identity: nomad, step: write, severity: warning}
+            exp_annotations:
+              summary: The write step of nomad keeps failing. /status says why.

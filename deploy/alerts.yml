@@ -108,3 +108,18 @@ groups:
           severity: critical
         annotations:
           summary: "freshtls check finds a fault with {{ $labels.identity }}. Run it by hand for the fix."
+
+      - alert: FreshtlsRenewStepFailing
+        expr: freshtls_renew_last_step_successful == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The {{ $labels.step }} step of {{ $labels.identity }} keeps failing. /status says why."
+
+      - alert: FreshtlsRenewRolledBack
+        expr: increase(freshtls_renew_steps_total{step="roll_back",result="done"}[30m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "New files of {{ $labels.identity }} broke their process, and the old ones are back."

@@ -73,6 +73,8 @@ mod net;
 #[cfg(feature = "proxy")]
 pub mod proxy;
 mod refresh;
+#[cfg(feature = "commands")]
+mod renew;
 mod source;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -127,6 +129,9 @@ pub mod for_commands {
     pub use crate::config::values::{duration, positive_duration};
     pub use crate::error::flags::advise_flags;
     pub use crate::error::redact::redact_value;
+    pub use crate::renew::monitor::RenewMonitor;
+    pub use crate::renew::renewer::Renewer;
+    pub use crate::renew::settings::{RenewFile, RenewSettings};
 }
 
 #[cfg(all(doctest, feature = "consul", feature = "nomad"))]

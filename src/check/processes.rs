@@ -42,7 +42,7 @@ impl Process {
             };
             configs.extend(directory.join("cwd").join(OsStr::from_bytes(value)).canonicalize());
         }
-        Some(Self { id, started: start_time(&directory)?, configs })
+        Some(Self { id, started: start_time(id)?, configs })
     }
 
     /// Whether it reads `config`, a file in that directory, or the directory of that file.
@@ -54,10 +54,10 @@ impl Process {
     }
 }
 
-fn start_time(directory: &Path) -> Option<SystemTime> {
+pub(crate) fn start_time(id: u32) -> Option<SystemTime> {
     let uptime: f64 = fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
     // The program's name comes second, and may hold anything.
-    let status = fs::read_to_string(directory.join("stat")).ok()?;
+    let status = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
     let ticks: f64 = status.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
     let age = uptime - ticks / rustix::param::clock_ticks_per_second() as f64;
     SystemTime::now().checked_sub(Duration::try_from_secs_f64(age.max(0.0)).ok()?)

@@ -123,4 +123,4 @@ impl CertFile {
     }
 }
 
-pub(super) const RELOAD_CAS: &str = "send the server SIGHUP. Vault reads tls_client_ca_file only at its start, so restart and unseal it";
+pub(crate) const RELOAD_CAS: &str = "send the server SIGHUP. Vault reads tls_client_ca_file only at its start, so restart and unseal it";

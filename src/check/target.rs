@@ -15,8 +15,8 @@ pub struct Target {
     pub(crate) server_name: Option<String>,
     /// `.nomad` or `.consul`, if it is an agent that may be named by its role instead of its address.
     pub(crate) role_suffix: Option<&'static str>,
-    pub(super) cert_file: Option<PathBuf>,
-    pub(super) ca_file: Option<PathBuf>,
+    pub(crate) cert_file: Option<PathBuf>,
+    pub(crate) ca_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

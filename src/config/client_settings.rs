@@ -202,7 +202,7 @@ impl ClientSettings {
 
     /// Every file that is named.
     #[cfg(feature = "routes")]
-    pub(super) fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+    pub(crate) fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         let bootstrap_token = self.vault_pki.as_mut().and_then(|pki| pki.token_file.as_mut());
         let single = [
             &mut self.cert,

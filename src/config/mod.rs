@@ -31,6 +31,8 @@ pub(crate) mod route_file;
 pub(crate) mod settings;
 #[cfg(feature = "routes")]
 pub(crate) mod socket;
+#[cfg(feature = "routes")]
+pub(crate) mod toml_file;
 pub(crate) mod values;
 
 pub use client_settings::{ClientSettings, LoginMethod, Product};

@@ -21,7 +21,7 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
     positive.ok_or_else(|| "it must be more than zero".into())
 }
 
-pub(super) fn one_or_many<'de, D: Deserializer<'de>, T: From<String>>(
+pub(crate) fn one_or_many<'de, D: Deserializer<'de>, T: From<String>>(
     input: D,
 ) -> Result<Vec<T>, D::Error> {
     #[derive(Deserialize)]

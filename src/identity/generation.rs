@@ -59,6 +59,12 @@ impl Generation {
         Self::combine(chain, trust, self.provider.clone(), now)
     }
 
+    /// The same content, for another store.
+    #[cfg(feature = "commands")]
+    pub(crate) fn copy(&self) -> Self {
+        self.with(&Halves { chain: None, trust: None }, Timestamp::now())
+    }
+
     /// Our trust, with no certificate.
     #[cfg(feature = "check")]
     pub(crate) fn anonymous(&self) -> Self {
@@ -262,7 +268,7 @@ impl Generation {
         )))
     }
 
-    pub(super) fn same_content(&self, other: &Self) -> bool {
+    pub(crate) fn same_content(&self, other: &Self) -> bool {
         self.chain == other.chain && self.trust == other.trust
     }
 }

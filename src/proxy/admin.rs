@@ -38,7 +38,24 @@ pub struct Admin {
 #[derive(Debug, Default)]
 struct Pages {
     registry: Registry,
-    proxy: Option<Monitor>,
+    subject: Option<Box<dyn Subject>>,
+}
+
+/// What `/health` and `/status` are about.
+pub(crate) trait Subject: std::fmt::Debug + Send + Sync {
+    fn unhealthy(&self) -> Option<String>;
+
+    fn status(&self) -> Value;
+}
+
+impl Subject for Monitor {
+    fn unhealthy(&self) -> Option<String> {
+        self.unhealthy()
+    }
+
+    fn status(&self) -> Value {
+        status(self)
+    }
 }
 
 impl Admin {
@@ -74,9 +91,16 @@ impl Admin {
     }
 
     /// Adds a proxy's metrics, health and status.
-    pub fn proxy(mut self, monitor: Monitor) -> Self {
-        self.pages.proxy = Some(monitor.clone());
-        self.metrics(monitor)
+    pub fn proxy(self, monitor: Monitor) -> Self {
+        self.about(monitor)
+    }
+
+    pub(crate) fn about(
+        mut self,
+        subject: impl Subject + prometheus_client::collector::Collector + Clone,
+    ) -> Self {
+        self.pages.subject = Some(Box::new(subject.clone()));
+        self.metrics(subject)
     }
 
     /// Answers until the future is dropped: 16 connections at a time, for 5 s each.
@@ -102,14 +126,14 @@ impl Admin {
 
 impl Pages {
     fn answer(&self, path: &str) -> Response<String> {
-        let (status, content_type, body) = match (path, &self.proxy) {
+        let (status, content_type, body) = match (path, &self.subject) {
             ("/metrics", _) => (StatusCode::OK, METRICS, encode(&self.registry)),
-            ("/health", Some(proxy)) => match proxy.unhealthy() {
+            ("/health", Some(subject)) => match subject.unhealthy() {
                 Some(why) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, why + "\n"),
                 None => (StatusCode::OK, TEXT, "ok\n".into()),
             },
-            ("/status", Some(proxy)) => {
-                (StatusCode::OK, "application/json", format!("{:#}\n", status(proxy)))
+            ("/status", Some(subject)) => {
+                (StatusCode::OK, "application/json", format!("{:#}\n", subject.status()))
             }
             _ => (StatusCode::NOT_FOUND, TEXT, "try /metrics\n".into()),
         };

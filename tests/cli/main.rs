@@ -8,6 +8,7 @@ mod check;
 mod demo;
 mod proxy;
 mod register;
+mod renew;
 mod secrets;
 mod support;
 mod survey;

@@ -53,6 +53,7 @@ async fn our_metrics_are_well_formed_and_hold_all_that_the_alerts_read() {
     let call =
         ["call", "consul", "/v1/x", "--address", &url, "--every", "1s", "--token-file", &token];
     let _call = start(&call, &of_call);
+    let _renew = start(&["renew", "--exec", "/bin/true"], &of_renew);
     let _check = start(&["check", "--connect", &url, "--every", "1s"], &of_check);
     until("it has checked", async || {
         get(&of_check, "/metrics").await.is_ok_and(|page| page.windows(6).any(|it| it == b"status"))
@@ -61,7 +62,7 @@ async fn our_metrics_are_well_formed_and_hold_all_that_the_alerts_read() {
     eventually("the proxy forwards", async || get(&listen, "/").await).await;
 
     let mut all = String::new();
-    for address in [&of_proxy, &of_call, &of_check] {
+    for address in [&of_proxy, &of_call, &of_check, &of_renew] {
         let page = eventually("metrics are served", async || get(address, "/metrics").await).await;
         let page = std::str::from_utf8(&page).unwrap();
         promtool(&["check", "metrics"], page).await;

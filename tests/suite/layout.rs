@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A directory may import only from itself and from those before it.
-const LAYERS: [&str; 17] = [
+const LAYERS: [&str; 18] = [
     "error",
     "util",
     "refresh",
@@ -20,6 +20,7 @@ const LAYERS: [&str; 17] = [
     "config",
     "proxy",
     "check",
+    "renew",
     "adapters",
     "testing",
     "bin",

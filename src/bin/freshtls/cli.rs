@@ -37,6 +37,8 @@ pub(crate) enum Command {
     Proxy(Box<crate::proxy::Arguments>),
     /// Keep a Consul service registered, and its checks true, until stopped
     Register(Box<crate::register::Arguments>),
+    /// Issue a certificate from Vault, write it, signal its process, and prove that the process serves it
+    Renew(Box<crate::renew::Arguments>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -46,7 +48,7 @@ impl Command {
         match self {
             Self::Call(call) => call.every.is_some(),
             Self::Check(check) => check.every.is_some(),
-            Self::Proxy(_) | Self::Register(_) => true,
+            Self::Proxy(_) | Self::Register(_) | Self::Renew(_) => true,
             _ => false,
         }
     }

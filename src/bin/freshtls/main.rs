@@ -11,6 +11,7 @@ mod logging;
 mod process;
 mod proxy;
 mod register;
+mod renew;
 
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -78,6 +79,7 @@ async fn run(command: Command, sockets: Vec<OwnedFd>) -> Result<ExitCode, proces
         Command::Demo => demo::run().await,
         Command::Call(arguments) => call::run(*arguments).await,
         Command::Register(arguments) => register::run(*arguments).await,
+        Command::Renew(arguments) => renew::run(*arguments).await,
         Command::Proxy(arguments) => proxy::run(*arguments, sockets).await,
         Command::Check(arguments) => Ok(check::run(*arguments).await.unwrap_or_else(|failure| {
             failure.report();

@@ -20,7 +20,12 @@ pub(super) enum Complaint {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum KeyType {
+#[cfg_attr(
+    feature = "commands",
+    derive(clap::ValueEnum, serde::Deserialize),
+    serde(rename_all = "lowercase")
+)]
+pub(crate) enum KeyType {
     P256,
     P384,
     P521,

@@ -14,6 +14,8 @@ pub(crate) mod periodic;
 #[cfg(feature = "vault-pki")]
 pub(crate) mod pki;
 pub(crate) mod secret;
+#[cfg(feature = "vault-pki")]
+pub(crate) mod signing;
 
 pub use calls::ServerHealth;
 pub use cert_login::CertLogin;

@@ -8,6 +8,8 @@ mod login;
 mod methods;
 mod pki;
 mod registration;
+mod renew_cluster;
+mod renew_faults;
 mod revocation;
 mod service_files;
 

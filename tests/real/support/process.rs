@@ -63,6 +63,12 @@ impl Process {
         self.dir.path()
     }
 
+    /// Writes its present ID to a file, and returns that file's path.
+    pub(crate) fn pid_file(&self) -> PathBuf {
+        fs::write(self.dir().join("pid"), self.child.id().to_string()).unwrap();
+        self.dir().join("pid")
+    }
+
     pub(crate) fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.dir().join("log")).unwrap_or_default()).into_owned()
     }

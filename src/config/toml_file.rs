@@ -1,0 +1,148 @@
+//! The form that the route file and the file of `renew` share: an optional `metrics`, and a list of
+//! tables whose keys belong to several structs.
+
+use std::path::Path;
+
+use serde::Deserializer;
+use serde::de::{DeserializeOwned, Visitor};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::error::call::Error;
+use crate::error::redact::redact_value;
+use crate::util::encoding::to_utf8;
+
+/// Has `read` take each `[[kind]]`, and returns the address of the metrics. A mistake names its line.
+pub(crate) fn read_tables(
+    content: &[u8],
+    path: &Path,
+    kind: &str,
+    mut read: impl FnMut(Table<'_>) -> Result<(), Mistake>,
+) -> Result<Option<String>, Error> {
+    let bytes = to_utf8(content);
+    let text = String::from_utf8_lossy(&bytes);
+    let origin = |offset: usize| {
+        let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+        format!("{path:?}, line {line}")
+    };
+    let mut read_all = || {
+        let (metrics, tables) = top_level(&text, kind)?;
+        for table in tables {
+            let start = table.span().start;
+            let DeValue::Table(entries) = table.into_inner() else {
+                return Err(Mistake(start, format!("expected [[{kind}]]")));
+            };
+            read(Table { entries, start, origin: origin(start) })?;
+        }
+        Ok(metrics)
+    };
+    read_all().map_err(|Mistake(offset, problem)| {
+        Error::invalid(redact_value(&problem)).within(origin(offset))
+    })
+}
+
+/// serde's `flatten` would lose the lines and let unknown keys pass, so a table is split by hand.
+pub(crate) struct Table<'a> {
+    pub(crate) entries: DeTable<'a>,
+    start: usize,
+    /// The file and the line.
+    pub(crate) origin: String,
+}
+
+impl Table<'_> {
+    pub(crate) fn allow_only(&self, known: &[&str]) -> Result<(), Mistake> {
+        match self.entries.keys().find(|key| !known.contains(&key.get_ref().as_ref())) {
+            Some(key) if key.get_ref() == "metrics" => {
+                Err(Mistake(key.span().start, "`metrics` goes above the first table".into()))
+            }
+            Some(key) => Err(Mistake(
+                key.span().start,
+                format!("unknown key `{key}`; the keys are {}", known.join(", ")),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Reads the keys that `T` has.
+    pub(crate) fn part<T: DeserializeOwned>(&self) -> Result<T, Mistake> {
+        let own = self
+            .entries
+            .clone()
+            .into_iter()
+            .filter(|(key, _)| keys_of::<T>().contains(&key.get_ref().as_ref()));
+        Ok(T::deserialize(toml::Deserializer::from(Spanned::new(
+            self.start..self.start,
+            own.collect::<DeTable<'_>>(),
+        )))?)
+    }
+
+    pub(crate) fn mistake(&self, problem: &str) -> Mistake {
+        Mistake(self.start, problem.into())
+    }
+}
+
+/// An offset into the file, and what is wrong there.
+pub(crate) struct Mistake(usize, String);
+
+impl From<toml::de::Error> for Mistake {
+    fn from(error: toml::de::Error) -> Self {
+        Self(error.span().unwrap_or_default().start, error.message().into())
+    }
+}
+
+fn top_level<'a>(
+    text: &'a str,
+    kind: &str,
+) -> Result<(Option<String>, Vec<Spanned<DeValue<'a>>>), Mistake> {
+    let (mut metrics, mut tables) = (None, Vec::new());
+    for (key, value) in DeTable::parse(text)?.into_inner() {
+        match value.into_inner() {
+            DeValue::Array(listed) if key.get_ref() == kind => tables.extend(listed),
+            DeValue::String(address) if key.get_ref() == "metrics" => {
+                metrics = Some(address.into())
+            }
+            _ => {
+                return Err(Mistake(
+                    key.span().start,
+                    format!("expected [[{kind}]] or metrics = \"HOST:PORT\", not this `{key}`"),
+                ));
+            }
+        }
+    }
+    if tables.is_empty() {
+        return Err(Mistake(0, format!("there is no [[{kind}]]")));
+    }
+    Ok((metrics, tables))
+}
+
+/// The keys that serde reads for a struct.
+pub(crate) fn keys_of<T: DeserializeOwned>() -> &'static [&'static str] {
+    struct Probe<'a>(&'a mut &'static [&'static str]);
+
+    impl<'de> Deserializer<'de> for Probe<'_> {
+        type Error = serde::de::value::Error;
+
+        fn deserialize_struct<V: Visitor<'de>>(
+            self,
+            _: &str,
+            keys: &'static [&'static str],
+            visitor: V,
+        ) -> Result<V::Value, Self::Error> {
+            *self.0 = keys;
+            self.deserialize_any(visitor)
+        }
+
+        fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Self::Error> {
+            visitor.visit_unit()
+        }
+
+        serde::forward_to_deserialize_any! {
+            bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit
+            unit_struct newtype_struct seq tuple tuple_struct map enum identifier ignored_any
+        }
+    }
+
+    let mut keys = &[][..];
+    let _ = T::deserialize(Probe(&mut keys));
+    keys
+}

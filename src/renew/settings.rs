@@ -1,0 +1,220 @@
+//! One certificate's settings, the same as flags and in a file.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::check::target::Target;
+use crate::config::client_settings::ClientSettings;
+use crate::config::pki::PkiSettings;
+use crate::config::socket::{Checked, Group, Mode, Parse, User};
+use crate::config::toml_file::{Mistake, Table, keys_of, read_tables};
+use crate::config::values::{one_or_many, positive_duration};
+use crate::error::call::Error;
+use crate::hashicorp::vault::dialect::KeyType;
+
+/// One certificate of `renew`.
+#[derive(Clone, Default, Deserialize, clap::Args)]
+#[command(next_help_heading = "Certificate")]
+#[serde(default, deny_unknown_fields)]
+pub struct RenewSettings {
+    /// Its name in logs and metrics. Default: the common name
+    #[arg(long, value_name = "NAME")]
+    pub(super) name: Option<String>,
+    /// The directory for cert.pem, key.pem and ca.pem
+    #[arg(long, value_name = "DIR")]
+    pub(super) out: Option<PathBuf>,
+    /// The kind of key. Default: p256, or what the role demands
+    #[arg(long, value_name = "TYPE")]
+    pub(super) key_type: Option<KeyType>,
+    /// The key's permissions. Default: 0600
+    #[arg(long, value_name = "OCTAL")]
+    pub(super) key_mode: Option<Checked<Mode>>,
+    /// The files' owner. Default: that of the key that is there
+    #[arg(long, value_name = "USER|UID")]
+    pub(super) owner: Option<Checked<User>>,
+    /// The files' group. Default: that of the key that is there
+    #[arg(long, value_name = "GROUP|GID")]
+    pub(super) group: Option<Checked<Group>>,
+    /// A peer that must not refuse a certificate before it is written (repeatable)
+    #[arg(long, value_name = "URL")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(super) try_on: Vec<String>,
+    /// The command that makes the process reload. It runs with no shell
+    #[arg(long, value_name = "COMMAND")]
+    pub(super) exec: Option<Checked<Words>>,
+    /// How long that command may take. Default: 30s
+    #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
+    #[serde(with = "crate::config::optional_duration")]
+    pub(super) exec_timeout: Option<Duration>,
+    /// Or else, send SIGHUP to the process in this file
+    #[arg(long, value_name = "FILE")]
+    pub(super) pid_file: Option<PathBuf>,
+    /// A listener of that process, which must then serve the certificate (repeatable)
+    #[arg(long, value_name = "URL")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(super) verify: Vec<String>,
+    /// How long it may take after each signal. Default: 10s
+    #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
+    #[serde(with = "crate::config::optional_duration")]
+    pub(super) verify_timeout: Option<Duration>,
+    /// Of N servers that must not reload together, this is number I. Each gets its own time on the clock
+    #[arg(long, value_name = "I/N")]
+    pub(super) turn: Option<Checked<Turn>>,
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(super) identity: ClientSettings,
+}
+
+impl RenewSettings {
+    /// Sets what Vault is asked for, or else the files that another program writes.
+    pub fn identity(self, identity: ClientSettings) -> Self {
+        Self { identity, ..self }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        let common_name = self.identity.vault_pki.as_ref().map(|pki| pki.common_name.as_str());
+        self.name.as_deref().or(common_name).unwrap_or("default")
+    }
+
+    pub(super) fn targets(&self, urls: &[String]) -> Result<Vec<Target>, Error> {
+        let named = |target: Target| Target {
+            server_name: target.server_name.clone().or(self.identity.server_name.clone()),
+            ..target
+        };
+        urls.iter().map(|url| Target::new(url).map(named)).collect()
+    }
+
+    /// The first thing that does not fit.
+    pub(super) fn misfit(&self) -> Option<&'static str> {
+        let (identity, has_signal) =
+            (&self.identity, self.exec.is_some() || self.pid_file.is_some());
+        let is_issued = identity.vault_pki.is_some();
+        let is_for_writing = self.out.is_some()
+            || self.key_type.is_some()
+            || self.key_mode.is_some()
+            || self.owner.is_some()
+            || self.group.is_some();
+        let rules = [
+            (
+                is_issued == identity.cert.is_some(),
+                "give either a role of Vault's PKI (--vault-pki), or the files that another program writes (--cert)",
+            ),
+            (
+                identity
+                    .vault_pki
+                    .as_ref()
+                    .is_some_and(|pki| pki.role.is_empty() || pki.common_name.is_empty()),
+                "Vault's PKI needs a role and a common name (--vault-pki, --common-name)",
+            ),
+            (is_issued && self.out.is_none(), "name the directory to write to (--out)"),
+            (
+                is_issued
+                    && (identity.key_password_file.is_some()
+                        || !identity.crls.is_empty()
+                        || identity.ca_pem.is_some()),
+                "a key password, revocation lists and a CA as text go only with files that another program writes",
+            ),
+            (
+                !is_issued && (is_for_writing || !self.try_on.is_empty()),
+                "only a certificate from Vault's PKI is tried and written (--vault-pki)",
+            ),
+            (
+                !is_issued && !has_signal,
+                "say how to make the process reload (--exec or --pid-file)",
+            ),
+            (
+                self.exec.is_some() && self.pid_file.is_some(),
+                "give a command or a pid file, not both",
+            ),
+        ];
+        rules.into_iter().find(|(is_broken, _)| *is_broken).map(|(_, rule)| rule)
+    }
+}
+
+/// Several certificates, and the address of their metrics.
+pub struct RenewFile {
+    /// Where to serve metrics, health and status.
+    pub metrics: Option<String>,
+    /// One for each `[[certificate]]`.
+    pub certificates: Vec<RenewSettings>,
+}
+
+impl RenewFile {
+    /// Reads `content`, which is that of the file at `path`. Relative names start at its directory.
+    ///
+    /// # Errors
+    /// When there is a mistake. The message names the line.
+    pub fn parse(content: &[u8], path: &Path) -> Result<Self, Error> {
+        let mut certificates: Vec<RenewSettings> = Vec::new();
+        let metrics = read_tables(content, path, "certificate", |mut table| {
+            let mut next = parse_certificate(&mut table)?;
+            if certificates.iter().any(|other| other.name() == next.name()) {
+                return Err(table.mistake("each certificate needs a `name` of its own"));
+            }
+            for file in next.identity.paths_mut().chain(&mut next.out).chain(&mut next.pid_file) {
+                *file = path.parent().unwrap_or(path).join(&file);
+            }
+            certificates.push(next);
+            Ok(())
+        })?;
+        Ok(Self { metrics, certificates })
+    }
+}
+
+fn parse_certificate(table: &mut Table<'_>) -> Result<RenewSettings, Mistake> {
+    let mut known =
+        [keys_of::<RenewSettings>(), keys_of::<ClientSettings>(), keys_of::<PkiSettings>()]
+            .concat();
+    known.retain(|key| *key != "role");
+    table.allow_only(&known)?;
+    // As with the flag, `vault_pki` is the role.
+    let role = table.entries.remove("vault_pki");
+    let is_issued = role.is_some();
+    table.entries.extend(role.map(|role| (Spanned::new(role.span(), "role".into()), role)));
+    let identity =
+        ClientSettings { vault_pki: is_issued.then(|| table.part()).transpose()?, ..table.part()? };
+    let settings = table.part::<RenewSettings>()?.identity(identity);
+    settings.misfit().map_or(Ok(settings), |rule| Err(table.mistake(rule)))
+}
+
+/// A program and its arguments.
+#[derive(Clone)]
+pub(super) struct Words(pub(super) Vec<String>);
+
+impl Parse for Words {
+    fn parse(text: &str) -> Result<Self, String> {
+        let words = shlex::split(text)
+            .filter(|words| !words.is_empty())
+            .ok_or("it is empty, or has a quote that is not closed")?;
+        let is_for_a_shell = |word: &String| {
+            ["&&", "||", "|", ">", "&"].contains(&word.as_str()) || word.starts_with("$(")
+        };
+        if words.iter().any(is_for_a_shell) {
+            return Err("it runs with no shell. If you need one, write sh -c '...'".into());
+        }
+        Ok(Self(words))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Turn {
+    /// From 0.
+    pub(super) index: u32,
+    pub(super) count: u32,
+}
+
+impl Parse for Turn {
+    fn parse(text: &str) -> Result<Self, String> {
+        let numbers = text
+            .split_once('/')
+            .and_then(|(number, count)| number.parse::<u32>().ok().zip(count.parse().ok()));
+        let valid =
+            numbers.filter(|(number, count)| (1..=*count).contains(number) && *count <= 100);
+        valid
+            .map(|(number, count)| Self { index: number - 1, count })
+            .ok_or("write it as 2/3, for the second of three servers; at most 100".into())
+    }
+}
