@@ -128,7 +128,7 @@ impl Directory {
         let through_current = |name: &str| Path::new(Link::Current.name()).join(name);
         let is_ours =
             |name: &&str| self.path.join(name).read_link().ok() == Some(through_current(name));
-        if FILE_NAMES.iter().any(|name| !is_ours(&name) && self.path.join(name).exists()) {
+        if FILE_NAMES.iter().any(|name| !is_ours(name) && self.path.join(name).exists()) {
             self.add_set(|directory| {
                 for name in FILE_NAMES.iter().filter(|name| self.path.join(name).exists()) {
                     let (old, new) = (self.path.join(name), directory.join(name));

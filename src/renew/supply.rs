@@ -20,7 +20,7 @@ use crate::error::call::Error;
 use crate::error::finding::{Finding, LoadError};
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::vault::dialect::KeyType;
-use crate::hashicorp::vault::pki::Pki;
+use crate::hashicorp::vault::signing::PkiRole;
 use crate::hashicorp::vault::signing::tops;
 use crate::identity::certificate::Certificate;
 use crate::source::files::paths::Files;
@@ -34,7 +34,7 @@ pub(super) struct Supply {
     sources: Settings,
     peers: Vec<Target>,
     /// `None` until a login has worked.
-    pki: Option<Pki>,
+    pki: Option<PkiRole>,
     /// Issued and not yet written. It is kept, so that a retry does not ask Vault for another.
     candidate: Option<Set>,
     pub(super) is_forced: bool,
@@ -181,10 +181,12 @@ impl Supply {
         wanted.objection(set, &self.asked, self.settings.key_type)
     }
 
-    async fn pki(&mut self) -> Result<&Pki, Error> {
+    async fn pki(&mut self) -> Result<&PkiRole, Error> {
         match &mut self.pki {
             Some(pki) => Ok(pki),
-            none => Ok(none.insert(self.sources.pki(&self.settings.identity, &self.asked).await?)),
+            none => {
+                Ok(none.insert(self.sources.pki(&self.settings.identity, &self.asked).await?.role))
+            }
         }
     }
 

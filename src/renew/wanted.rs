@@ -10,7 +10,7 @@ use super::set::Set;
 use crate::config::pki::PkiSettings;
 use crate::error::call::Error;
 use crate::hashicorp::vault::dialect::KeyType;
-use crate::hashicorp::vault::pki::Pki;
+use crate::hashicorp::vault::signing::PkiRole;
 use crate::identity::certificate::Certificate;
 use crate::util::time::Timestamp;
 
@@ -26,7 +26,7 @@ pub(super) struct Wanted {
 }
 
 impl Wanted {
-    pub(super) async fn ask(pki: &Pki) -> Result<Self, Error> {
+    pub(super) async fn ask(pki: &PkiRole) -> Result<Self, Error> {
         let (roots, role) = (pki.roots().await?, pki.role_settings().await?);
         let issuer = match roots.is_empty() {
             true => None,

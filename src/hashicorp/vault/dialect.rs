@@ -55,6 +55,12 @@ impl Complaint {
     }
 }
 
+/// We send a certificate's names in both places that a role may read, and Vault warns of the unused one.
+#[cfg(feature = "vault-pki")]
+pub(super) fn is_about_unused_names(warning: &str) -> bool {
+    warning.contains("use_csr_")
+}
+
 pub(super) static DIALECT: Dialect = Dialect {
     product: "Vault",
     token_header: HeaderName::from_static("x-vault-token"),

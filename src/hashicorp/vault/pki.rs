@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::client::Vault;
 use super::dialect::KeyType;
-use super::signing::{Signed, tops};
+use super::signing::{PkiRole, Signed, tops};
 use crate::error::call::Error;
 use crate::error::finding::{Finding, LoadError};
 use crate::identity::certificate::Certificate;
@@ -30,17 +30,15 @@ impl Vault {
     /// # Ok(()) }
     /// ```
     pub fn pki(&self, mount: &str, role: &str, common_name: &str) -> Pki {
-        Pki {
+        let role = PkiRole {
             vault: self.clone(),
             mount: mount.trim_matches('/').into(),
             role: role.into(),
             common_name: common_name.into(),
             alt_names: Vec::new(),
             ttl: None,
-            extra_ca: None,
-            name: "vault-pki".into(),
-            sighup: false,
-        }
+        };
+        Pki { role, extra_ca: None, name: "vault-pki".into(), sighup: false }
     }
 }
 
@@ -51,12 +49,7 @@ impl Vault {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pki {
-    pub(super) vault: Vault,
-    pub(super) mount: String,
-    pub(super) role: String,
-    pub(super) common_name: String,
-    pub(super) alt_names: Vec<String>,
-    pub(super) ttl: Option<Duration>,
+    pub(crate) role: PkiRole,
     extra_ca: Option<Files>,
     name: String,
     sighup: bool,
@@ -65,13 +58,14 @@ pub struct Pki {
 impl Pki {
     /// Adds a DNS name, an IP address or a URI.
     pub fn alt_name(mut self, name: impl Into<String>) -> Self {
-        self.alt_names.push(name.into());
+        self.role.alt_names.push(name.into());
         self
     }
 
     /// The lifetime to ask for. Default: the role's.
-    pub fn ttl(self, ttl: Duration) -> Self {
-        Self { ttl: Some(ttl), ..self }
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.role.ttl = Some(ttl);
+        self
     }
 
     /// Also trusts a CA file or directory, which is read again at each renewal.
@@ -121,8 +115,9 @@ impl Issuer for Requester {
         let failed = |finding| LoadError::new(&subject, finding);
         // First, so that a fault here does not have Vault issue a certificate at each retry.
         let extra_ca = self.read_extra_ca().await.map_err(failed)?;
-        let Signed { key, chain } = self.pki.sign_as_role_wants(&mut self.key_type).await?;
-        let others = tokio::time::timeout(ISSUERS_TIMEOUT, self.pki.roots()).await;
+        let role = &self.pki.role;
+        let Signed { key, chain } = role.sign_as_role_wants(&mut self.key_type).await?;
+        let others = tokio::time::timeout(ISSUERS_TIMEOUT, role.roots()).await;
         let now = Timestamp::now();
         self.roots.retain(|root| root.not_after() > now);
         for root in others.into_iter().flatten().flatten().chain(tops(&chain[1..])) {
@@ -131,13 +126,13 @@ impl Issuer for Requester {
             }
         }
 
-        let origin = format!("vault:{}/sign/{}", self.pki.mount, self.pki.role);
+        let origin = format!("vault:{}/sign/{}", role.mount, role.role);
         let mut credentials = Credentials::new()
             .certificate(
                 chain.iter().flat_map(|link| link.der().to_vec()).collect::<Vec<_>>(),
                 key.as_bytes(),
             )
-            .crypto_provider(self.pki.vault.keyloader().current().provider().clone());
+            .crypto_provider(role.vault.keyloader().current().provider().clone());
         for root in &self.roots {
             credentials = credentials.ca(root.der().as_ref());
         }

@@ -1,15 +1,16 @@
 //! The calls to Vault's PKI engine.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use hyper::Method;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, RsaKeySize};
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use super::dialect::{Complaint, KeyType};
+use super::client::Vault;
+use super::dialect::{Complaint, KeyType, is_about_unused_names};
 use super::grant::CALL_TIMEOUT;
-use super::pki::Pki;
 use super::secret::log_warnings;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
@@ -21,6 +22,17 @@ use crate::identity::chain::certificates_in;
 use crate::util::named_bytes::NamedBytes;
 use crate::util::task::blocking;
 
+/// A role of a PKI mount, and the certificate to ask it for.
+#[derive(Clone, Debug)]
+pub(crate) struct PkiRole {
+    pub(super) vault: Vault,
+    pub(super) mount: String,
+    pub(super) role: String,
+    pub(super) common_name: String,
+    pub(super) alt_names: Vec<String>,
+    pub(super) ttl: Option<Duration>,
+}
+
 pub(crate) struct Signed {
     /// In PEM.
     pub(crate) key: Zeroizing<String>,
@@ -28,7 +40,7 @@ pub(crate) struct Signed {
     pub(crate) chain: Vec<Certificate>,
 }
 
-impl Pki {
+impl PkiRole {
     /// Begins with `key_type`, and leaves there the type that the role has taken.
     pub(crate) async fn sign_as_role_wants(&self, key_type: &mut KeyType) -> Result<Signed, Error> {
         let mut tried = Vec::new();
@@ -77,8 +89,9 @@ impl Pki {
         let request = self
             .vault
             .escaped(Method::POST, escape_name(&format!("{}/sign/{}", self.mount, self.role)));
-        let Reply { data, warnings } =
+        let Reply { data, mut warnings } =
             request.json(&body).repeatable().timeout(CALL_TIMEOUT).send().await?.json()?;
+        warnings.retain(|warning| !is_about_unused_names(warning));
         log_warnings(&warnings);
         let issuers = if data.ca_chain.is_empty() { vec![data.issuing_ca] } else { data.ca_chain };
         let chain = parse(&[vec![data.certificate], issuers].concat());
