@@ -7,6 +7,7 @@ pub(crate) mod failover;
 pub(crate) mod host;
 pub(crate) mod long_poll;
 pub(crate) mod options;
+pub(crate) mod pace;
 pub(crate) mod pool;
 pub(crate) mod protocol;
 pub(crate) mod retirement;

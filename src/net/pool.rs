@@ -2,20 +2,22 @@
 //!
 //! Callers only ever wait in a queue. The pool dials in tasks of its own, so a caller that is
 //! cancelled, or no longer polled, holds up nobody. When every connection is full another is
-//! opened, so long polls never make a short call wait.
+//! opened, so long polls never make a short call wait for long (see `pace`).
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
+use dials::{Dial, Ticker};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::address::Address;
 use super::connection::{Connection, Trace};
 use super::dialer::Dialer;
+use super::pace::Pace;
 use super::protocol::{Capacity, Opened, Protocol};
 use super::retirement::Supervisor;
 use crate::error::call::Error;
@@ -23,6 +25,8 @@ use crate::error::kind::ErrorKind;
 use crate::util::backoff::Backoff;
 use crate::util::sync::lock;
 use crate::util::task::spawn_logged;
+
+mod dials;
 
 pub(crate) struct Pool<P: Protocol> {
     dialer: Arc<Dialer>,
@@ -51,12 +55,20 @@ struct State<P: Protocol> {
     available: Vec<Arc<Connection<P>>>,
     waiters: VecDeque<Waiter<P>>,
     dials: usize,
-    /// The latest connection carries one call at a time, so each waiter needs a dial.
-    dial_for_each: bool,
+    reuse: Reuse,
+    pace: Pace,
     backoff: Backoff,
     /// When to dial again after a failure, and the generation that failed.
     pause: Option<(Instant, u64)>,
     last_silence: Option<Instant>,
+}
+
+/// The [`Capacity`] of the latest connection.
+#[derive(Clone, Copy, PartialEq)]
+enum Reuse {
+    Multiplexed,
+    Serial,
+    SingleUse,
 }
 
 struct Waiter<P: Protocol> {
@@ -71,7 +83,8 @@ impl<P: Protocol> Pool<P> {
             available: Vec::new(),
             waiters: VecDeque::new(),
             dials: 0,
-            dial_for_each: false,
+            reuse: Reuse::Multiplexed,
+            pace: Pace::default(),
             backoff: Backoff::quick(),
             pause: None,
             last_silence: None,
@@ -146,6 +159,7 @@ impl<P: Protocol> Pool<P> {
             if connection.takes_calls() && !connection.is_older_than(current) {
                 let checkout = Checkout::new(self, connection.clone(), true);
                 state.list(&connection);
+                state.pace.note_reuse();
                 return Some(checkout);
             }
         }
@@ -159,6 +173,9 @@ impl<P: Protocol> Pool<P> {
                 return state.list(connection);
             };
             let checkout = Checkout::new(self, connection.clone(), reused);
+            if reused {
+                state.pace.note_reuse();
+            }
             // A checkout that is not taken comes back here, and needs the lock.
             drop(state);
             let _ = waiter.reply.send(Ok(checkout));
@@ -168,12 +185,25 @@ impl<P: Protocol> Pool<P> {
     fn start_dials(self: &Arc<Self>) {
         let mut state = lock(&self.state);
         state.forget_cancelled();
-        let side_by_side = state.dial_for_each && state.pause.is_none();
-        let wanted = if side_by_side { state.waiters.len() } else { state.waiters.len().min(1) };
+        let waiters = state.waiters.len();
+        let is_paced = state.reuse == Reuse::Serial && state.pause.is_none();
+        let wanted = match state.reuse {
+            _ if is_paced => state.pace.dials_at_once(waiters, self.live.load(Relaxed)),
+            Reuse::SingleUse if state.pause.is_none() => waiters,
+            _ => waiters.min(1),
+        };
         let more = wanted.saturating_sub(state.dials);
-        state.dials += more;
+        let needs_ticker = is_paced && waiters > state.dials + more && state.pace.start_ticking();
+        self.dial(state, more);
+        if needs_ticker {
+            spawn_logged(Ticker(self.clone()).run());
+        }
+    }
+
+    fn dial(self: &Arc<Self>, mut state: MutexGuard<'_, State<P>>, count: usize) {
+        state.dials += count;
         drop(state);
-        for _ in 0..more {
+        for _ in 0..count {
             spawn_logged(Dial { pool: self.clone(), ended: false }.run());
         }
     }
@@ -187,7 +217,11 @@ impl<P: Protocol> Pool<P> {
         }
         {
             let mut state = lock(&self.state);
-            state.dial_for_each = !matches!(capacity, Capacity::Multiplexed(_));
+            state.reuse = match capacity {
+                Capacity::Multiplexed(_) => Reuse::Multiplexed,
+                Capacity::Serial => Reuse::Serial,
+                Capacity::SingleUse => Reuse::SingleUse,
+            };
             // The pause is over, but the backoff grows on until a call has been answered.
             state.pause = None;
         }
@@ -214,8 +248,12 @@ impl<P: Protocol> Pool<P> {
     /// Passes a dial's error to the waiters that no other dial and no newer certificate can serve.
     fn fail_waiters(&self, error: &Error, generation: u64) {
         let mut state = lock(&self.state);
-        let other_dials = state.dials - 1;
-        while state.waiters.len() > other_dials
+        let served_otherwise = if state.pace.is_sharing() {
+            state.waiters.len().saturating_sub(1)
+        } else {
+            state.dials - 1
+        };
+        while state.waiters.len() > served_otherwise
             && state.waiters.front().is_some_and(|waiter| waiter.generation <= generation)
             && let Some(waiter) = state.waiters.pop_front()
         {
@@ -255,9 +293,11 @@ impl<P: Protocol> Pool<P> {
         }
     }
 
-    pub(super) fn note_retirement(&self) {
+    pub(super) fn note_retirement(self: &Arc<Self>) {
         self.live.fetch_sub(1, Relaxed);
         lock(&self.state).available.retain(|connection| !connection.is_retired());
+        // Somebody may have been waiting for this very connection.
+        self.start_dials();
     }
 
     pub(super) fn answers(&self) -> u64 {
@@ -376,48 +416,6 @@ impl<P: Protocol> Drop for Checkout<P> {
         }
         self.connection.calls.fetch_sub(1, Relaxed);
         self.pool.offer(&self.connection, true);
-    }
-}
-
-/// One of the dials that the pool's state counts.
-struct Dial<P: Protocol> {
-    pool: Arc<Pool<P>>,
-    ended: bool,
-}
-
-impl<P: Protocol> Dial<P> {
-    async fn run(mut self) {
-        let pool = &self.pool;
-        let pause = lock(&pool.state).pause;
-        if let Some((until, failed_generation)) = pause {
-            let _ = timeout_at(until, pool.dialer.store.superseded(failed_generation)).await;
-        }
-        let generation = pool.dialer.store.current_number();
-        let mut opened = P::open(&pool.dialer).await;
-        if opened.as_ref().is_err_and(|error| pool.dialer.may_fall_back_from(error)) {
-            opened = P::open(&pool.dialer).await;
-        }
-        match opened {
-            Ok(opened) => pool.adopt(opened),
-            Err(error) => {
-                pool.note_failure(generation);
-                pool.fail_waiters(&error, generation);
-            }
-        }
-        self.ended = true;
-        lock(&pool.state).dials -= 1;
-        pool.start_dials();
-    }
-}
-
-impl<P: Protocol> Drop for Dial<P> {
-    /// A client can outlive the runtime that it dialled on. Its waiters then try again.
-    fn drop(&mut self) {
-        if !self.ended {
-            let mut state = lock(&self.pool.state);
-            state.dials -= 1;
-            state.waiters.clear();
-        }
     }
 }
 
