@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{Either, Full};
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
@@ -77,7 +77,7 @@ impl Forwarder {
     /// `peer` is the verified client of an inbound route.
     pub(crate) async fn forward(
         &self,
-        request: Request<Incoming>,
+        request: Request<impl Body<Data = Bytes, Error = hyper::Error> + Send + 'static>,
         slot: &Slot,
         peer: Option<&Certificate>,
     ) -> Response<ReplyBody> {
@@ -95,7 +95,7 @@ impl Forwarder {
         response
     }
 
-    fn objection(&self, request: &Request<Incoming>) -> Option<(StatusCode, &'static str)> {
+    fn objection<B>(&self, request: &Request<B>) -> Option<(StatusCode, &'static str)> {
         if let Some(objection) = self.guard.as_ref().and_then(|guard| guard.objection(request)) {
             Some((StatusCode::FORBIDDEN, objection))
         } else if request.method() == Method::CONNECT {
@@ -126,7 +126,7 @@ impl Forwarder {
 
     async fn pass_on(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<impl Body<Data = Bytes, Error = hyper::Error> + Send + 'static>,
         slot: &Slot,
         peer: Option<&Certificate>,
     ) -> Result<Response<ReplyBody>, Error> {

@@ -9,20 +9,20 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select};
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, HeaderValue, TRAILER, UPGRADE};
 use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Sleep, sleep};
 
+use super::local_bodies::{ReadBody, TrackedBody};
 use super::local_io::{Local, LocalIo, Phase, RequestTraits};
 use super::slots::Slot;
 use super::stream::{Stream, poll_closed, poll_readable};
-use crate::proxy::egress::forward::{Forwarder, ReplyBody};
+use crate::proxy::egress::forward::Forwarder;
 
 pub(crate) async fn serve_local(stream: Stream, forwarder: &Forwarder, slot: &Slot) {
     let io = LocalIo::new(stream);
@@ -91,12 +91,19 @@ fn answer(
     let asks_close = request.headers().get(CONNECTION).is_some_and(|value| value == "close");
     let mut local = io.lock();
     local.phase = Phase::Forwarding;
+    let number = local.request.number.wrapping_add(1);
     local.request = RequestTraits {
+        number,
         is_read: request.method().is_safe(),
         is_upgrade,
-        has_body: !request.body().is_end_stream(),
+        has_unread_body: !request.body().is_end_stream(),
         is_last: asks_close && !is_upgrade,
     };
+    let request = request.map(|body| ReadBody {
+        io: (!body.is_end_stream()).then(|| io.clone()),
+        body,
+        number,
+    });
     async move {
         let mut response = forwarder.forward(request, slot, None).await;
         // The client must know that this response is the last, or its next request could be lost.
@@ -137,7 +144,7 @@ impl<'a> Watchdog<'a> {
                 self.poll_departed(local, cx).map(|()| Next::Close)
             }
             // Only hyper knows where such a request ends, so it keeps the connection.
-            Phase::Idle if local.request.has_body || local.request.is_upgrade => {
+            Phase::Idle if local.request.has_unread_body || local.request.is_upgrade => {
                 // A whole request can come and go between two looks.
                 if std::mem::take(&mut local.has_written) {
                     (self.head, self.unwanted) = (None, None);
@@ -173,54 +180,6 @@ impl<'a> Watchdog<'a> {
 /// Starts the timer if it is not running.
 fn elapsed(timer: &mut Timer, span: Duration, cx: &mut Context<'_>) -> Poll<()> {
     timer.get_or_insert_with(|| Box::pin(sleep(span))).as_mut().poll(cx)
-}
-
-/// A response's body, which tells the connection how it ended.
-struct TrackedBody {
-    body: ReplyBody,
-    has_trailers: bool,
-    /// hyper has begun to send it, and has not reached its end.
-    unfinished: bool,
-    io: LocalIo,
-}
-
-impl Body for TrackedBody {
-    type Data = Bytes;
-    type Error = <ReplyBody as Body>::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        self.unfinished = true;
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        self.unfinished = match &frame {
-            Some(Ok(frame)) => !frame.is_trailers() && !self.body.is_end_stream(),
-            Some(Err(_)) => true,
-            None => false,
-        };
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    /// HTTP/1.1 has trailers only after chunks, which hyper uses when it knows no length.
-    fn size_hint(&self) -> SizeHint {
-        if self.has_trailers { SizeHint::default() } else { self.body.size_hint() }
-    }
-}
-
-impl Drop for TrackedBody {
-    fn drop(&mut self) {
-        let mut local = self.io.lock();
-        local.phase = Phase::Idle;
-        // hyper stops at the length that was announced, and the client can count that far too.
-        if self.unfinished && self.body.size_hint().exact().is_none() {
-            local.break_off();
-        }
-    }
 }
 
 const LINGER: Duration = Duration::from_millis(5);

@@ -41,10 +41,11 @@ pub(crate) enum Phase {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct RequestTraits {
+    pub(crate) number: u32,
     /// Nothing is lost if it is given up.
     pub(crate) is_read: bool,
     pub(crate) is_upgrade: bool,
-    pub(crate) has_body: bool,
+    pub(crate) has_unread_body: bool,
     /// The client has asked to close after the response.
     pub(crate) is_last: bool,
 }

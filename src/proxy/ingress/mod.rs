@@ -4,6 +4,7 @@ pub(crate) mod allow_list;
 pub(crate) mod guard;
 pub(crate) mod listener;
 pub(crate) mod local;
+pub(crate) mod local_bodies;
 pub(crate) mod local_io;
 pub(crate) mod slots;
 pub(crate) mod stream;
