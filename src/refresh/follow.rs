@@ -5,14 +5,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::deadline::ReadDeadline;
 use super::health::HealthRecord;
 use super::requests::{Outcome, Reload, Reloader};
 use super::task::{Refresh, Trigger, keep_fresh};
-use super::watcher::DirectoryWatch;
+use super::watcher::{DirectoryWatch, Events};
 use crate::error::finding::{Fault, Finding, LoadError};
 use crate::util::task::{blocking, spawn_logged};
 use crate::util::time::{Timestamp, after};
@@ -59,7 +58,7 @@ impl Default for FollowOptions {
             file_events: true,
             sighup: false,
             poll_interval: Duration::from_secs(1),
-            settle_time: Duration::from_millis(40),
+            settle_time: SETTLE_TIME,
             wait_for_files: Duration::ZERO,
         }
     }
@@ -69,12 +68,12 @@ pub(crate) struct Follower<T: Followed> {
     target: Arc<T>,
     following: FollowOptions,
     watch: Option<Arc<Mutex<DirectoryWatch>>>,
-    events: Arc<Notify>,
+    events: Arc<Events>,
     deadline: ReadDeadline,
     /// The content that was last applied or refused.
     seen: Option<Seen<T>>,
     trouble: Option<Trouble>,
-    /// How long to ignore file events, since other files in a busy directory cause them too.
+    /// How long to ignore file events, after some that changed nothing.
     rest: Duration,
 }
 
@@ -109,7 +108,7 @@ impl<T: Followed> Follower<T> {
     ) -> Result<Reloader, LoadError> {
         let failed = |finding| LoadError::new(target.subject(), finding);
         let (reloader, requests) = Reloader::with_sighup(following.sighup).map_err(failed)?;
-        let events = Arc::new(Notify::new());
+        let events = Arc::new(Events::default());
         let watch = following
             .file_events
             .then(|| Arc::new(Mutex::new(DirectoryWatch::new(events.clone()))));
@@ -153,7 +152,7 @@ impl<T: Followed> Follower<T> {
                 tracing::warn!("waiting for {}: {finding}", self.target.subject());
             }
             let pause = self.following.poll_interval.min(FIRST_LOAD_POLL);
-            let _ = tokio::time::timeout(pause, self.events.notified()).await;
+            let _ = tokio::time::timeout(pause, self.events.wake.notified()).await;
         }
     }
 
@@ -192,10 +191,15 @@ impl<T: Followed> Follower<T> {
     async fn settle(&mut self, mut content: Seen<T>) -> Seen<T> {
         let give_up = after(GRACE);
         loop {
-            sleep(self.following.settle_time).await;
+            // A file that is renamed into place is whole, and only its siblings may be late.
+            let is_brief =
+                self.events.are_only_renames() && self.following.settle_time == SETTLE_TIME;
+            sleep(if is_brief { RENAME_SETTLE_TIME } else { self.following.settle_time }).await;
             let again = self.read().await;
+            let has_settled = again == content && (!is_brief || self.events.are_only_renames());
             // Files that never rest are judged as they are, rather than never.
-            if again == content || Instant::now() >= give_up {
+            if has_settled || Instant::now() >= give_up {
+                self.events.forget();
                 return again;
             }
             content = again;
@@ -237,7 +241,7 @@ impl<T: Followed> Refresh for Follower<T> {
             if !self.rest.is_zero() {
                 sleep(self.rest).await;
             }
-            self.events.notified().await;
+            self.events.wake.notified().await;
         };
         self.rest = match timeout_at(next_look, event).await {
             Ok(()) => (self.rest * 2).clamp(MIN_REST, MAX_REST),
@@ -249,6 +253,7 @@ impl<T: Followed> Refresh for Follower<T> {
         if trigger != Trigger::Due {
             self.deadline.try_early();
         }
+        let began = Instant::now();
         let mut content = self.read().await;
         if self.seen.as_ref() != Some(&content) {
             self.rest = Duration::ZERO;
@@ -259,6 +264,13 @@ impl<T: Followed> Refresh for Follower<T> {
         } else if trigger != Trigger::Reload
             && !self.trouble.as_ref().is_some_and(Trouble::is_worth_a_try)
         {
+            // A large CA directory takes long to read, so it must not be read at each stray event.
+            if !self.rest.is_zero() {
+                self.rest = self
+                    .rest
+                    .max(began.elapsed() * REST_PER_READ)
+                    .min(self.following.poll_interval);
+            }
             return Ok(Reload::Unchanged);
         }
 
@@ -281,6 +293,9 @@ fn changed_within(paths: &[PathBuf], span: Duration) -> bool {
 
 /// A fault that lasts this long is no longer a write in progress.
 const GRACE: Duration = Duration::from_secs(2);
+const SETTLE_TIME: Duration = Duration::from_millis(40);
+const RENAME_SETTLE_TIME: Duration = Duration::from_millis(2);
 const FIRST_LOAD_POLL: Duration = Duration::from_millis(200);
+const REST_PER_READ: u32 = 30;
 const MIN_REST: Duration = Duration::from_millis(2);
 const MAX_REST: Duration = Duration::from_millis(40);

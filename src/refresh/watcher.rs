@@ -1,30 +1,65 @@
 //! Turns file system events into "look again".
 //!
 //! A watch on a file dies with the first rename over it, and a Kubernetes swap never names the
-//! file. So we watch the directory of every link on the way, and filter no names.
+//! file. So we watch the directory of every link on the way, for the names on that way.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Duration;
 
-use notify::{Config, Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use notify::event::{ModifyKind, RenameMode};
+use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
 
 use crate::error::printable::printable;
 use crate::util::sync::lock;
 
+/// What the watcher tells one follower.
+#[derive(Default)]
+pub(super) struct Events {
+    pub(super) wake: Notify,
+    has_rename: AtomicBool,
+    has_other: AtomicBool,
+    /// The entries that matter, and the directories in which all do.
+    interests: Mutex<HashSet<PathBuf>>,
+}
+
+impl Events {
+    /// Whether something was renamed into place, and nothing else has happened.
+    pub(super) fn are_only_renames(&self) -> bool {
+        self.has_rename.load(SeqCst) && !self.has_other.load(SeqCst)
+    }
+
+    pub(super) fn forget(&self) {
+        self.has_rename.store(false, SeqCst);
+        self.has_other.store(false, SeqCst);
+    }
+
+    fn note(&self, is_rename: bool) {
+        (if is_rename { &self.has_rename } else { &self.has_other }).store(true, SeqCst);
+        self.wake.notify_one();
+    }
+
+    fn cares_for(&self, path: &Path) -> bool {
+        let interests = lock(&self.interests);
+        interests.contains(path) || path.parent().is_some_and(|parent| interests.contains(parent))
+    }
+}
+
 /// The directories that one follower watches.
 pub(super) struct DirectoryWatch {
     hub: Option<Arc<Hub>>,
-    wake: Arc<Notify>,
+    wake: Arc<Events>,
     directories: BTreeSet<PathBuf>,
     warned: bool,
 }
 
 impl DirectoryWatch {
-    pub(super) fn new(wake: Arc<Notify>) -> Self {
+    pub(super) fn new(wake: Arc<Events>) -> Self {
         let hub = Hub::shared()
             .inspect_err(|error| tracing::warn!("cannot watch files, so polling only: {error}"));
         Self { hub: hub.ok(), wake, directories: BTreeSet::new(), warned: false }
@@ -33,15 +68,20 @@ impl DirectoryWatch {
     /// Watches the directories that `paths` lead through now. Blocks.
     pub(super) fn arm(&mut self, paths: &[PathBuf]) {
         let Some(hub) = &self.hub else { return };
-        let mut wanted = BTreeSet::new();
+        let (mut wanted, mut interests) = (BTreeSet::new(), HashSet::new());
         for hop in paths.iter().flat_map(|path| resolve(path)) {
             // A directory that is gone comes back in the nearest one that is left.
-            wanted.extend(
+            let is_real = |above: &&Path| above.is_dir() && !above.is_symlink();
+            wanted.extend(hop.ancestors().find(is_real).map(Path::to_owned));
+            interests.insert(
                 hop.ancestors()
-                    .find(|above| above.is_dir() && !above.is_symlink())
-                    .map(Path::to_owned),
+                    .take_while(|above| !is_real(above))
+                    .last()
+                    .unwrap_or(&hop)
+                    .to_owned(),
             );
         }
+        *lock(&self.wake.interests) = interests;
         for directory in self.directories.difference(&wanted) {
             hub.leave(directory, &self.wake);
         }
@@ -103,13 +143,13 @@ type Directories = Arc<Mutex<HashMap<PathBuf, Directory>>>;
 
 #[derive(Default)]
 struct Directory {
-    followers: Vec<Arc<Notify>>,
+    followers: Vec<Arc<Events>>,
     /// Device and inode of what is being watched under this path.
     watched: Option<(u64, u64)>,
 }
 
 enum Change {
-    Watch { path: PathBuf, asker: Arc<Notify>, reply: mpsc::Sender<notify::Result<()>> },
+    Watch { path: PathBuf, asker: Arc<Events>, reply: mpsc::Sender<notify::Result<()>> },
     Unwatch(PathBuf),
 }
 
@@ -134,7 +174,7 @@ impl Hub {
         Ok(hub)
     }
 
-    fn join(&self, path: &Path, wake: &Arc<Notify>) -> notify::Result<()> {
+    fn join(&self, path: &Path, wake: &Arc<Events>) -> notify::Result<()> {
         let identity =
             path.metadata().map(|found| (found.dev(), found.ino())).map_err(notify::Error::io)?;
         let (reply, outcome) = mpsc::channel();
@@ -155,7 +195,7 @@ impl Hub {
         outcome.recv_timeout(MAX_WAIT).unwrap_or_else(late)
     }
 
-    fn leave(&self, path: &Path, wake: &Arc<Notify>) {
+    fn leave(&self, path: &Path, wake: &Arc<Events>) {
         let mut directories = lock(&self.directories);
         let Some(directory) = directories.get_mut(path) else { return };
         directory.followers.retain(|known| !Arc::ptr_eq(known, wake));
@@ -189,7 +229,7 @@ fn apply_changes(
         let asker_waits = reply.send(outcome).is_ok();
         for follower in &directory.followers {
             if !(asker_waits && Arc::ptr_eq(follower, &asker)) {
-                follower.notify_one();
+                follower.wake.notify_one();
             }
         }
     }
@@ -197,7 +237,7 @@ fn apply_changes(
 
 fn route(directories: &mut HashMap<PathBuf, Directory>, event: notify::Result<Event>) {
     let wake = |directory: &Directory| {
-        directory.followers.iter().for_each(|follower| follower.notify_one())
+        directory.followers.iter().for_each(|follower| follower.note(false))
     };
     let Some(event) = event.ok().filter(|event| !event.need_rescan()) else {
         // Events were lost, so anything may have happened.
@@ -213,7 +253,16 @@ fn route(directories: &mut HashMap<PathBuf, Directory>, event: notify::Result<Ev
             itself.watched = None;
             wake(itself);
         }
-        path.parent().and_then(|parent| directories.get(parent)).map(wake);
+        let followers = path
+            .parent()
+            .and_then(|parent| directories.get(parent))
+            .map_or(&[][..], |it| &it.followers);
+        for follower in followers.iter().filter(|follower| follower.cares_for(path)) {
+            follower.note(matches!(
+                event.kind,
+                EventKind::Modify(ModifyKind::Name(RenameMode::To | RenameMode::Both))
+            ));
+        }
     }
 }
 

@@ -64,7 +64,7 @@ impl KeyloaderBuilder {
     }
 
     /// How long new content must stay the same before it is used, since a half-written set of
-    /// files can look valid. Default: 40 ms. At most 1 min.
+    /// files can look valid. Default: 40 ms, or 2 ms for files that arrive by rename. At most 1 min.
     pub fn settle_time(mut self, time: Duration) -> Self {
         self.following.settle_time = time.min(Duration::from_secs(60));
         self
