@@ -214,8 +214,7 @@ faults! {
 }
 
 /// Why an identity or a token could not be loaded.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("cannot load {}: {}", .0.subject, .0.finding)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LoadError(Arc<Failure>);
 
 #[derive(Debug, PartialEq, Eq)]
@@ -240,3 +239,11 @@ impl LoadError {
         &self.0.finding
     }
 }
+
+impl fmt::Display for LoadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot load {}: {}", self.0.subject, self.0.finding)
+    }
+}
+
+impl std::error::Error for LoadError {}

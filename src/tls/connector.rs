@@ -99,14 +99,11 @@ impl Connector {
                 ));
             }
             Ok(Err(error)) => self.explain(error, &side, server_name, &generation),
-            Err(_) => {
-                let limit = humantime::format_duration(self.timeout);
-                Error::new(
-                    ErrorKind::TimedOut,
-                    format!("no answer to the TLS handshake in {limit}"),
-                )
-                .unprocessed()
-            }
+            Err(_) => Error::new(
+                ErrorKind::TimedOut,
+                format!("no answer to the TLS handshake in {:?}", self.timeout),
+            )
+            .unprocessed(),
         };
         open.count(handshake_result(&error));
         let error = error.of(store.name());
