@@ -91,7 +91,7 @@ async fn dial(tls: &TlsConnector, port: u16) -> SendRequest<Empty<Bytes>> {
     sender
 }
 
-fn fixed_config(rig: &Rig, provider: CryptoProvider) -> ClientConfig {
+pub(crate) fn fixed_config(rig: &Rig, provider: CryptoProvider) -> ClientConfig {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(rig.client.ca()).unwrap()).unwrap();
     let key = PrivateKeyDer::from_pem_file(rig.client.key()).unwrap();

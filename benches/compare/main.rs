@@ -1,11 +1,13 @@
 //! The figures of docs/performance.md. `scripts/bench` installs what this needs and runs it.
 //!
-//! Arguments pick parts: `clients`, `nomad`, `proxy`, `reload`, `scale`.
+//! Arguments pick parts: `clients`, `nomad`, `proxy`, `inbound`, `crowd`, `reload`, `scale`.
 
 #![allow(clippy::unwrap_used)]
 
 mod clients;
+mod crowd;
 mod go;
+mod inbound;
 mod measure;
 mod nomad;
 mod proxy;
@@ -35,6 +37,12 @@ async fn main() {
     }
     if wanted("proxy") {
         proxy::run(&rig, &mut chart).await;
+    }
+    if wanted("inbound") {
+        inbound::run(&rig, &mut chart).await;
+    }
+    if wanted("crowd") {
+        crowd::run(&rig).await;
     }
     if wanted("reload") {
         reload::run(&rig).await;

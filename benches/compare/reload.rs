@@ -1,14 +1,16 @@
 //! How long after the last write the server sees the new certificate, with no signal.
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
-use freshtls::Keyloader;
-use freshtls::testing::{CertDir, Leaf, Writer};
+use freshtls::testing::{Authority, CertDir, Leaf, Writer};
+use freshtls::{Files, Keyloader};
 
-use crate::measure::quantile;
+use crate::measure::{own_cpu, quantile};
 use crate::rig::Rig;
 
 pub(crate) async fn run(rig: &Rig) {
+    busy_directory(rig).await;
     println!("\nLast write to the server seeing the new serial");
     for writer in Writer::ALL {
         let dir = CertDir::new(*writer, &rig.issued, &rig.ca.root_pem());
@@ -36,4 +38,29 @@ pub(crate) async fn run(rig: &Rig) {
             quantile(delays, 1.0)
         );
     }
+}
+
+/// A CA directory of 4,096 files, and a log beside the certificate that gets 200 lines a second.
+async fn busy_directory(rig: &Rig) {
+    let (dir, roots) = (
+        CertDir::new(Writer::Rename, &rig.issued, &rig.ca.root_pem()),
+        tempfile::tempdir().unwrap(),
+    );
+    for number in 0..4096 {
+        std::fs::write(
+            roots.path().join(format!("{number}.pem")),
+            Authority::new(&format!("Root {number}")).root_pem(),
+        )
+        .unwrap();
+    }
+    let _keys =
+        Keyloader::builder(Files::new(dir.cert(), dir.key(), roots.path())).start().await.unwrap();
+    let mut log = std::fs::File::create(dir.cert().with_file_name("app.log")).unwrap();
+    let (began, before) = (Instant::now(), own_cpu());
+    while began.elapsed() < Duration::from_secs(5) {
+        writeln!(log, "a line").unwrap();
+        tokio::time::sleep(Duration::from_millis(4)).await;
+    }
+    let share = (own_cpu() - before).div_duration_f64(began.elapsed());
+    println!("\nA CA directory of 4,096 files, and a busy log: {:.1}% of a core", share * 100.0);
 }

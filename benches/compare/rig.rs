@@ -15,6 +15,10 @@ pub(crate) struct Rig {
     pub(crate) client: CertDir,
     pub(crate) server: CertDir,
     pub(crate) port: u16,
+    /// The same server, offering HTTP/2 too.
+    pub(crate) http2_port: u16,
+    /// And without TLS.
+    pub(crate) plain_port: u16,
 }
 
 impl Rig {
@@ -23,13 +27,24 @@ impl Rig {
         let issued = ca.issue(Leaf::client());
         let [client, server] = [&issued, &ca.issue(Leaf::server())]
             .map(|leaf| CertDir::new(Writer::Rename, leaf, &ca.root_pem()));
-        let mut rig = Self { ca, issued, client, server, port: free_port(), _upstream: None };
+        let mut rig = Self {
+            ca,
+            issued,
+            client,
+            server,
+            port: free_port(),
+            http2_port: free_port(),
+            plain_port: free_port(),
+            _upstream: None,
+        };
         let (cert, key, ca, port) =
             (rig.server.cert(), rig.server.key(), rig.server.ca(), rig.port);
+        let (http2, plain) = (rig.http2_port, rig.plain_port);
         let site = format!(
-            "server {{ listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3; ssl_ecdh_curve X25519; ssl_session_tickets off;
+            "server {{ listen 127.0.0.1:{port} ssl backlog=4096; listen 127.0.0.1:{http2} ssl http2; ssl_protocols TLSv1.3; ssl_ecdh_curve X25519; ssl_session_tickets off;
                ssl_certificate {cert:?}; ssl_certificate_key {key:?}; ssl_client_certificate {ca:?}; ssl_verify_client on;
-               location / {{ return 200 '\"127.0.0.1:8300\"'; }} location /serial {{ return 200 $ssl_client_serial; }} }}"
+               location / {{ return 200 '\"127.0.0.1:8300\"'; }} location /serial {{ return 200 $ssl_client_serial; }} }}
+             server {{ listen 127.0.0.1:{plain}; return 200 '\"127.0.0.1:8300\"'; }}"
         );
         rig._upstream = Some(rig.nginx(port, &site).await);
         rig
@@ -52,7 +67,7 @@ impl Rig {
             .map(|kind| format!("{kind}_temp_path {home:?};"))
             .concat();
         let config = format!(
-            "daemon off; pid {port}.pid; error_log stderr; events {{ worker_connections 4096; }}
+            "daemon off; pid {port}.pid; error_log stderr; events {{ worker_connections 8192; }}
              http {{ access_log off; keepalive_requests 100000000; {temporary} {http} }}"
         );
         let config = self.file(&format!("{port}.conf"), &config);
@@ -64,29 +79,30 @@ impl Rig {
     }
 
     pub(crate) async fn freshtls_proxy(&self) -> Server {
-        let (port, dir) = (free_port(), &self.client);
-        let mut command = Command::new(env!("CARGO_BIN_EXE_freshtls"));
-        command.args([
-            "proxy",
-            "--log-level",
-            "warn",
-            "--listen",
-            &format!("127.0.0.1:{port}"),
-            "--to",
-            &self.url(),
-        ]);
-        Server::start(
-            command
-                .arg("--cert")
-                .arg(dir.cert())
-                .arg("--key")
-                .arg(dir.key())
-                .arg("--ca")
-                .arg(dir.ca()),
-            port,
-        )
-        .await
+        let port = free_port();
+        Server::start(&mut freshtls(&format!("127.0.0.1:{port}"), &self.url(), &self.client), port)
+            .await
     }
+}
+
+/// `FRESHTLS_BINARY` names another build, such as the packaged one.
+pub(crate) fn freshtls(listen: &str, to: &str, dir: &CertDir) -> Command {
+    let mut command = Command::new(
+        std::env::var("FRESHTLS_BINARY").unwrap_or(env!("CARGO_BIN_EXE_freshtls").into()),
+    );
+    command.args([
+        "proxy",
+        "--log-level",
+        "warn",
+        "--max-connections",
+        "20000",
+        "--listen",
+        listen,
+        "--to",
+        to,
+    ]);
+    command.arg("--cert").arg(dir.cert()).arg("--key").arg(dir.key()).arg("--ca").arg(dir.ca());
+    command
 }
 
 pub(crate) struct Server {
@@ -96,13 +112,15 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) async fn start(command: &mut Command, port: u16) -> Self {
+        let socket = socket_path(port);
         let child = command.stdout(Stdio::null()).spawn();
         let child = child.unwrap_or_else(|error| {
             panic!("cannot run {:?} ({error}); scripts/bench installs it", command.get_program())
         });
         let server = Self { child, port };
         for _ in 0..1000 {
-            if tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok() {
+            if tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok() || socket.exists()
+            {
                 return server;
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
@@ -120,7 +138,13 @@ impl Drop for Server {
         // SIGKILL would leave nginx's worker behind.
         kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
         self.child.wait().unwrap();
+        let _ = std::fs::remove_file(socket_path(self.port));
     }
+}
+
+/// Where a server listens that has a Unix socket in place of `port`.
+pub(crate) fn socket_path(port: u16) -> PathBuf {
+    std::env::temp_dir().join(format!("freshtls-bench-{}-{port}.sock", std::process::id()))
 }
 
 pub(crate) fn free_port() -> u16 {
