@@ -45,7 +45,10 @@ pub(super) fn examine_files(check: &Check) -> (Report, Option<Generation>) {
             .extend(dates(generation, check.margin).into_iter().chain(fitness(generation, check)));
         report.findings.extend_from_slice(generation.notes());
     }
-    report.findings.extend(check.files.key().and_then(exposed_key));
+    // With swapped arguments, what is named as the key is no secret.
+    if !report.findings.iter().any(|finding| finding.fault() == Fault::WrongContent) {
+        report.findings.extend(check.files.key().and_then(exposed_key));
+    }
     let mounts = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
     report.findings.extend(
         paths.iter().filter_map(|path| bind_mount(path, &String::from_utf8_lossy(&mounts))),

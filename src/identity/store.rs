@@ -38,22 +38,22 @@ impl Store {
     /// Admits the first generation. With revocation lists it blocks.
     pub(crate) fn open(name: &str, first: Generation) -> Result<Arc<Self>, Finding> {
         check_dates(&first, Timestamp::now())?;
-        Ok(Self::fixed(name, first))
+        let store = Self::fixed(name, first);
+        store.log(&store.current(), &[]);
+        Ok(store)
     }
 
     /// Holds a generation that never changes, and is judged by whoever uses it.
     pub(crate) fn fixed(name: &str, first: Generation) -> Arc<Self> {
         first.trust().prepare(first.trust());
-        let store = Self {
+        Arc::new(Self {
             name: printable(name).into(),
             published: watch::Sender::new(first.number),
             record: HealthRecord::new(Self::subject(name), Some(first.not_after())),
             current: ArcSwap::from_pointee(first),
             acceptance: Acceptance::default(),
             traffic: Arc::default(),
-        };
-        store.log(&store.current(), &[]);
-        Arc::new(store)
+        })
     }
 
     /// How messages call the identity of this name.

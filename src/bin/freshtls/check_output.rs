@@ -80,11 +80,13 @@ pub(crate) fn headline(reports: &Reports) -> String {
     let worst =
         findings.find(|finding| finding.severity() == verdict.0 && verdict.0 > Severity::Note);
     let style = colour(verdict.0).bold();
-    format!(
-        "{style}{}{style:#}: {}",
-        verdict.name().to_uppercase(),
-        worst.map_or("no fault found", Finding::cause)
-    )
+    let mut line = format!("{style}{}{style:#}: ", verdict.name().to_uppercase());
+    let Some(worst) = worst else { return line + "no fault found" };
+    line += worst.cause();
+    if let Some(path) = worst.path() {
+        let _ = write!(line, " ({})", path.to_string_lossy().escape_debug());
+    }
+    line
 }
 
 pub(crate) fn as_text(reports: &Reports) -> String {

@@ -55,6 +55,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         let mut renewer = Renewer::new(&file.certificates, &sources, arguments.force).await?;
         if arguments.once {
             return Ok(if renewer.run_once().await {
+                tracing::info!("nothing is left to do");
                 ExitCode::SUCCESS
             } else {
                 ExitCode::FAILURE
