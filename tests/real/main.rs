@@ -15,6 +15,7 @@ mod fall_back;
 mod host_faults;
 mod inbound;
 mod isolation;
+mod manual;
 mod monitoring;
 mod nomad_calls;
 mod nomad_connections;

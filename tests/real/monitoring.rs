@@ -41,8 +41,8 @@ async fn our_metrics_are_well_formed_and_hold_all_that_the_alerts_read() {
         let client = Client::builder(&keys, format!("http://{address}")).build()?;
         client.get(path).await?.into_body().bytes(1 << 20).await
     };
-    let [listen, of_proxy, of_call, of_check] =
-        [(); 4].map(|()| format!("127.0.0.1:{}", free_port()));
+    let [listen, of_proxy, of_call, of_check, of_renew] =
+        [(); 5].map(|()| format!("127.0.0.1:{}", free_port()));
     let (url, token) = (server.url(), token.display().to_string());
     let start = |arguments: &[&str], metrics: &str| {
         let mut command = with_files(arguments, &dir);

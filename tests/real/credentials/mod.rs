@@ -66,7 +66,7 @@ async fn until_status(consul: &Consul, service: &str, status: &str) {
 }
 
 /// Mounts `pki` with the default role `rsa` and the role `ec`. Servers that start later trust it.
-async fn mount_pki(vault: &VaultServer, pki: &Pki) -> String {
+pub(crate) async fn mount_pki(vault: &VaultServer, pki: &Pki) -> String {
     vault.post("sys/mounts/pki", json!({"type": "pki"})).await;
     let root = add_issuer(vault, "first").await;
     vault.post("pki/roles/rsa", json!({"allow_any_name": true, "ttl": "10m"})).await;
@@ -77,7 +77,9 @@ async fn mount_pki(vault: &VaultServer, pki: &Pki) -> String {
 }
 
 async fn add_issuer(vault: &VaultServer, name: &str) -> String {
-    let root = json!({"common_name": name, "issuer_name": name, "key_type": "ec", "ttl": "24h"});
+    let root = json!({
+        "common_name": name, "issuer_name": name, "key_type": "ec", "ttl": "24h", "not_before_duration": "3h",
+    });
     let made = vault.post("pki/root/generate/internal", root).await;
     made["data"]["certificate"].as_str().unwrap().into()
 }

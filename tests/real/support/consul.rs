@@ -5,7 +5,7 @@ use freshtls::http::Method;
 use freshtls::{Consul, Keyloader};
 use serde_json::{Value, json};
 
-use super::{Identity, Pki, Process, Release, eventually, free_port, no_retries, token};
+use super::{Identity, Pki, Process, Release, eventually, no_retries, token, usual_port};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Acl {
@@ -45,7 +45,7 @@ impl ConsulAgent {
     }
 
     pub(crate) async fn start_with(pki: &Pki, config: ConsulConfig<'_>) -> Self {
-        let [port, rpc_port, gossip_port] = [(); 3].map(|()| free_port());
+        let [port, rpc_port, gossip_port] = [8501, 8300, 8301].map(usual_port);
         let (identity, node) = (pki.identity("server.dc1.consul"), format!("consul-{port}"));
         let role = match config.client_of {
             Some(server) => format!(r#"retry_join = ["127.0.0.1:{}"]"#, server.gossip_port),

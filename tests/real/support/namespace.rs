@@ -2,7 +2,7 @@
 
 use tokio::process::Command;
 
-const INSIDE: &str = "FRESHTLS_IN_NAMESPACE";
+pub(super) const INSIDE: &str = "FRESHTLS_IN_NAMESPACE";
 
 /// Runs `test` again in a namespace, where only loopback is up. True in that second run.
 pub(crate) async fn in_namespace(test: &str) -> bool {
@@ -26,7 +26,7 @@ pub(crate) async fn in_namespace(test: &str) -> bool {
 }
 
 /// Panics unless no packet can leave, and every process ends with this one.
-pub(super) fn assert_isolated() {
+pub(crate) fn assert_isolated() {
     assert_eq!(std::process::id(), 1, "this must run through in_namespace");
     let routes = std::fs::read_to_string("/proc/net/route").unwrap();
     assert!(routes.lines().count() <= 1, "there is a way out: {routes}");

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::{
     ConsulAgent, Identity, Pki, Process, Release, eventually, free_port, no_retries, token,
+    usual_port,
 };
 
 #[derive(Clone, Default)]
@@ -154,7 +155,7 @@ impl NomadServer {
     }
 
     async fn launch(pki: &Pki, config: &NomadConfig, gossip_port: u16, cluster: &[u16]) -> Self {
-        let (port, http_port) = (free_port(), free_port());
+        let (port, http_port) = (usual_port(4647), usual_port(4646));
         let identity = pki.identity("server.global.nomad");
         let nowhere = || format!("address = \"127.0.0.1:{}\"\nauto_advertise = false", free_port());
         let consul = config.consul.clone().unwrap_or_else(nowhere);

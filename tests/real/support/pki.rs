@@ -1,6 +1,7 @@
 //! One CA, and certificates on disk for servers and clients.
 
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use freshtls::Keyloader;
@@ -15,7 +16,11 @@ pub(crate) struct Pki {
 
 impl Pki {
     pub(crate) fn new() -> Self {
-        let issuer = Authority::new(&format!("test CA {}", fastrand::u32(..)));
+        Self::named(&format!("test CA {}", fastrand::u32(..)))
+    }
+
+    pub(crate) fn named(name: &str) -> Self {
+        let issuer = Authority::new(name);
         Self { roots: Mutex::new(issuer.root_pem()), issuer, kept: Mutex::default() }
     }
 
@@ -63,6 +68,11 @@ pub(crate) struct Identity {
 impl Identity {
     pub(crate) async fn keys(&self) -> Keyloader {
         Keyloader::builder(self.files()).start().await.unwrap()
+    }
+
+    /// Where the three files are.
+    pub(crate) fn dir(&self) -> PathBuf {
+        self.cert().parent().unwrap().into()
     }
 
     /// The three settings, as Consul and Nomad both spell them.

@@ -1,5 +1,6 @@
 //! Child processes, their logs and their ports.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
@@ -9,6 +10,8 @@ use std::sync::Mutex;
 use freshtls::testing::CertDir;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
+
+use super::namespace::INSIDE;
 
 /// Which of the script's two installations a program comes from.
 #[derive(Clone, Copy, Debug, Default)]
@@ -152,4 +155,14 @@ pub(crate) fn free_port() -> u16 {
     let (port, twin) = (21_000..31_000).find_map(claim).expect("no loopback port is free");
     TWINS.lock().unwrap().push(twin);
     port
+}
+
+/// In a namespace, the first server of its kind gets the port that the manual names.
+pub(crate) fn usual_port(port: u16) -> u16 {
+    static TAKEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
+    if std::env::var_os(INSIDE).is_some() && TAKEN.lock().unwrap().insert(port) {
+        port
+    } else {
+        free_port()
+    }
 }

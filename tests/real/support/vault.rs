@@ -5,7 +5,7 @@ use freshtls::vault::VaultBuilder;
 use freshtls::{Keyloader, Vault};
 use serde_json::{Value, json};
 
-use super::{Identity, Pki, Process, Release, eventually, free_port, no_retries, token, until};
+use super::{Identity, Pki, Process, Release, eventually, no_retries, token, until, usual_port};
 
 pub(crate) struct VaultServer {
     pub(crate) process: Process,
@@ -82,7 +82,8 @@ impl VaultServer {
     }
 
     async fn launch(pki: &Pki, storage: &str, storage_settings: &str) -> Self {
-        let (port, cluster_port, identity) = (free_port(), free_port(), pki.identity("vault.test"));
+        let (port, cluster_port, identity) =
+            (usual_port(8200), usual_port(8201), pki.identity("vault.test"));
         let (cert, key, ca) = (identity.cert(), identity.key(), identity.ca());
         let arguments = ["server", "-config=config.hcl"];
         let process = Process::start(Release::Current, "vault", &arguments, |dir| {
