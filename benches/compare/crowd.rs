@@ -44,6 +44,8 @@ async fn load(rig: &Rig, callers: usize, rotates: bool) -> Outcome {
     let dir = CertDir::new(Writer::Rename, &rig.issued, &rig.ca.root_pem());
     let keys = Keyloader::builder(dir.files()).start().await.unwrap();
     let (client, mut tasks) = (Client::builder(&keys, rig.url()).build().unwrap(), JoinSet::new());
+    let renewals: Vec<_> =
+        (0..2).filter(|_| rotates).map(|_| rig.ca.issue(Leaf::client())).collect();
     let start = Instant::now() + Duration::from_secs(1);
     for _ in 0..callers {
         let client = client.clone();
@@ -57,11 +59,16 @@ async fn load(rig: &Rig, callers: usize, rotates: bool) -> Outcome {
             latencies
         });
     }
-    for second in (0..2).filter(|_| rotates) {
-        let next = rig.ca.issue(Leaf::client());
-        tokio::time::sleep_until((start + Duration::from_secs(second)).into()).await;
-        dir.rotate(&next);
-    }
+    // On a thread, since the writer is another process and holds up no caller.
+    let writer = std::thread::spawn(move || {
+        for (second, next) in (0..).zip(renewals) {
+            std::thread::sleep((start + Duration::from_secs(second)) - Instant::now());
+            dir.rotate(&next);
+        }
+        dir
+    });
     let latencies = tasks.join_all().await.concat();
+    writer.join().unwrap();
+    assert_eq!(keys.current().number(), if rotates { 3 } else { 1 });
     Outcome { calls: latencies.len() as f64, p99: quantile(latencies, 0.99) }
 }

@@ -1,29 +1,46 @@
 //! How many connections to dial when each carries one call at a time.
 //!
 //! After a rotation every caller needs a new connection. A quick server answers many calls in the time
-//! of one handshake, so callers first share a few. If none comes free, as with long polls or a distant
-//! server, the pool soon dials one for each.
+//! of one handshake, so callers first share a few, and the pool grows for as long as that serves more
+//! calls. If none comes free, as with long polls or a distant server, it soon dials one for each.
 
 use std::time::Duration;
 
 #[derive(Default)]
 pub(super) struct Pace {
     /// Waiters that got a used connection since the last tick.
-    shared: usize,
+    served: usize,
     /// Connections do not come free, so waiting for one is of no use.
     is_eager: bool,
     /// `None` while nobody waits for a tick.
     ticks: Option<usize>,
+    /// Ticks in a row that served nobody.
+    stalled_ticks: usize,
+    /// Those of them in which no dial was under way.
+    blocked_ticks: usize,
+    /// The last tick began with dials under way, so it says little of what the pool can carry.
+    was_dialling: bool,
+    /// The calls that a connection served in a tick, before the pool last doubled.
+    rate_before: f64,
+}
+
+/// A pool's counts at a tick.
+#[derive(Clone, Copy)]
+pub(super) struct Load {
+    pub(super) live: usize,
+    pub(super) dials: usize,
+    /// Waiters beyond those that the dials will serve.
+    pub(super) waiters: usize,
 }
 
 impl Pace {
     pub(super) fn note_reuse(&mut self) {
-        (self.shared, self.is_eager) = (self.shared + 1, false);
+        (self.served, self.is_eager) = (self.served + 1, false);
     }
 
     /// Whether waiters are being served without a dial.
     pub(super) fn is_sharing(&self) -> bool {
-        self.ticks.is_some() && self.shared > 0
+        self.ticks.is_some() && self.served > 0
     }
 
     /// How many dials should be under way now, beside `live` connections.
@@ -39,7 +56,7 @@ impl Pace {
     pub(super) fn start_ticking(&mut self) -> bool {
         let is_first = self.ticks.is_none();
         if is_first {
-            (self.ticks, self.shared) = (Some(0), 0);
+            *self = Self { ticks: Some(0), is_eager: self.is_eager, ..Self::default() };
         }
         is_first
     }
@@ -48,46 +65,87 @@ impl Pace {
         self.ticks = None;
     }
 
-    /// How many more dials to start for the `waiters` that have none. `size` counts connections and dials.
-    pub(super) fn tick(&mut self, waiters: usize, size: usize) -> usize {
-        let (shared, ticks) = (std::mem::take(&mut self.shared), self.ticks.unwrap_or(0) + 1);
-        self.ticks = Some(ticks);
-        if shared == 0 {
-            let more = (size * 3).max(FIRST_DIALS);
-            self.is_eager = more >= waiters;
-            return more.min(waiters);
+    /// How many more dials to start.
+    pub(super) fn tick(&mut self, load: Load) -> usize {
+        self.ticks = self.ticks.map(|ticks| ticks + 1);
+        let more = match std::mem::take(&mut self.served) {
+            0 => self.when_stalled(load),
+            served => self.when_serving(load, served),
+        };
+        self.was_dialling = load.dials + more > 0;
+        more.min(load.waiters)
+    }
+
+    fn when_stalled(&mut self, load: Load) -> usize {
+        self.stalled_ticks += 1;
+        self.blocked_ticks += usize::from(load.dials == 0);
+        // Our own handshakes can be what keeps the server from answering.
+        if self.blocked_ticks < MAX_BLOCKED_TICKS && self.stalled_ticks < MAX_STALLED_TICKS {
+            return 0;
         }
-        let for_a_short_wait = (size * waiters / (shared * MAX_WAIT_TICKS)).saturating_sub(size);
-        // The pool grows on until nobody waits, but ever more slowly.
-        let steady = usize::from(ticks.is_multiple_of(1 + size / 8));
-        for_a_short_wait.min(size).max(steady).min(waiters)
+        let more = ((load.live + load.dials) * 3).max(FIRST_DIALS);
+        self.is_eager = more >= load.waiters;
+        more
+    }
+
+    fn when_serving(&mut self, load: Load, served: usize) -> usize {
+        (self.stalled_ticks, self.blocked_ticks) = (0, 0);
+        if self.was_dialling || load.dials > 0 {
+            return 0;
+        }
+        // Once a CPU is the limit, twice the connections serve half as many calls each.
+        let rate = served as f64 / load.live.max(1) as f64;
+        if rate > self.rate_before * 0.75 {
+            self.rate_before = rate;
+            return load.live;
+        }
+        // The pool grows on until nobody waits, but slowly, since each handshake delays every call.
+        let gap = if load.waiters > served { 1 + load.live / 4 } else { SLOWEST_GROWTH_TICKS };
+        usize::from(self.ticks.is_some_and(|ticks| ticks.is_multiple_of(gap)))
     }
 }
 
 pub(super) const TICK: Duration = Duration::from_millis(10);
 const FIRST_DIALS: usize = 4;
-const MAX_WAIT_TICKS: usize = 5;
+const MAX_BLOCKED_TICKS: usize = 2;
+const MAX_STALLED_TICKS: usize = 10;
+const SLOWEST_GROWTH_TICKS: usize = 50;
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_thousand_long_polls_have_their_dials_within_five_ticks() {
-        let (mut pace, mut size) = (Pace::default(), FIRST_DIALS);
-        for _ in 0..4 {
-            size += pace.tick(1000 - size, size);
+    /// The pool's size after so many ticks with 1,000 callers. A dial takes `dial_ticks`, and
+    /// `served` gives the calls in a tick from the connections and the dials.
+    fn size_after(ticks: usize, dial_ticks: usize, served: fn(usize, usize) -> usize) -> usize {
+        let (mut pace, mut dialled_at) = (Pace::default(), vec![0; FIRST_DIALS]);
+        pace.start_ticking();
+        for now in 1..=ticks {
+            let dials = dialled_at.iter().filter(|start| *start + dial_ticks > now).count();
+            let live = dialled_at.len() - dials;
+            for _ in 0..served(live, dials) {
+                pace.note_reuse();
+            }
+            let more = pace.tick(Load { live, dials, waiters: 1000 - dialled_at.len() });
+            dialled_at.extend(vec![now; more]);
         }
-        assert_eq!((size, pace.dials_at_once(7, size)), (1000, 7));
+        dialled_at.len()
     }
 
     #[test]
-    fn a_thousand_quick_calls_share_a_few_connections() {
-        let (mut pace, mut size) = (Pace::default(), FIRST_DIALS);
-        for _ in 0..100 {
-            (0..400).for_each(|_| pace.note_reuse());
-            size += pace.tick(1000 - size, size);
-        }
-        assert!((20..50).contains(&size), "{size}");
+    fn long_polls_all_have_their_dials_in_50_ms_or_in_130_if_the_server_is_far() {
+        assert_eq!(size_after(5, 1, |_, _| 0), 1000);
+        assert_eq!(size_after(13, 50, |_, _| 0), 1000);
+    }
+
+    #[test]
+    fn a_busy_server_gets_few_handshakes_even_if_they_stall_it() {
+        let size = size_after(100, 3, |_, dials| if dials > 1 { 0 } else { 200 });
+        assert!((8..40).contains(&size), "{size}");
+    }
+
+    #[test]
+    fn the_pool_doubles_while_that_serves_more_calls() {
+        assert!(size_after(30, 2, |live, _| live * 2) >= 512);
     }
 }

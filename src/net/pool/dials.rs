@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::time::{sleep, timeout_at};
 
 use super::{Pool, Reuse};
-use crate::net::pace::TICK;
+use crate::net::pace::{Load, TICK};
 use crate::net::protocol::Protocol;
 use crate::util::sync::lock;
 
@@ -66,8 +66,8 @@ impl<P: Protocol> Ticker<P> {
             if waiters == 0 || state.pause.is_some() || state.reuse != Reuse::Serial {
                 break;
             }
-            let size = pool.live.load(Relaxed) + state.dials;
-            let more = state.pace.tick(waiters, size);
+            let load = Load { live: pool.live.load(Relaxed), dials: state.dials, waiters };
+            let more = state.pace.tick(load);
             pool.dial(state, more);
         }
         drop(self);
