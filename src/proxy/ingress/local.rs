@@ -9,6 +9,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select};
 use hyper::body::{Body, Incoming};
@@ -75,7 +76,8 @@ async fn serve_until_idle(io: &LocalIo, forwarder: &Forwarder, slot: &Slot) -> N
     if next == Next::Detach
         && let Some(parts) = connection.into_parts()
     {
-        io.lock().unread = parts.read_buf;
+        // Copied, or even an empty rest would keep hyper's whole buffer.
+        io.lock().unread = Bytes::copy_from_slice(&parts.read_buf);
         return Next::Detach;
     }
     Next::Close

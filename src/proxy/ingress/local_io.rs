@@ -97,8 +97,11 @@ impl Local {
         self.set_output(Output::Unflushed);
         self.has_written = true;
         // The end of the response and the close then share a packet.
-        if self.request.is_last && self.phase == Phase::Idle {
-            as_tcp(&self.stream).map(hold_until_shutdown);
+        if self.request.is_last
+            && self.phase == Phase::Idle
+            && let Some(tcp) = as_tcp(&self.stream)
+        {
+            hold_until_shutdown(tcp);
         }
         Pin::new(&mut self.stream)
     }

@@ -6,7 +6,7 @@ use freshtls::testing::{Authority, CertDir, Leaf, Speaks};
 use rustix::process::Signal;
 
 use super::rig::{Proxy, Rig, TCP};
-use super::wire::{Wire, get};
+use super::wire::{Wire, get, post};
 use crate::support::{Running, after, finish, freshtls, plain_get, until};
 
 #[cfg(target_os = "linux")]
@@ -130,5 +130,27 @@ async fn a_ca_in_vault_cacert_bytes_is_kept_by_a_route_and_by_its_printed_file()
         let mut proxy = Proxy::start(&mut command).await;
         proxy.connect().await.get("/").await.is(200, rig.first.serial());
         proxy.running.child.kill().await.unwrap();
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_idle_client_holds_no_buffer_after_a_read_or_a_write() {
+    let rig = Rig::new();
+    let server = rig.server(Speaks::Http1).await;
+    let (proxy, mut clients) = (rig.proxy(&rig.socket(), &server.url(), &[]).await, Vec::new());
+    let mut add = async |count: u64, request: &str| {
+        let before = proxy.memory("RssAnon");
+        for _ in 0..count {
+            clients.push(proxy.connect().await);
+            clients.last_mut().unwrap().ask(request).await.is(200, "");
+        }
+        proxy.memory("RssAnon").saturating_sub(before) * 1024 / count
+    };
+    add(50, &post("/", "to warm up")).await;
+    for request in [get("/"), post("/", "{}")] {
+        let bytes_each = add(150, &request).await;
+        // hyper's read buffer alone would touch a page.
+        assert!(bytes_each < 4096, "{bytes_each} bytes after {request}");
     }
 }
