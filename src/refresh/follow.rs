@@ -8,10 +8,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::deadline::ReadDeadline;
+use super::events::Events;
 use super::health::HealthRecord;
 use super::requests::{Outcome, Reload, Reloader};
 use super::task::{Refresh, Trigger, keep_fresh};
-use super::watcher::{DirectoryWatch, Events};
+use super::watcher::DirectoryWatch;
 use crate::error::finding::{Fault, Finding, LoadError};
 use crate::util::task::{blocking, spawn_logged};
 use crate::util::time::{Timestamp, after};
@@ -75,6 +76,8 @@ pub(crate) struct Follower<T: Followed> {
     trouble: Option<Trouble>,
     /// How long to ignore file events, after some that changed nothing.
     rest: Duration,
+    /// How long the last read took that found no change.
+    read_time: Duration,
 }
 
 type Seen<T> = Arc<Result<<T as Followed>::Content, Finding>>;
@@ -121,6 +124,7 @@ impl<T: Followed> Follower<T> {
             seen: None,
             trouble: None,
             rest: Duration::ZERO,
+            read_time: Duration::ZERO,
         };
         follower.first_load().await.map_err(failed)?;
         spawn_logged(keep_fresh(follower, requests));
@@ -192,14 +196,13 @@ impl<T: Followed> Follower<T> {
         let give_up = after(GRACE);
         loop {
             // A file that is renamed into place is whole, and only its siblings may be late.
-            let is_brief =
-                self.events.are_only_renames() && self.following.settle_time == SETTLE_TIME;
+            let is_whole = |events: &Events| events.are_only_renames(SETTLE_TIME);
+            let is_brief = is_whole(&self.events) && self.following.settle_time == SETTLE_TIME;
             sleep(if is_brief { RENAME_SETTLE_TIME } else { self.following.settle_time }).await;
             let again = self.read().await;
-            let has_settled = again == content && (!is_brief || self.events.are_only_renames());
+            let has_settled = again == content && (!is_brief || is_whole(&self.events));
             // Files that never rest are judged as they are, rather than never.
             if has_settled || Instant::now() >= give_up {
-                self.events.forget();
                 return again;
             }
             content = again;
@@ -235,11 +238,15 @@ impl<T: Followed> Follower<T> {
 
 impl<T: Followed> Refresh for Follower<T> {
     async fn due(&mut self) {
-        let poll_at = after(self.following.poll_interval);
+        // A large CA directory takes long to read, so it is not read at each poll or stray event.
+        let (poll, cheap_gap) = (self.following.poll_interval, self.read_time * REST_PER_READ);
+        let longest_poll =
+            if self.watch.is_some() { poll.saturating_mul(MAX_POLL_STRETCH) } else { poll };
+        let poll_at = after(cheap_gap.clamp(poll, longest_poll));
         let next_look = self.retry_at().map_or(poll_at, |retry_at| retry_at.min(poll_at));
         let event = async {
             if !self.rest.is_zero() {
-                sleep(self.rest).await;
+                sleep(cheap_gap.clamp(self.rest, MAX_REST_AFTER_SLOW_READ)).await;
             }
             self.events.wake.notified().await;
         };
@@ -264,13 +271,7 @@ impl<T: Followed> Refresh for Follower<T> {
         } else if trigger != Trigger::Reload
             && !self.trouble.as_ref().is_some_and(Trouble::is_worth_a_try)
         {
-            // A large CA directory takes long to read, so it must not be read at each stray event.
-            if !self.rest.is_zero() {
-                self.rest = self
-                    .rest
-                    .max(began.elapsed() * REST_PER_READ)
-                    .min(self.following.poll_interval);
-            }
+            self.read_time = began.elapsed();
             return Ok(Reload::Unchanged);
         }
 
@@ -297,5 +298,7 @@ const SETTLE_TIME: Duration = Duration::from_millis(40);
 const RENAME_SETTLE_TIME: Duration = Duration::from_millis(2);
 const FIRST_LOAD_POLL: Duration = Duration::from_millis(200);
 const REST_PER_READ: u32 = 30;
+const MAX_POLL_STRETCH: u32 = 5;
 const MIN_REST: Duration = Duration::from_millis(2);
 const MAX_REST: Duration = Duration::from_millis(40);
+const MAX_REST_AFTER_SLOW_READ: Duration = Duration::from_secs(1);

@@ -1,6 +1,7 @@
 //! What keeps anything current: requests, SIGHUP, the schedule, file events, and its health.
 
 pub(crate) mod deadline;
+mod events;
 pub(crate) mod follow;
 pub(crate) mod health;
 pub(crate) mod read;

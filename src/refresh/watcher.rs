@@ -6,63 +6,29 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Duration;
 
 use notify::event::{ModifyKind, RenameMode};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
-use tokio::sync::Notify;
 
+use super::events::{Change, Events};
 use crate::error::printable::printable;
 use crate::util::sync::lock;
-
-/// What the watcher tells one follower.
-#[derive(Default)]
-pub(super) struct Events {
-    pub(super) wake: Notify,
-    has_rename: AtomicBool,
-    has_other: AtomicBool,
-    /// The entries that matter, and the directories in which all do.
-    interests: Mutex<HashSet<PathBuf>>,
-}
-
-impl Events {
-    /// Whether something was renamed into place, and nothing else has happened.
-    pub(super) fn are_only_renames(&self) -> bool {
-        self.has_rename.load(SeqCst) && !self.has_other.load(SeqCst)
-    }
-
-    pub(super) fn forget(&self) {
-        self.has_rename.store(false, SeqCst);
-        self.has_other.store(false, SeqCst);
-    }
-
-    fn note(&self, is_rename: bool) {
-        (if is_rename { &self.has_rename } else { &self.has_other }).store(true, SeqCst);
-        self.wake.notify_one();
-    }
-
-    fn cares_for(&self, path: &Path) -> bool {
-        let interests = lock(&self.interests);
-        interests.contains(path) || path.parent().is_some_and(|parent| interests.contains(parent))
-    }
-}
 
 /// The directories that one follower watches.
 pub(super) struct DirectoryWatch {
     hub: Option<Arc<Hub>>,
-    wake: Arc<Events>,
+    events: Arc<Events>,
     directories: BTreeSet<PathBuf>,
     warned: bool,
 }
 
 impl DirectoryWatch {
-    pub(super) fn new(wake: Arc<Events>) -> Self {
+    pub(super) fn new(events: Arc<Events>) -> Self {
         let hub = Hub::shared()
             .inspect_err(|error| tracing::warn!("cannot watch files, so polling only: {error}"));
-        Self { hub: hub.ok(), wake, directories: BTreeSet::new(), warned: false }
+        Self { hub: hub.ok(), events, directories: BTreeSet::new(), warned: false }
     }
 
     /// Watches the directories that `paths` lead through now. Blocks.
@@ -71,22 +37,22 @@ impl DirectoryWatch {
         let (mut wanted, mut interests) = (BTreeSet::new(), HashSet::new());
         for hop in paths.iter().flat_map(|path| resolve(path)) {
             // A directory that is gone comes back in the nearest one that is left.
-            let is_real = |above: &&Path| above.is_dir() && !above.is_symlink();
-            wanted.extend(hop.ancestors().find(is_real).map(Path::to_owned));
-            interests.insert(
-                hop.ancestors()
-                    .take_while(|above| !is_real(above))
-                    .last()
-                    .unwrap_or(&hop)
-                    .to_owned(),
-            );
+            let mut entry = hop.as_path();
+            for above in hop.ancestors() {
+                if above.is_dir() && !above.is_symlink() {
+                    wanted.insert(above.to_owned());
+                    break;
+                }
+                entry = above;
+            }
+            interests.insert(entry.to_owned());
         }
-        *lock(&self.wake.interests) = interests;
+        self.events.set_interests(interests);
         for directory in self.directories.difference(&wanted) {
-            hub.leave(directory, &self.wake);
+            hub.leave(directory, &self.events);
         }
         for directory in &wanted {
-            let Err(error) = hub.join(directory, &self.wake) else { continue };
+            let Err(error) = hub.join(directory, &self.events) else { continue };
             if directory.exists() && !std::mem::replace(&mut self.warned, true) {
                 tracing::warn!(
                     "cannot watch {}, so polling only: {}",
@@ -135,7 +101,7 @@ pub(super) fn resolve(path: &Path) -> Vec<PathBuf> {
 ///
 /// Adding a watch hangs on a dead mount, so a thread does that and nobody waits for it long.
 struct Hub {
-    changes: mpsc::Sender<Change>,
+    commands: mpsc::Sender<Command>,
     directories: Directories,
 }
 
@@ -148,7 +114,7 @@ struct Directory {
     watched: Option<(u64, u64)>,
 }
 
-enum Change {
+enum Command {
     Watch { path: PathBuf, asker: Arc<Events>, reply: mpsc::Sender<notify::Result<()>> },
     Unwatch(PathBuf),
 }
@@ -166,57 +132,62 @@ impl Hub {
         let config = Config::default().with_event_kinds(EventKindMask::CORE);
         let watcher =
             RecommendedWatcher::new(move |event| route(&mut lock(&routes), event), config)?;
-        let (changes, queue) = mpsc::channel();
+        let (commands, queue) = mpsc::channel();
         let thread = std::thread::Builder::new().name("freshtls-watches".into());
-        thread.spawn(move || apply_changes(watcher, queue, &watched)).map_err(notify::Error::io)?;
-        let hub = Arc::new(Self { changes, directories });
+        thread
+            .spawn(move || apply_commands(watcher, queue, &watched))
+            .map_err(notify::Error::io)?;
+        let hub = Arc::new(Self { commands, directories });
         *shared = Arc::downgrade(&hub);
         Ok(hub)
     }
 
-    fn join(&self, path: &Path, wake: &Arc<Events>) -> notify::Result<()> {
+    fn join(&self, path: &Path, events: &Arc<Events>) -> notify::Result<()> {
         let identity =
             path.metadata().map(|found| (found.dev(), found.ino())).map_err(notify::Error::io)?;
         let (reply, outcome) = mpsc::channel();
         {
             let mut directories = lock(&self.directories);
             let directory = directories.entry(path.to_owned()).or_default();
-            if !directory.followers.iter().any(|known| Arc::ptr_eq(known, wake)) {
-                directory.followers.push(wake.clone());
+            if !directory.followers.iter().any(|known| Arc::ptr_eq(known, events)) {
+                directory.followers.push(events.clone());
             }
             if directory.watched.replace(identity) == Some(identity) {
                 return Ok(());
             }
-            // Queued under the lock, so that changes to one directory keep their order.
-            let _ =
-                self.changes.send(Change::Watch { path: path.into(), asker: wake.clone(), reply });
+            // Queued under the lock, so that commands to one directory keep their order.
+            let _ = self.commands.send(Command::Watch {
+                path: path.into(),
+                asker: events.clone(),
+                reply,
+            });
         }
         let late = |_| Err(notify::Error::generic("the watcher is held up by a file system"));
         outcome.recv_timeout(MAX_WAIT).unwrap_or_else(late)
     }
 
-    fn leave(&self, path: &Path, wake: &Arc<Events>) {
+    fn leave(&self, path: &Path, events: &Arc<Events>) {
         let mut directories = lock(&self.directories);
         let Some(directory) = directories.get_mut(path) else { return };
-        directory.followers.retain(|known| !Arc::ptr_eq(known, wake));
+        directory.followers.retain(|known| !Arc::ptr_eq(known, events));
         if directory.followers.is_empty() {
             directories.remove(path);
-            let _ = self.changes.send(Change::Unwatch(path.into()));
+            let _ = self.commands.send(Command::Unwatch(path.into()));
         }
     }
 }
 
 /// Calls into the watcher wait for its thread, which takes `directories`: never hold that across
 /// one.
-fn apply_changes(
+fn apply_commands(
     mut watcher: RecommendedWatcher,
-    queue: mpsc::Receiver<Change>,
+    queue: mpsc::Receiver<Command>,
     directories: &Directories,
 ) {
     for change in queue {
-        let (Change::Watch { path, .. } | Change::Unwatch(path)) = &change;
+        let (Command::Watch { path, .. } | Command::Unwatch(path)) = &change;
         let _ = watcher.unwatch(path);
-        let Change::Watch { path, asker, reply } = change else { continue };
+        let Command::Watch { path, asker, reply } = change else { continue };
         let outcome = watcher.watch(&path, RecursiveMode::NonRecursive);
         let mut directories = lock(directories);
         let Some(directory) = directories.get_mut(&path) else { continue };
@@ -237,7 +208,9 @@ fn apply_changes(
 
 fn route(directories: &mut HashMap<PathBuf, Directory>, event: notify::Result<Event>) {
     let wake = |directory: &Directory| {
-        directory.followers.iter().for_each(|follower| follower.note(false))
+        for follower in &directory.followers {
+            follower.note(Change::Other);
+        }
     };
     let Some(event) = event.ok().filter(|event| !event.need_rescan()) else {
         // Events were lost, so anything may have happened.
@@ -247,24 +220,53 @@ fn route(directories: &mut HashMap<PathBuf, Directory>, event: notify::Result<Ev
         }
         return;
     };
+    let change = match event.kind {
+        EventKind::Modify(ModifyKind::Name(RenameMode::To | RenameMode::Both)) => Change::Renamed,
+        _ => Change::Other,
+    };
     for path in &event.paths {
         // A directory that was removed and made again can get its old inode number.
         if let Some(itself) = directories.get_mut(path) {
             itself.watched = None;
             wake(itself);
         }
-        let followers = path
-            .parent()
-            .and_then(|parent| directories.get(parent))
-            .map_or(&[][..], |it| &it.followers);
-        for follower in followers.iter().filter(|follower| follower.cares_for(path)) {
-            follower.note(matches!(
-                event.kind,
-                EventKind::Modify(ModifyKind::Name(RenameMode::To | RenameMode::Both))
-            ));
+        let Some(parent) = path.parent().and_then(|parent| directories.get(parent)) else {
+            continue;
+        };
+        for follower in parent.followers.iter().filter(|follower| follower.cares_for(path)) {
+            follower.note(change);
         }
     }
 }
 
 const MAX_LINKS: usize = 40;
 const MAX_WAIT: Duration = Duration::from_secs(1);
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    const EVER: Duration = Duration::MAX;
+
+    #[tokio::test]
+    async fn a_rename_beside_a_busy_log_is_whole_but_not_beside_a_write_in_place() {
+        let (dir, events) = (tempfile::tempdir().unwrap(), Arc::new(Events::default()));
+        let [cert, ca, log, next] = ["cert", "ca", "log", "next"].map(|name| dir.path().join(name));
+        let mut watch = DirectoryWatch::new(events.clone());
+        watch.arm(&[cert.clone(), ca.clone()]);
+        let until = async |only_renames: bool| {
+            while events.are_only_renames(EVER) != only_renames {
+                let woken = tokio::time::timeout(Duration::from_secs(20), events.wake.notified());
+                woken.await.unwrap();
+            }
+        };
+        fs::write(log, "a line").unwrap();
+        fs::write(&next, "whole").unwrap();
+        fs::rename(next, cert).unwrap();
+        until(true).await;
+        fs::write(ca, "the first half").unwrap();
+        until(false).await;
+    }
+}

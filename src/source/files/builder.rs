@@ -57,7 +57,8 @@ impl KeyloaderBuilder {
     }
 
     /// How often to read the files even without an event, for file systems that send none, such
-    /// as NFS. Default: 1 s. At least 10 ms.
+    /// as NFS. Default: 1 s. At least 10 ms. While file events are on, files that are slow to read
+    /// are polled up to five times less often.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
         self.following.poll_interval = interval.max(Duration::from_millis(10));
         self

@@ -1,0 +1,59 @@
+//! What the watcher tells one follower of files.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+
+use crate::util::sync::lock;
+
+#[derive(Default)]
+pub(super) struct Events {
+    pub(super) wake: Notify,
+    latest: Mutex<Latest>,
+    /// The entries that matter, and the directories in which all do.
+    interests: Mutex<HashSet<PathBuf>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Change {
+    /// A whole file has been renamed into place.
+    Renamed,
+    /// Anything else, such as a write that may be unfinished.
+    Other,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Latest {
+    rename: Option<Instant>,
+    other: Option<Instant>,
+}
+
+impl Events {
+    pub(super) fn set_interests(&self, paths: HashSet<PathBuf>) {
+        *lock(&self.interests) = paths;
+    }
+
+    pub(super) fn cares_for(&self, path: &Path) -> bool {
+        let interests = lock(&self.interests);
+        interests.contains(path) || path.parent().is_some_and(|parent| interests.contains(parent))
+    }
+
+    pub(super) fn note(&self, change: Change) {
+        let mut latest = lock(&self.latest);
+        match change {
+            Change::Renamed => latest.rename = Some(Instant::now()),
+            Change::Other => latest.other = Some(Instant::now()),
+        }
+        self.wake.notify_one();
+    }
+
+    /// Whether the last `span` has had a rename, and no other change.
+    pub(super) fn are_only_renames(&self, span: Duration) -> bool {
+        let latest = *lock(&self.latest);
+        let is_recent = |time: Option<Instant>| time.is_some_and(|time| time.elapsed() < span);
+        is_recent(latest.rename) && !is_recent(latest.other)
+    }
+}
