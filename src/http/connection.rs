@@ -98,8 +98,9 @@ async fn open_http2(
     // Frames that cross our reset of a stream count as errors, and would close the connection.
     builder.max_local_error_reset_streams(None);
     let greeting = async {
+        // Boxed, since hyper makes each request's task as large as the connection's.
         let (sender, mut connection) = builder
-            .handshake(TokioIo::new(tls))
+            .handshake(TokioIo::new(Box::new(tls)))
             .await
             .map_err(|error| lost(error).unprocessed())?;
         // The server's settings tell how many calls fit, and that it has accepted our certificate.
