@@ -9,7 +9,7 @@ use prometheus_client::encoding::DescriptorEncoder;
 
 use super::report::{Report, Role};
 use crate::error::finding::Severity;
-use crate::metrics::collector::{Families, Series};
+use crate::metrics::families::{Families, Series};
 use crate::util::time::Timestamp;
 
 /// Exports the reports that it was last given. Clones share them.
@@ -28,8 +28,8 @@ impl Exporter {
 impl prometheus_client::collector::Collector for Exporter {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let Some(latest) = self.0.load_full() else { return Ok(()) };
-        let [mut status, mut findings, mut starts, mut ends, mut peers, mut answers] =
-            [(); 6].map(|()| Vec::new());
+        let [mut status, mut findings, mut peers, mut answers] = [(); 4].map(|()| Vec::new());
+        let mut leaves = Vec::new();
         for (name, report) in &latest.1 {
             status.push(Series::new(level(report.worst())).of(name));
             let mut counts = BTreeMap::new();
@@ -46,8 +46,7 @@ impl prometheus_client::collector::Collector for Exporter {
             if let Some((_, leaf)) =
                 report.certificates.iter().find(|(role, _)| *role == Role::Leaf)
             {
-                starts.push(Series::new(leaf.not_before().unix()).of(name).label("role", "leaf"));
-                ends.push(Series::new(leaf.not_after().unix()).of(name).label("role", "leaf"));
+                leaves.push((name.as_str(), leaf.clone()));
             }
             for server in &report.servers {
                 let series = |value: i64| Series::new(value).of(name).label("server", &server.url);
@@ -72,16 +71,7 @@ impl prometheus_client::collector::Collector for Exporter {
             "A server's answer to a question: 1 yes, 0 no, -1 unknown.",
             answers,
         )?;
-        out.gauge(
-            "cert_not_before_timestamp_seconds",
-            "When the certificate on disk became valid.",
-            starts,
-        )?;
-        out.gauge(
-            "cert_not_after_timestamp_seconds",
-            "When the certificate on disk expires.",
-            ends,
-        )?;
+        out.leaves_on_disk(&leaves)?;
         out.gauge(
             "peer_cert_not_after_timestamp_seconds",
             "When the certificate that a server presents expires.",

@@ -52,7 +52,9 @@ impl Api {
     pub(crate) fn with_headers(&self, headers: HeaderMap) -> Arc<Self> {
         let mut api = self.clone();
         api.headers.extend(headers);
-        api.headers.values_mut().for_each(|value| value.set_sensitive(true));
+        for value in api.headers.values_mut() {
+            value.set_sensitive(true);
+        }
         Arc::new(api)
     }
 

@@ -2,9 +2,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
-use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
+use super::families::{Families, Series};
 use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::status::Status;
@@ -245,61 +245,4 @@ fn outcomes(health: &Health) -> Vec<Series> {
 
 fn successful(health: &Health) -> Series {
     Series::new(u8::from(health.last_error().is_none()))
-}
-
-pub(crate) struct Series {
-    labels: Vec<(&'static str, String)>,
-    value: i64,
-}
-
-impl Series {
-    pub(crate) fn new(value: impl TryInto<i64>) -> Self {
-        Self { labels: Vec::new(), value: value.try_into().unwrap_or(i64::MAX) }
-    }
-
-    pub(crate) fn label(mut self, name: &'static str, value: impl Into<String>) -> Self {
-        self.labels.push((name, value.into()));
-        self
-    }
-
-    pub(crate) fn of(mut self, identity: &str) -> Self {
-        self.labels.insert(0, ("identity", identity.into()));
-        self
-    }
-}
-
-pub(crate) struct Families<'a, 'b>(pub(crate) &'a mut DescriptorEncoder<'b>);
-
-impl Families<'_, '_> {
-    pub(crate) fn gauge(&mut self, name: &str, help: &str, all: Vec<Series>) -> fmt::Result {
-        self.family(name, help, MetricType::Gauge, all)
-    }
-
-    /// The encoder adds `_total`.
-    pub(crate) fn counter(&mut self, name: &str, help: &str, all: Vec<Series>) -> fmt::Result {
-        self.family(name, help, MetricType::Counter, all)
-    }
-
-    fn family(
-        &mut self,
-        name: &str,
-        help: &str,
-        kind: MetricType,
-        all: Vec<Series>,
-    ) -> fmt::Result {
-        if all.is_empty() {
-            return Ok(());
-        }
-        let name = format!("freshtls_{name}");
-        let mut family = self.0.encode_descriptor(&name, help, None, kind)?;
-        for Series { labels, value } in all {
-            let mut series = family.encode_family(&labels)?;
-            match kind {
-                MetricType::Counter => series
-                    .encode_counter::<Vec<(&str, String)>, _, u64>(&value.unsigned_abs(), None)?,
-                _ => series.encode_gauge(&value)?,
-            }
-        }
-        Ok(())
-    }
 }

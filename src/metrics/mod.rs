@@ -3,6 +3,7 @@
 //! Without Prometheus, [`Keyloader::status`](crate::Keyloader::status) gives the same figures as plain values.
 
 pub(crate) mod collector;
+pub(crate) mod families;
 
 pub use collector::Collector;
 /// The prometheus-client that [`Collector`] is written against.

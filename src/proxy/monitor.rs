@@ -15,7 +15,8 @@ use super::ingress::slots::Slots;
 use super::route::Route;
 use crate::error::call::Error;
 use crate::identity::status::Status;
-use crate::metrics::collector::{Collector, Families, Series};
+use crate::metrics::collector::{Collector, encode};
+use crate::metrics::families::{Families, Series};
 use crate::util::sync::lock;
 use crate::util::throttle::Throttle;
 
@@ -107,7 +108,7 @@ impl Monitor {
     pub fn metrics(&self) -> String {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(self.clone()));
-        crate::metrics::collector::encode(&registry)
+        encode(&registry)
     }
 }
 

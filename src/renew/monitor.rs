@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::call::Error;
 use crate::identity::certificate::Certificate;
-use crate::metrics::collector::{Families, Series};
+use crate::metrics::families::{Families, Series};
 use crate::proxy::admin::{Admin, Subject};
 use crate::util::sync::lock;
 use crate::util::time::Timestamp;
@@ -138,29 +138,34 @@ impl Subject for RenewMonitor {
     }
 
     fn status(&self) -> Value {
-        let step = |(step, tally): (&Step, &Tally)| {
-            (
-                step.name().into(),
-                json!({"done": tally.done, "failed": tally.failed, "error": tally.error}),
-            )
-        };
-        let certificates = self.0.iter().map(|progress| {
-            let State { leaf, due, steps } = lock(&progress.state).clone();
-            let (certificate, due) = (leaf.as_ref().map(Certificate::to_json), due.map(|due| due.to_string()));
-            json!({"name": progress.name, "certificate": certificate, "due": due, "steps": steps.iter().map(step).collect::<Map<_, _>>()})
-        });
-        json!({"now": Timestamp::now().to_string(), "certificates": certificates.collect::<Value>()})
+        let mut certificates = Vec::new();
+        for progress in &self.0 {
+            let state = lock(&progress.state).clone();
+            let mut steps = Map::new();
+            for (step, Tally { done, failed, error, .. }) in state.steps {
+                steps.insert(
+                    step.name().into(),
+                    json!({"done": done, "failed": failed, "error": error}),
+                );
+            }
+            certificates.push(json!({
+                "name": progress.name,
+                "certificate": state.leaf.as_ref().map(Certificate::to_json),
+                "due": state.due.map(|due| due.to_string()),
+                "steps": steps,
+            }));
+        }
+        json!({"now": Timestamp::now().to_string(), "certificates": certificates})
     }
 }
 
 impl prometheus_client::collector::Collector for RenewMonitor {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let [mut starts, mut ends, mut counts, mut successes] = [(); 4].map(|()| Vec::new());
+        let (mut leaves, mut counts, mut successes) = (Vec::new(), Vec::new(), Vec::new());
         for progress in &self.0 {
             let (name, state) = (&progress.name, lock(&progress.state).clone());
             if let Some(leaf) = state.leaf {
-                starts.push(Series::new(leaf.not_before().unix()).of(name).label("role", "leaf"));
-                ends.push(Series::new(leaf.not_after().unix()).of(name).label("role", "leaf"));
+                leaves.push((name.as_str(), leaf));
             }
             for (step, tally) in state.steps {
                 let series = |value: u64| Series::new(value).of(name).label("step", step.name());
@@ -172,16 +177,7 @@ impl prometheus_client::collector::Collector for RenewMonitor {
             }
         }
         let mut out = Families(&mut encoder);
-        out.gauge(
-            "cert_not_before_timestamp_seconds",
-            "When the certificate on disk became valid.",
-            starts,
-        )?;
-        out.gauge(
-            "cert_not_after_timestamp_seconds",
-            "When the certificate on disk expires.",
-            ends,
-        )?;
+        out.leaves_on_disk(&leaves)?;
         out.counter("renew_steps", "Steps of a renewal that were done, or failed.", counts)?;
         out.gauge(
             "renew_last_step_successful",

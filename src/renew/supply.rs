@@ -128,7 +128,8 @@ impl Supply {
                 .await;
         }
         let Some(candidate) = candidate else {
-            [Step::Try, Step::Write].into_iter().for_each(|step| progress.clear(step));
+            progress.clear(Step::Try);
+            progress.clear(Step::Write);
             return Some(false);
         };
         let next = progress.check(Step::Write, with_roots(&candidate).map_err(unusable))?;

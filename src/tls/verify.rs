@@ -17,6 +17,7 @@ use rustls::{
 };
 
 use super::names::{Peers, ServerId};
+use crate::error::call::Error as CallError;
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
@@ -68,7 +69,7 @@ impl ClientSide {
         })
     }
 
-    pub(super) fn config(self: &Arc<Self>) -> Result<ClientConfig, crate::error::call::Error> {
+    pub(super) fn config(self: &Arc<Self>) -> Result<ClientConfig, CallError> {
         let mut config =
             ClientConfig::builder_with_provider(self.identity.generation().provider().clone())
                 .with_safe_default_protocol_versions()
@@ -228,12 +229,10 @@ impl ServerSide {
         Arc::new(Self { generation, peers, algorithms, presented: OnceLock::new() })
     }
 
-    pub(super) fn config(self: &Arc<Self>) -> Result<ServerConfig, crate::error::call::Error> {
+    pub(super) fn config(self: &Arc<Self>) -> Result<ServerConfig, CallError> {
         let key = self.generation.certified_key().cloned();
         let key = key.ok_or_else(|| {
-            crate::error::call::Error::invalid(
-                "a server needs a certificate, and this identity has only roots",
-            )
+            CallError::invalid("a server needs a certificate, and this identity has only roots")
         })?;
         let mut config = ServerConfig::builder_with_provider(self.generation.provider().clone())
             .with_safe_default_protocol_versions()
@@ -305,8 +304,8 @@ fn parse_chain(
     chain.map_while(|der| Some(Certificate::parse(der)?.0)).collect()
 }
 
-fn unusable_provider(error: Error) -> crate::error::call::Error {
-    crate::error::call::Error::invalid(format!("the crypto provider cannot be used: {error}"))
+fn unusable_provider(error: Error) -> CallError {
+    CallError::invalid(format!("the crypto provider cannot be used: {error}"))
 }
 
 const MAX_DESCRIBED_CHAIN: usize = 8;

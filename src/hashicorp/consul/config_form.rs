@@ -76,42 +76,36 @@ fn for_api(object: Object) -> Object {
     let mut out = Object::new();
     for (key, value) in object {
         let key = key.replace('_', "");
-        match (key.to_ascii_lowercase().as_str(), value) {
-            ("token", _) => tracing::warn!(
-                "the token in a service's definition is not used, but only the client's own"
-            ),
-            ("check", Value::Object(check)) => drop(out.insert(key, for_check(check).into())),
+        let converted = match (key.to_ascii_lowercase().as_str(), value) {
+            ("token", _) => {
+                tracing::warn!(
+                    "the token in a service's definition is not used, but only the client's own"
+                );
+                continue;
+            }
+            ("check", Value::Object(check)) => for_check(check).into(),
             ("check" | "checks", Value::Array(checks)) => {
                 let checks = checks.into_iter().map(|it| {
                     if let Value::Object(check) = it { for_check(check).into() } else { it }
                 });
                 let earlier = out.remove("Checks").into_iter().flat_map(items);
                 out.insert("Checks".into(), earlier.chain(checks).collect());
+                continue;
             }
-            ("meta", Value::Object(meta)) => {
-                let text = |value: Value| {
+            ("meta", Value::Object(mut meta)) => {
+                for value in meta.values_mut() {
                     if value.is_number() || value.is_boolean() {
-                        value.to_string().into()
-                    } else {
-                        value
+                        *value = value.to_string().into();
                     }
-                };
-                out.insert(
-                    key,
-                    Value::Object(
-                        meta.into_iter().map(|(name, value)| (name, text(value))).collect(),
-                    ),
-                );
+                }
+                meta.into()
             }
-            ("port", Value::String(port)) => {
-                drop(out.insert(key, port.parse::<u16>().map_or(port.into(), Value::from)))
-            }
+            ("port", Value::String(port)) => port.parse::<u16>().map_or(port.into(), Value::from),
             // The names inside these are the user's own.
-            ("header" | "config" | "arguments" | "taggedaddresses", value) => {
-                drop(out.insert(key, value))
-            }
-            (_, value) => drop(out.insert(key, nested(value))),
-        }
+            ("header" | "config" | "arguments" | "taggedaddresses", value) => value,
+            (_, value) => nested(value),
+        };
+        out.insert(key, converted);
     }
     out
 }
