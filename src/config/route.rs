@@ -24,14 +24,14 @@ pub struct RouteSettings {
     /// The name of the route and its identity, in logs and metrics. Default: default
     #[cfg_attr(feature = "commands", arg(long, requires = "listen"))]
     pub(crate) name: Option<String>,
-    /// Where local clients connect. Or, to face inwards, `https://HOST:PORT` or `tls://HOST:PORT`
+    /// Where local clients connect. For an inbound route, `https://HOST:PORT` or `tls://HOST:PORT`
     #[cfg_attr(
         feature = "commands",
         arg(long, value_name = "unix:PATH|HOST:PORT", requires = "to")
     )]
     #[serde(deserialize_with = "local_address")]
     pub(crate) listen: Option<String>,
-    /// `https://HOST:PORT` for requests, or `tls://HOST:PORT` for a byte tunnel. Inwards, an `http://`, `tcp://` or `unix:` backend (repeatable, for failover)
+    /// `https://HOST:PORT` for requests, or `tls://HOST:PORT` for a byte tunnel. On an inbound route, an `http://`, `tcp://` or `unix:` backend (repeatable, for failover)
     #[cfg_attr(feature = "commands", arg(long, value_name = "URL", requires = "listen"))]
     #[serde(deserialize_with = "upstreams")]
     pub(crate) to: Vec<String>,
@@ -57,7 +57,7 @@ pub struct RouteSettings {
     /// The Unix socket's group
     #[cfg_attr(feature = "commands", arg(long, value_name = "GROUP|GID"))]
     pub(crate) socket_group: Option<Checked<Group>>,
-    /// Listen on an address that is not loopback, lending the identity to that network. Inwards, allow a backend on another machine
+    /// Listen on an address that is not loopback, lending the identity to that network. On an inbound route, allow a backend on another machine
     #[cfg_attr(feature = "commands", arg(long))]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) allow_remote: bool,
@@ -73,7 +73,7 @@ pub struct RouteSettings {
     #[cfg_attr(feature = "commands", arg(long, value_name = "URL"))]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub(crate) allow_redirect: Vec<String>,
-    /// Inwards, let in clients with this DNS name or SPIFFE ID, or `any` with a valid chain (repeatable)
+    /// On an inbound route, let in clients with this DNS name or SPIFFE ID, or `any` with a valid chain (repeatable)
     #[cfg_attr(feature = "commands", arg(long, value_name = "NAME"))]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub(crate) allow_peer: Vec<String>,

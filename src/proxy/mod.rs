@@ -1,7 +1,7 @@
 //! A local proxy, plain in and mTLS out, for programs that cannot reload their certificates.
 //!
 //! Whoever can connect to it acts with its identity, so it is closed by default. A route can also
-//! face inwards, as mTLS in front of a plain service.
+//! be inbound, as mTLS in front of a plain service.
 //!
 //! ```no_run
 //! # async fn run(keys: freshtls::Keyloader) -> Result<(), freshtls::Error> {

@@ -41,7 +41,7 @@ impl Route {
     /// An `https://` upstream sees requests, so each goes out under the current certificate.
     /// `tls://HOST:PORT` is a byte tunnel, which keeps its certificate until it ends.
     ///
-    /// A route faces inwards if `listen` is `https://HOST:PORT` or `tls://HOST:PORT`. It then serves
+    /// A route is inbound if `listen` is `https://HOST:PORT` or `tls://HOST:PORT`. It then serves
     /// with this identity, and leads to a plain `http://`, `tcp://` or `unix:` backend. It needs
     /// [`allow_peer`](Self::allow_peer).
     pub fn new(

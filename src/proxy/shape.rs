@@ -70,7 +70,7 @@ impl Shape {
             ),
             (
                 is_inbound && (for_local_clients || route.server_name.0.is_some()),
-                "hosts, origins, redirects and a server name are for routes that lead outwards",
+                "hosts, origins, redirects and a server name are for outbound routes",
             ),
             (
                 is_inbound && route.peers.is_empty(),
