@@ -140,12 +140,12 @@ async fn an_idle_client_holds_no_buffer_after_a_read_or_a_write() {
     let server = rig.server(Speaks::Http1).await;
     let (proxy, mut clients) = (rig.proxy(&rig.socket(), &server.url(), &[]).await, Vec::new());
     let mut add = async |count: u64, request: &str| {
-        let before = proxy.memory("RssAnon");
+        let before = proxy.memory("RssAnon:");
         for _ in 0..count {
             clients.push(proxy.connect().await);
             clients.last_mut().unwrap().ask(request).await.is(200, "");
         }
-        proxy.memory("RssAnon").saturating_sub(before) * 1024 / count
+        proxy.memory("RssAnon:").saturating_sub(before) * 1024 / count
     };
     add(50, &post("/", "to warm up")).await;
     for request in [get("/"), post("/", "{}")] {
