@@ -17,8 +17,9 @@ sign() { # NAME EXTENSIONS OPTION...
 }
 root() { sign "$1" "${2:-$CA}" -key "$1.key" -days 900; }
 issue() { sign "$1" "$3" -CA "$2.pem" -CAkey "$2.key" "${@:4}"; } # NAME ISSUER EXTENSIONS OPTION...
-server() { issue s "${1:-ca}" "${2:-$SAN}" "${@:3}"; }
-client() { issue cert "${1:-ca}" "${2:-subjectAltName=DNS:client}" "${@:3}"; }
+# A leaf ends well before an intermediate that was made a second earlier.
+server() { issue s "${1:-ca}" "${2:-$SAN}" -days 50 "${@:3}"; }
+client() { issue cert "${1:-ca}" "${2:-subjectAltName=DNS:client}" -days 50 "${@:3}"; }
 # A second root, which both ends trust.
 other() { key other "${1:-P-256}"; root other "${2:-}"; tee -a ca.pem < other.pem >> trust.pem; }
 # The same with an intermediate of the first root.

@@ -118,14 +118,14 @@ async fn after_expiry_and_a_consul_restart_only_the_proxied_nomad_registers_agai
 
     until("the proxied one is back", async || registered(&consul, "proxied").await.len() == 3)
         .await;
-    let complaint = eventually("the direct one has tried, and is refused", async || {
+    // Nomad may meet the close before it reads the alert.
+    let refusals = ["remote error: tls", "broken pipe", "connection reset"];
+    until("the direct one has tried, and is refused", async || {
         let log = direct.process.log();
-        let refusal =
-            |line: &&str| line.contains("consul.sync") && line.contains("remote error: tls");
-        log.lines().find(refusal).map(String::from).ok_or("not yet")
+        let mut syncs = log.lines().filter(|line| line.contains("consul.sync"));
+        syncs.any(|line| refusals.iter().any(|refusal| line.contains(refusal)))
     })
     .await;
-    println!("{complaint}");
     assert_eq!(registered(&consul, "direct").await, [""; 0]);
     assert!(!proxied.process.log().contains("remote error: tls"));
 }
