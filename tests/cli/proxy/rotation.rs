@@ -38,6 +38,14 @@ async fn ten_rotations_a_second_fail_no_request_and_close_no_local_connection() 
             rig.rotate();
             pace.tick().await;
         }
+        // On a busy machine, none of those may have settled.
+        for _ in 0..2 {
+            let serial = rig.rotate();
+            until("the server sees it", async || {
+                server.seen().iter().any(|seen| seen.serial == serial)
+            })
+            .await;
+        }
         last.set(rig.rotate()).unwrap();
         let sent: usize = soon(clients.join_all()).await.iter().sum();
         let seen = server.seen();
