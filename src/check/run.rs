@@ -39,15 +39,14 @@ impl Check {
         };
         report.servers = match &examiner {
             Some(examiner) => {
-                let all: Vec<_> = self
-                    .targets
-                    .iter()
-                    .map(|target| examiner.examine(target))
-                    .enumerate()
-                    .collect();
+                // A loop, since a closure held across the wait would keep this future from being `Send`.
+                let mut all = Vec::new();
+                for (index, target) in self.targets.iter().enumerate() {
+                    all.push(async move { (index, examiner.examine(target).await) });
+                }
                 // Unordered, so that a silent server holds up only its own place.
                 let mut done: Vec<_> =
-                    stream::iter(all).map(numbered).buffer_unordered(CONCURRENCY).collect().await;
+                    stream::iter(all).buffer_unordered(CONCURRENCY).collect().await;
                 done.sort_by_key(|(index, _)| *index);
                 done.into_iter().map(|(_, server)| server).collect()
             }
@@ -103,10 +102,6 @@ impl Check {
         let anonymous = fixed(generation.anonymous());
         Some(Examiner { check: self, keys: fixed(generation), anonymous, gates, files })
     }
-}
-
-async fn numbered<T>((index, future): (usize, impl Future<Output = T>)) -> (usize, T) {
-    (index, future.await)
 }
 
 const CONCURRENCY: usize = 128;
