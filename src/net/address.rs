@@ -47,6 +47,10 @@ impl Address {
             }
             _ => return Err(invalid(text, "it must begin with https://, http:// or unix://")),
         };
+        // A key in base64 can read as a host and a path, of which neither looks like a secret.
+        if crate::error::redact::redact(rest).starts_with(WITHHELD) {
+            return Err(invalid(text, "it has the form of a key or a token"));
+        }
         let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
         if !path
             .bytes()

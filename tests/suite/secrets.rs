@@ -21,6 +21,8 @@ fn secrets(world: &World) -> Vec<(String, String)> {
         (key.clone(), part.clone()),
         (key.replace('\n', " "), part.clone()),
         (key.replace('\n', "\\n"), part.clone()),
+        // With a slash early on, it reads as a host and a path.
+        (format!("{}/{}", &data[0][..50], data[1..].concat()), part.clone()),
         (data.concat(), part),
         (VAULT_TOKEN.into(), VAULT_TOKEN[10..30].into()),
     ]
