@@ -74,8 +74,7 @@ impl Table {
     ) -> Result<(), Error> {
         let mut entries: Vec<Entry> = Vec::new();
         for route in new {
-            let origin = route.origin.clone().map(|origin| origin + ": ").unwrap_or_default();
-            let context = format!("{origin}route \"{}\"", route.name);
+            let context = context(&route);
             let entry = self.prepare(route, leaving, &entries, total).await;
             entries.push(entry.map_err(|error| error.within(context))?);
         }
@@ -83,6 +82,7 @@ impl Table {
         if self.shutdown.draining.is_cancelled() {
             return Ok(());
         }
+        state.restrict(&entries)?;
         let (gone, kept) = std::mem::take(&mut state.running)
             .into_iter()
             .partition(|entry| leaving.contains(&entry.route.route.name));
@@ -107,11 +107,9 @@ impl Table {
             return Err(Error::invalid("two routes have that name"));
         }
         let shape = Shape::of(&route)?;
-        let cannot_listen =
-            |why| Error::new(ErrorKind::Io, format!("cannot listen on {}: {why}", route.listen));
-        let address = LocalAddress::of(&route, shape).await.map_err(cannot_listen)?;
-        let listener =
-            self.listener_for(&route, address, leaving, others).map_err(cannot_listen)?;
+        let failed = |why| cannot_listen(&route, why);
+        let address = LocalAddress::of(&route, shape).await.map_err(failed)?;
+        let listener = self.listener_for(&route, address, leaving, others).map_err(failed)?;
         let listen = match route.listen.split_once("://") {
             Some((scheme, _)) if shape.is_inbound => format!("{scheme}://{}", listener.address()),
             _ => listener.address(),
@@ -148,7 +146,7 @@ impl Table {
             vacated.or(state.inherited.iter().find(|listener| listener.asked == address)).cloned();
         drop(state);
         match known {
-            Some(listener) => listener.restrict(route).map(|()| listener),
+            Some(listener) => Ok(listener),
             None => Listener::bind(address, route).map(Arc::new),
         }
     }
@@ -182,6 +180,17 @@ impl Table {
 }
 
 impl State {
+    /// Gives each socket the access that its new route asks for, or else leaves all as they were.
+    fn restrict(&self, new: &[Entry]) -> Result<(), Error> {
+        let outcome = new.iter().try_for_each(Entry::restrict);
+        if outcome.is_err() {
+            for entry in &self.running {
+                let _ = entry.restrict();
+            }
+        }
+        outcome
+    }
+
     fn start_accepting(&mut self) {
         for entry in &mut self.running {
             if self.is_serving && entry.accepting.is_none() {
@@ -215,6 +224,13 @@ impl State {
 }
 
 impl Entry {
+    fn restrict(&self) -> Result<(), Error> {
+        let route = &self.route.route;
+        self.listener
+            .restrict(route)
+            .map_err(|why| cannot_listen(route, why).within(context(route)))
+    }
+
     fn accept(&self) -> impl Future<Output = ()> + use<> {
         let (listener, service) = (self.listener.clone(), self.service.clone());
         let (slots, shutdown) = (self.route.slots.clone(), self.shutdown.clone());
@@ -230,4 +246,13 @@ impl Entry {
         });
         accept.map(drop)
     }
+}
+
+fn context(route: &Route) -> String {
+    let origin = route.origin.clone().map(|origin| origin + ": ").unwrap_or_default();
+    format!("{origin}route \"{}\"", route.name)
+}
+
+fn cannot_listen(route: &Route, why: String) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot listen on {}: {why}", route.listen))
 }

@@ -1,6 +1,6 @@
 //! The local end of a route.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, Metadata, Permissions};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, lchown};
@@ -107,7 +107,7 @@ impl Listener {
 
     /// Gives a socket of our own the mode and owner that a changed route asks for.
     pub(crate) fn restrict(&self, route: &Route) -> Result<(), String> {
-        self.file.as_ref().map_or(Ok(()), |file| restrict(&file.path, route))
+        self.file.as_ref().map_or(Ok(()), |file| file.restrict(route))
     }
 
     pub(crate) fn address(&self) -> String {
@@ -161,22 +161,15 @@ fn bind_unix(path: &Path, route: &Route) -> Result<(SocketFile, UnixListener), S
         // nobody can connect before `listen` below.
         let _ = rustix::fs::fchmod(&socket, rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR);
         socket.bind(&address)?;
-        Ok((socket, SocketFile { path: path.to_owned(), inode: path.symlink_metadata()?.ino() }))
+        Ok((socket, SocketFile { path: path.to_owned(), as_made: path.symlink_metadata()? }))
     };
     let (socket, file) = bind().map_err(|error: io::Error| {
         format!("{error}. Fix: make its directory, writable by this user")
     })?;
-    restrict(path, route)?;
+    file.restrict(route)?;
     let listener =
         socket.listen(BACKLOG.into()).and_then(|()| UnixListener::from_std(socket.into()));
     Ok((file, listener.map_err(|error| error.to_string())?))
-}
-
-fn restrict(path: &Path, route: &Route) -> Result<(), String> {
-    let mode = route.socket_mode.unwrap_or(0o600);
-    lchown(path, route.socket_owner, route.socket_group)
-        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
-        .map_err(|error| format!("cannot set its owner, group and mode: {error}. Fix: run as root, or name one of this user's groups"))
 }
 
 fn remove_if_stale(path: &Path, address: &SockAddr) -> Result<(), String> {
@@ -205,7 +198,24 @@ fn unix_socket() -> io::Result<Socket> {
 /// Removes our socket's file when dropped, unless a successor has replaced it.
 struct SocketFile {
     path: PathBuf,
-    inode: u64,
+    as_made: Metadata,
+}
+
+impl SocketFile {
+    /// What the route leaves out goes back to its default, or a group would keep its access.
+    fn restrict(&self, route: &Route) -> Result<(), String> {
+        let owner = route.socket_owner.unwrap_or(self.as_made.uid());
+        let group = route.socket_group.unwrap_or(self.as_made.gid());
+        let mode = Permissions::from_mode(route.socket_mode.unwrap_or(0o600));
+        let set = lchown(&self.path, Some(owner), Some(group))
+            .and_then(|()| fs::set_permissions(&self.path, mode));
+        set.map_err(|error| {
+            format!(
+                "cannot set its owner, group and mode: {error}. Fix: run as root, or name one of \
+                 this user's groups"
+            )
+        })
+    }
 }
 
 impl Drop for SocketFile {
@@ -213,7 +223,7 @@ impl Drop for SocketFile {
         if self
             .path
             .symlink_metadata()
-            .is_ok_and(|found| found.ino() == self.inode && found.file_type().is_socket())
+            .is_ok_and(|found| found.ino() == self.as_made.ino() && found.file_type().is_socket())
         {
             let _ = fs::remove_file(&self.path);
         }

@@ -1,9 +1,10 @@
 //! The route file is read again on SIGHUP, and a route may wait for its files.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use freshtls::testing::{CertDir, Speaks};
-use rustix::process::Signal;
+use rustix::process::{Signal, getegid, geteuid};
 
 use super::rig::{Rig, TCP};
 use super::wire::{Wire, get};
@@ -112,6 +113,31 @@ async fn a_bad_file_changes_no_route_and_shows() {
     running.signal(Signal::HUP);
     running.logged_line("in use again").await;
     assert!(plain_get(&admin, "/metrics").await.contains("proxy_last_reload_successful 1"));
+}
+
+#[tokio::test]
+async fn a_socket_has_the_access_of_the_routes_in_use_and_no_other() {
+    let rig = Rig::new();
+    let private = route(&rig, "a", "https://127.0.0.1:1");
+    let me = (geteuid().as_raw(), getegid().as_raw());
+    // Only root can give a file away.
+    let (owner, group) = if geteuid().is_root() { (1234, 5678) } else { me };
+    let shared = format!(
+        "{private}socket_mode = \"0660\"\nsocket_owner = {owner}\nsocket_group = {group}\n"
+    );
+    let bad = route(&rig, "b", "https://127.0.0.1:1") + "allow_request = \"/x\"\n";
+    let (mut running, _) = start(&rig, &private).await;
+    for (text, logged, access) in [
+        (shared.clone() + &bad, "the running routes stay", (0o600, me)),
+        (shared, "route a listens", (0o660, (owner, group))),
+        (private, "route a listens", (0o600, me)),
+    ] {
+        save(&rig, &text);
+        running.signal(Signal::HUP);
+        running.logged_line(logged).await;
+        let file = fs::metadata(rig.path("a.sock")).unwrap();
+        assert_eq!((file.mode() & 0o777, (file.uid(), file.gid())), access, "{text}");
+    }
 }
 
 #[tokio::test]
