@@ -21,3 +21,22 @@ async fn both_token_files_are_waited_for() {
     let registers = |seen: &freshtls::testing::Seen| seen.target.contains("/service/register");
     until("the service is registered", async || server.seen().iter().any(registers)).await;
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_service_file_in_shared_memory_is_followed_too() {
+    let ca = Authority::new("ca");
+    let server = StandIn::builder(Speaks::Http1, &ca).start().await;
+    let dir = CertDir::new(Writer::Rename, &ca.issue(Leaf::client()), &ca.root_pem());
+    let memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let file = memory.path().join("web.json");
+    let has_port = async |port: &str| {
+        server.seen().iter().any(|seen| String::from_utf8_lossy(&seen.body).contains(port))
+    };
+    CertDir::replace(&file, r#"{"Name": "web", "Port": 8081}"#);
+    let flags = ["register", file.to_str().unwrap(), "--address", &server.url()];
+    let _running = Running::start(&mut with_files(&flags, &dir));
+    until("the service is registered", async || has_port("8081").await).await;
+    CertDir::replace(&file, r#"{"Name": "web", "Port": 8082}"#);
+    until("the change is registered", async || has_port("8082").await).await;
+}

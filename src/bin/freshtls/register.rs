@@ -62,8 +62,10 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     for token in consul.token().into_iter().chain(&fallback) {
         collector = collector.token(token);
     }
-    // A pipe cannot be read again.
-    let mut builder = match arguments.service.is_file() && !arguments.service.starts_with("/dev") {
+    // Neither a pipe nor a descriptor that the shell has opened can be followed.
+    let is_descriptor =
+        ["/dev/stdin", "/dev/fd"].iter().any(|it| arguments.service.starts_with(it));
+    let mut builder = match arguments.service.is_file() && !is_descriptor {
         true => consul.keep_file_registered(&arguments.service),
         false => consul.keep_all_registered(services),
     };
