@@ -1,6 +1,6 @@
 //! What the watcher tells one follower of files.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -25,10 +25,11 @@ pub(super) enum Change {
     Other,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Latest {
     rename: Option<Instant>,
-    other: Option<Instant>,
+    /// By the watched directory in which it happened.
+    others: HashMap<PathBuf, Instant>,
 }
 
 impl Events {
@@ -41,19 +42,25 @@ impl Events {
         interests.contains(path) || path.parent().is_some_and(|parent| interests.contains(parent))
     }
 
-    pub(super) fn note(&self, change: Change) {
+    pub(super) fn note(&self, change: Change, directory: &Path) {
         let mut latest = lock(&self.latest);
         match change {
             Change::Renamed => latest.rename = Some(Instant::now()),
-            Change::Other => latest.other = Some(Instant::now()),
+            Change::Other => _ = latest.others.insert(directory.into(), Instant::now()),
         }
         self.wake.notify_one();
     }
 
+    /// No path leads through `directory` any more, so its changes cannot tear our files. Kubernetes
+    /// removes the old version right after a swap.
+    pub(super) fn forget(&self, directory: &Path) {
+        lock(&self.latest).others.remove(directory);
+    }
+
     /// Whether the last `span` has had a rename, and no other change.
     pub(super) fn are_only_renames(&self, span: Duration) -> bool {
-        let latest = *lock(&self.latest);
-        let is_recent = |time: Option<Instant>| time.is_some_and(|time| time.elapsed() < span);
-        is_recent(latest.rename) && !is_recent(latest.other)
+        let latest = lock(&self.latest);
+        let is_recent = |time: &Instant| time.elapsed() < span;
+        latest.rename.as_ref().is_some_and(is_recent) && !latest.others.values().any(is_recent)
     }
 }

@@ -168,6 +168,7 @@ impl Hub {
 
     fn leave(&self, path: &Path, events: &Arc<Events>) {
         let mut directories = lock(&self.directories);
+        events.forget(path);
         let Some(directory) = directories.get_mut(path) else { return };
         directory.followers.retain(|known| !Arc::ptr_eq(known, events));
         if directory.followers.is_empty() {
@@ -207,16 +208,16 @@ fn apply_commands(
 }
 
 fn route(directories: &mut HashMap<PathBuf, Directory>, event: notify::Result<Event>) {
-    let wake = |directory: &Directory| {
+    let watch_anew = |path: &Path, directory: &mut Directory| {
+        directory.watched = None;
         for follower in &directory.followers {
-            follower.note(Change::Other);
+            follower.note(Change::Other, path);
         }
     };
     let Some(event) = event.ok().filter(|event| !event.need_rescan()) else {
         // Events were lost, so anything may have happened.
-        for directory in directories.values_mut() {
-            directory.watched = None;
-            wake(directory);
+        for (path, directory) in directories {
+            watch_anew(path, directory);
         }
         return;
     };
@@ -227,14 +228,12 @@ fn route(directories: &mut HashMap<PathBuf, Directory>, event: notify::Result<Ev
     for path in &event.paths {
         // A directory that was removed and made again can get its old inode number.
         if let Some(itself) = directories.get_mut(path) {
-            itself.watched = None;
-            wake(itself);
+            watch_anew(path, itself);
         }
-        let Some(parent) = path.parent().and_then(|parent| directories.get(parent)) else {
-            continue;
-        };
-        for follower in parent.followers.iter().filter(|follower| follower.cares_for(path)) {
-            follower.note(change);
+        let Some(parent) = path.parent() else { continue };
+        let Some(directory) = directories.get(parent) else { continue };
+        for follower in directory.followers.iter().filter(|follower| follower.cares_for(path)) {
+            follower.note(change, parent);
         }
     }
 }
@@ -245,6 +244,7 @@ const MAX_WAIT: Duration = Duration::from_secs(1);
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::os::unix::fs::symlink;
 
     use super::*;
 
@@ -256,17 +256,40 @@ mod tests {
         let [cert, ca, log, next] = ["cert", "ca", "log", "next"].map(|name| dir.path().join(name));
         let mut watch = DirectoryWatch::new(events.clone());
         watch.arm(&[cert.clone(), ca.clone()]);
-        let until = async |only_renames: bool| {
-            while events.are_only_renames(EVER) != only_renames {
-                let woken = tokio::time::timeout(Duration::from_secs(20), events.wake.notified());
-                woken.await.unwrap();
-            }
-        };
         fs::write(log, "a line").unwrap();
         fs::write(&next, "whole").unwrap();
         fs::rename(next, cert).unwrap();
-        until(true).await;
+        until_only_renames(&events, true).await;
         fs::write(ca, "the first half").unwrap();
-        until(false).await;
+        until_only_renames(&events, false).await;
+    }
+
+    #[tokio::test]
+    async fn a_swapped_link_is_whole_though_its_old_target_is_removed() {
+        let (dir, events) = (tempfile::tempdir().unwrap(), Arc::new(Events::default()));
+        let [old, new, link, next] = ["1", "2", "data", "next"].map(|name| dir.path().join(name));
+        for version in [&old, &new] {
+            fs::create_dir(version).unwrap();
+            fs::write(version.join("cert"), "whole").unwrap();
+        }
+        symlink(&old, &link).unwrap();
+        let (mut watch, paths) = (DirectoryWatch::new(events.clone()), [link.join("cert")]);
+        watch.arm(&paths);
+
+        symlink(&new, &next).unwrap();
+        fs::rename(next, &link).unwrap();
+        until_only_renames(&events, true).await;
+        fs::remove_dir_all(old).unwrap();
+        until_only_renames(&events, false).await;
+        watch.arm(&paths);
+        assert!(events.are_only_renames(EVER));
+        fs::write(new.join("cert"), "the first half").unwrap();
+        until_only_renames(&events, false).await;
+    }
+
+    async fn until_only_renames(events: &Events, wanted: bool) {
+        while events.are_only_renames(EVER) != wanted {
+            tokio::time::timeout(Duration::from_secs(20), events.wake.notified()).await.unwrap();
+        }
     }
 }
