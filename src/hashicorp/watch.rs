@@ -58,33 +58,55 @@ impl<T: Clone + PartialEq + Send + 'static> Watch<Indexed<T>> {
     where
         F: Future<Output = Result<Indexed<T>, Error>> + Send + 'static,
     {
-        let state = (query, Pace::new(keys), 0, None, Instant::now());
-        Self::from_steps(state, |(query, mut pace, mut index, mut last, yielded_at)| async move {
-            // Blocking on an index that a restored server has not reached would hide its changes
-            // for the whole wait. So whenever we may have lost sight of it, we read afresh.
-            if yielded_at.elapsed() > MAX_UNWATCHED {
-                index = 0;
-            }
-            let item = loop {
-                pace.wait().await;
-                match query(index).await {
-                    Ok(read) => {
-                        pace.succeeded();
-                        index = if read.index < index { 0 } else { read.index.max(1) };
-                        if last.as_ref() != Some(&read.value) {
-                            last = Some(read.value.clone());
-                            break Ok(read);
-                        }
-                    }
-                    Err(_) if index > 0 => index = 0,
-                    Err(error) => {
-                        pace.failed();
-                        break Err(error);
+        let pace = WatchPace::new(keys);
+        let poller = Poller { query, pace, index: 0, last: None, yielded_at: Instant::now() };
+        Self::from_steps(poller, |mut poller| async move {
+            let item = poller.next_change().await;
+            poller.yielded_at = Instant::now();
+            (item, poller)
+        })
+    }
+}
+
+/// Repeats one blocking query.
+struct Poller<Q, T> {
+    query: Q,
+    pace: WatchPace,
+    index: u64,
+    last: Option<T>,
+    yielded_at: Instant,
+}
+
+impl<Q, F, T> Poller<Q, T>
+where
+    Q: Fn(u64) -> F,
+    F: Future<Output = Result<Indexed<T>, Error>>,
+    T: Clone + PartialEq,
+{
+    async fn next_change(&mut self) -> Result<Indexed<T>, Error> {
+        // Blocking on an index that a restored server has not reached would hide its changes
+        // for the whole wait. So whenever we may have lost sight of it, we read afresh.
+        if self.yielded_at.elapsed() > MAX_UNWATCHED {
+            self.index = 0;
+        }
+        loop {
+            self.pace.wait().await;
+            match (self.query)(self.index).await {
+                Ok(read) => {
+                    self.pace.succeeded();
+                    self.index = if read.index < self.index { 0 } else { read.index.max(1) };
+                    if self.last.as_ref() != Some(&read.value) {
+                        self.last = Some(read.value.clone());
+                        return Ok(read);
                     }
                 }
-            };
-            (item, (query, pace, index, last, Instant::now()))
-        })
+                Err(_) if self.index > 0 => self.index = 0,
+                Err(error) => {
+                    self.pace.failed();
+                    return Err(error);
+                }
+            }
+        }
     }
 }
 
@@ -103,7 +125,7 @@ impl<T> fmt::Debug for Watch<T> {
 }
 
 /// Spaces a watch's requests: two at once and then ten a second, and slower after a failure.
-pub(crate) struct Pace {
+pub(crate) struct WatchPace {
     keys: Keyloader,
     backoff: Backoff,
     /// The pause that is owed, and the generation that failed.
@@ -111,7 +133,7 @@ pub(crate) struct Pace {
     next_free: Instant,
 }
 
-impl Pace {
+impl WatchPace {
     pub(crate) fn new(keys: &Keyloader) -> Self {
         Self {
             keys: keys.clone(),

@@ -55,12 +55,12 @@ struct Root {
     /// `None` for a leaf, which vouches only for itself.
     anchor: Option<TrustAnchor<'static>>,
     /// By [`Purpose`].
-    standing: [Standing; 2],
+    settings: [TrustSetting; 2],
 }
 
 /// What a `TRUSTED CERTIFICATE` block says of one purpose. A plain certificate is trusted for all.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum TrustSetting {
     Trusted,
     Rejected,
 }
@@ -221,7 +221,7 @@ impl Trust {
         let rejected = self
             .roots
             .iter()
-            .filter(move |root| root.standing[purpose as usize] == Standing::Rejected);
+            .filter(move |root| root.settings[purpose as usize] == TrustSetting::Rejected);
         rejected.map(|root| root.certificate.raw_public_key())
     }
 
@@ -263,14 +263,14 @@ impl Root {
             let cause = format!("holds {item} whose {part} cannot be read");
             source.fault(Fault::Malformed, cause, "copy it again from its source, or remove it")
         };
-        let standing = match trailer {
-            [] => [Standing::Trusted; 2],
+        let settings = match trailer {
+            [] => [TrustSetting::Trusted; 2],
             _ if item.kind == Kind::TrustedCertificate => {
-                standing(trailer).ok_or_else(|| damaged("trust settings"))?
+                trust_settings(trailer).ok_or_else(|| damaged("trust settings"))?
             }
             _ => return Err(damaged("end")),
         };
-        if standing[Purpose::Servers as usize] == Standing::Rejected {
+        if settings[Purpose::Servers as usize] == TrustSetting::Rejected {
             notes.push(
                 source.skipped(
                     certificate.subject(),
@@ -281,12 +281,12 @@ impl Root {
         let mut store = RootCertStore::empty();
         let anchor = store.add(certificate.der().clone()).ok().and_then(|()| store.roots.pop());
         let anchor = Some(anchor.ok_or_else(|| damaged("fields"))?).filter(|_| may_issue);
-        Ok(Some(Self { certificate, anchor, standing }))
+        Ok(Some(Self { certificate, anchor, settings }))
     }
 }
 
 /// Reads OpenSSL's trust settings: a sequence of trusted purposes, then `[0]` rejected ones.
-fn standing(settings: &[u8]) -> Option<[Standing; 2]> {
+fn trust_settings(settings: &[u8]) -> Option<[TrustSetting; 2]> {
     let (mut trusted, mut rejected) = (None, Vec::new());
     let mut fields = Any::from_der(settings).ok()?.1.data;
     while !fields.is_empty() {
@@ -302,9 +302,9 @@ fn standing(settings: &[u8]) -> Option<[Standing; 2]> {
         let covers =
             |list: &[Oid<'_>]| list.contains(&purpose) || list.contains(&oid!(2.5.29.37.0));
         if trusted.as_deref().is_none_or(covers) && !covers(&rejected) {
-            Standing::Trusted
+            TrustSetting::Trusted
         } else {
-            Standing::Rejected
+            TrustSetting::Rejected
         }
     }))
 }

@@ -11,7 +11,7 @@ use super::connection::Trace;
 use super::long_poll::LongPoll;
 use super::pool::{Checkout, Pool};
 use super::protocol::Protocol;
-use super::retry::{Call, Failures, Losses, Resend, Verdict, blames_server, timed_out, verdict};
+use super::retry::{Call, Failures, Losses, Resend, Retry, blames_server, retry_for, timed_out};
 use super::servers::Servers;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
@@ -125,14 +125,14 @@ impl<'a, P: Protocol> Run<'a, P> {
                 Ok(value) => return Round::Over(Ok(value)),
                 Err(error) => self.servers.attribute(error, pool.address()),
             };
-            match verdict(&error, self.call) {
-                Verdict::Final => {
+            match retry_for(&error, self.call) {
+                Retry::Never => {
                     let processed =
                         self.failures.maybe_processed || error.may_have_been_processed();
                     return Round::Over(Err(error.processed(processed)));
                 }
-                Verdict::Passing if !self.losses.are_too_many() => round = Round::MayPass,
-                Verdict::Passing | Verdict::ThisServer => {}
+                Retry::Later if !self.losses.are_too_many() => round = Round::MayPass,
+                Retry::Later | Retry::OnAnotherServer => {}
             }
             tracing::debug!("{error}");
             self.failures.add(pool.address(), error);
@@ -179,7 +179,7 @@ impl<'a, P: Protocol> Run<'a, P> {
                 }
                 return Err(error);
             }
-            if verdict(&error, self.call) == Verdict::Final {
+            if retry_for(&error, self.call) == Retry::Never {
                 return Err(error);
             }
         }

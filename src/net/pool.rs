@@ -19,7 +19,7 @@ use super::connection::{Connection, Trace};
 use super::dialer::Dialer;
 use super::pace::Pace;
 use super::protocol::{Capacity, Opened, Protocol};
-use super::retirement::Supervisor;
+use super::retirement::Retirement;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::util::backoff::Backoff;
@@ -227,7 +227,7 @@ impl<P: Protocol> Pool<P> {
         }
         let connection = Connection::new(sender, capacity, tls.as_ref());
         let is_surplus = self.live.fetch_add(1, Relaxed) >= MAX_KEPT_IDLE;
-        let supervisor = Supervisor {
+        let retirement = Retirement {
             connection: Arc::downgrade(&connection),
             activity: connection.activity.clone(),
             store: self.dialer.store.clone(),
@@ -238,7 +238,7 @@ impl<P: Protocol> Pool<P> {
         // Before it can be retired, so that even the shortest life serves those who wait.
         self.offer(&connection, false);
         let pool = Arc::downgrade(self);
-        tokio::spawn(supervisor.run(driver, tls, move || {
+        tokio::spawn(retirement.run(driver, tls, move || {
             if let Some(pool) = pool.upgrade() {
                 pool.note_retirement();
             }

@@ -17,7 +17,7 @@ use crate::identity::store::Store;
 use crate::util::time::{Timestamp, after};
 
 /// Retires one connection when its time has come. It holds nothing open.
-pub(super) struct Supervisor<P: Protocol> {
+pub(super) struct Retirement<P: Protocol> {
     pub(super) connection: Weak<Connection<P>>,
     pub(super) activity: Arc<Activity>,
     pub(super) store: Arc<Store>,
@@ -26,7 +26,7 @@ pub(super) struct Supervisor<P: Protocol> {
     pub(super) idle_check: Duration,
 }
 
-impl<P: Protocol> Supervisor<P> {
+impl<P: Protocol> Retirement<P> {
     pub(super) async fn run(
         self,
         mut driver: JoinHandle<()>,

@@ -39,10 +39,14 @@ impl Call {
         timeout: None,
     };
 
-    /// Servers add up to a sixteenth to a wait.
     pub(super) fn hold(self) -> Duration {
-        self.wait.saturating_add(self.wait / 16)
+        longest_hold(self.wait)
     }
+}
+
+/// Servers add up to a sixteenth to a blocking query's wait.
+pub(crate) fn longest_hold(wait: Duration) -> Duration {
+    wait.saturating_add(wait / 16)
 }
 
 /// How one sending of a blocking query differs from the first.
@@ -86,30 +90,30 @@ pub(super) fn timed_out(what: &str, limit: Duration) -> Error {
 }
 
 #[derive(PartialEq)]
-pub(super) enum Verdict {
-    Final,
+pub(super) enum Retry {
+    Never,
     /// Another server may do better, but waiting will not help.
-    ThisServer,
-    Passing,
+    OnAnotherServer,
+    Later,
 }
 
-pub(super) fn verdict(error: &Error, call: Call) -> Verdict {
+pub(super) fn retry_for(error: &Error, call: Call) -> Retry {
     use ErrorKind::*;
     match error.kind() {
         _ if call.once
             || error.was_last_attempt()
             || (error.may_have_been_processed() && !call.repeatable) =>
         {
-            Verdict::Final
+            Retry::Never
         }
-        CertificateRefused | ServerUntrusted | RedirectRefused => Verdict::ThisServer,
+        CertificateRefused | ServerUntrusted | RedirectRefused => Retry::OnAnotherServer,
         Unreachable
             if error.finding().is_some_and(|finding| finding.fault() == Fault::Plaintext) =>
         {
-            Verdict::ThisServer
+            Retry::OnAnotherServer
         }
-        _ if error.is_transient() => Verdict::Passing,
-        _ => Verdict::Final,
+        _ if error.is_transient() => Retry::Later,
+        _ => Retry::Never,
     }
 }
 

@@ -38,17 +38,17 @@ pub struct Admin {
 #[derive(Debug, Default)]
 struct Pages {
     registry: Registry,
-    subject: Option<Box<dyn Subject>>,
+    monitored: Option<Box<dyn Monitored>>,
 }
 
 /// What `/health` and `/status` are about.
-pub(crate) trait Subject: std::fmt::Debug + Send + Sync {
+pub(crate) trait Monitored: std::fmt::Debug + Send + Sync {
     fn unhealthy(&self) -> Option<String>;
 
     fn status(&self) -> Value;
 }
 
-impl Subject for Monitor {
+impl Monitored for Monitor {
     fn unhealthy(&self) -> Option<String> {
         self.unhealthy()
     }
@@ -97,10 +97,10 @@ impl Admin {
 
     pub(crate) fn about(
         mut self,
-        subject: impl Subject + prometheus_client::collector::Collector + Clone,
+        monitored: impl Monitored + prometheus_client::collector::Collector + Clone,
     ) -> Self {
-        self.pages.subject = Some(Box::new(subject.clone()));
-        self.metrics(subject)
+        self.pages.monitored = Some(Box::new(monitored.clone()));
+        self.metrics(monitored)
     }
 
     /// Answers until the future is dropped: 16 connections at a time, for 5 s each.
@@ -126,14 +126,14 @@ impl Admin {
 
 impl Pages {
     fn answer(&self, path: &str) -> Response<String> {
-        let (status, content_type, body) = match (path, &self.subject) {
+        let (status, content_type, body) = match (path, &self.monitored) {
             ("/metrics", _) => (StatusCode::OK, METRICS, encode(&self.registry)),
-            ("/health", Some(subject)) => match subject.unhealthy() {
+            ("/health", Some(monitored)) => match monitored.unhealthy() {
                 Some(why) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, why + "\n"),
                 None => (StatusCode::OK, TEXT, "ok\n".into()),
             },
-            ("/status", Some(subject)) => {
-                (StatusCode::OK, "application/json", format!("{:#}\n", subject.status()))
+            ("/status", Some(monitored)) => {
+                (StatusCode::OK, "application/json", format!("{:#}\n", monitored.status()))
             }
             _ => (StatusCode::NOT_FOUND, TEXT, "try /metrics\n".into()),
         };

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use crate::error::call::Error;
 use crate::identity::certificate::Certificate;
 use crate::metrics::families::{Families, Series};
-use crate::proxy::admin::{Admin, Subject};
+use crate::proxy::admin::{Admin, Monitored};
 use crate::util::sync::lock;
 use crate::util::time::Timestamp;
 
@@ -132,7 +132,7 @@ impl RenewMonitor {
     }
 }
 
-impl Subject for RenewMonitor {
+impl Monitored for RenewMonitor {
     fn unhealthy(&self) -> Option<String> {
         self.0.iter().find_map(|progress| Some(format!("{}: {}", progress.name, progress.fault()?)))
     }

@@ -94,7 +94,7 @@ impl ConnectIdentityBuilder {
                     && Complaint::of(error) != Some(Complaint::ConnectOff)
             })
             .await?;
-        let agent = Agent {
+        let agent = AgentIssuer {
             leaves: leaf_query(&consul, &service).watch(),
             roots: consul.query(ROOTS_PATH).watch(),
             consul: consul.clone(),
@@ -155,14 +155,14 @@ impl ConnectIdentity {
     }
 }
 
-struct Agent {
+struct AgentIssuer {
     consul: Consul,
     service: String,
     leaves: Watch<Indexed<LeafSerial>>,
     roots: Watch<Indexed<Roots>>,
 }
 
-impl Issuer for Agent {
+impl Issuer for AgentIssuer {
     async fn fetch(&mut self) -> Result<Credentials, Error> {
         fetch(&self.consul, &self.service).await
     }

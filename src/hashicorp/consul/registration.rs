@@ -15,7 +15,7 @@ use super::client::Consul;
 use super::definition::ServiceDefinition;
 use super::heartbeat::Registered;
 use super::registrar::Registrar;
-use super::service_file::Wanted;
+use super::service_file::WantedServices;
 use super::upkeep::{LOOK_EVERY, Upkeep};
 use crate::error::call::Error;
 use crate::error::printable::printable;
@@ -90,8 +90,8 @@ impl RegistrationBuilder {
     pub async fn start(self) -> Result<Registration, Error> {
         let Self { registrar, source, has_heartbeat } = self;
         let wanted = match source {
-            Source::Fixed(services) => Wanted::fixed(services),
-            Source::File(path) => Wanted::in_file(path, FollowOptions::default()).await?,
+            Source::Fixed(services) => WantedServices::fixed(services),
+            Source::File(path) => WantedServices::in_file(path, FollowOptions::default()).await?,
         };
         let services = wanted.services.borrow().clone();
         let name = printable(

@@ -15,13 +15,13 @@ use crate::util::named_bytes::NamedBytes;
 
 /// The services that should be registered.
 #[derive(Clone, Debug)]
-pub(super) struct Wanted {
+pub(super) struct WantedServices {
     pub(super) services: watch::Receiver<Vec<ServiceDefinition>>,
     /// How the reloads of their file go, and what keeps those running.
     pub(super) file: Option<(Arc<HealthRecord>, Reloader)>,
 }
 
-impl Wanted {
+impl WantedServices {
     pub(super) fn fixed(services: Vec<ServiceDefinition>) -> Self {
         Self { services: watch::channel(services).1, file: None }
     }

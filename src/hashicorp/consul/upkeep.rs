@@ -9,7 +9,7 @@ use super::client::Consul;
 use super::definition::ServiceDefinition;
 use super::heartbeat::{Heartbeat, Registered};
 use super::registrar::{CALL_TIMEOUT, Registrar, register};
-use super::service_file::Wanted;
+use super::service_file::WantedServices;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
@@ -22,7 +22,7 @@ use crate::util::sync::lock;
 
 pub(super) struct Upkeep {
     registrar: Registrar,
-    wanted: Wanted,
+    wanted: WantedServices,
     pub(super) registered: Registered,
     record: Arc<HealthRecord>,
     heartbeat: Option<Heartbeat>,
@@ -32,7 +32,11 @@ pub(super) struct Upkeep {
 }
 
 impl Upkeep {
-    pub(super) fn new(registrar: Registrar, wanted: Wanted, record: Arc<HealthRecord>) -> Self {
+    pub(super) fn new(
+        registrar: Registrar,
+        wanted: WantedServices,
+        record: Arc<HealthRecord>,
+    ) -> Self {
         let (token_changes, registered) =
             (registrar.consul.token().map(Token::subscribe), Registered::default());
         Self {
@@ -78,6 +82,8 @@ impl Upkeep {
                 }
             }
         }
+        // Nothing is removed after a failure, so that a service whose ID has changed stays
+        // registered until its successor is.
         failure.map_or(Ok(()), Err)?;
         self.registered_with = secret;
         let registered = lock(&self.registered).clone();

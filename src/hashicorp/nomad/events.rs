@@ -17,7 +17,7 @@ use super::event_types::EventBatch;
 use super::request::{Acknowledgement, Fields, MAX_HEADER_BYTES, server_error};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::hashicorp::watch::{Pace, Watch};
+use crate::hashicorp::watch::{Watch, WatchPace};
 use crate::hashicorp::wire::{record, undecodable};
 use crate::identity::generation::Generation;
 use crate::net::pool::Checkout;
@@ -63,7 +63,7 @@ impl Subscription {
     /// (`event_buffer_size`, by default 100), and does not say when it has dropped some.
     pub fn watch(self) -> Watch<EventBatch> {
         let reader = Reader {
-            pace: Pace::new(self.nomad.servers.keys()),
+            pace: WatchPace::new(self.nomad.servers.keys()),
             history: History::starting_at(self.start),
             subscription: self,
             feed: None,
@@ -140,7 +140,7 @@ impl Subscription {
 /// A running subscription.
 struct Reader {
     subscription: Subscription,
-    pace: Pace,
+    pace: WatchPace,
     history: History,
     feed: Option<Feed>,
     /// Follows the error that announces it.

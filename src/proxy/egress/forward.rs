@@ -18,6 +18,7 @@ use crate::http::client::{Client, DEFAULT_TIMEOUT};
 use crate::http::long_poll::{blocking_wait, with_wait};
 use crate::http::response_body::ResponseBody;
 use crate::identity::certificate::Certificate;
+use crate::net::retry::longest_hold;
 use crate::proxy::access_log::AccessEntry;
 use crate::proxy::ingress::allow_list::AllowList;
 use crate::proxy::ingress::guard::Guard;
@@ -134,13 +135,13 @@ impl Forwarder {
             .map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
         prepare_request(&mut request, peer);
         let wait = blocking_wait(request.uri());
-        // Servers add up to a sixteenth to a wait.
+
         let limit = self
             .state
             .route
             .options
             .timeout
-            .map_or(DEFAULT_TIMEOUT, |limit| limit.saturating_add(wait + wait / 16));
+            .map_or(DEFAULT_TIMEOUT, |limit| limit.saturating_add(longest_hold(wait)));
         let mut response = if let Some((protocol, _)) = &upgrade {
             ask_upgrade(request.headers_mut(), protocol.clone());
             self.upgrade_client.send_within(request, limit).await?

@@ -33,7 +33,7 @@ use crate::tls::stream::ClientStream;
 use crate::util::sync::lock;
 
 pub(crate) struct Tunneller {
-    servers: Arc<Servers<Bytes>>,
+    servers: Arc<Servers<RawStream>>,
     max_age: Duration,
     state: Arc<RouteState>,
 }
@@ -64,7 +64,7 @@ impl Tunneller {
     async fn carry(&self, mut client: impl TunnelEnd) -> &'static str {
         // Set first, so that no end but a clean one looks clean, not even our own death.
         client.reset_on_close(true);
-        let take = |checkout: Checkout<Bytes>, _| std::future::ready(Ok(checkout));
+        let take = |checkout: Checkout<RawStream>, _| std::future::ready(Ok(checkout));
         let checkout = match self.servers.run(Call::READ, ("tunnel", ""), take).await {
             Ok(checkout) => checkout,
             Err(error) => {
@@ -100,7 +100,7 @@ impl Tunneller {
     }
 
     /// The client's bytes cannot be sent again, but later tunnels can go to the next server.
-    fn upstream_broke(&self, checkout: &Checkout<Bytes>, error: &io::Error, answered: bool) {
+    fn upstream_broke(&self, checkout: &Checkout<RawStream>, error: &io::Error, answered: bool) {
         // Some servers always close without TLS's farewell.
         if answered && error.kind() == io::ErrorKind::UnexpectedEof {
             return self.state.upstream_answered();
@@ -147,9 +147,9 @@ impl TunnelEnd for Upstream {
 }
 
 /// Connections that are used once. The pool lends them only its failover and backoff.
-struct Bytes;
+struct RawStream;
 
-impl Protocol for Bytes {
+impl Protocol for RawStream {
     /// The second part tells the pool of the end when it is dropped.
     type Sender = (Mutex<Option<Upstream>>, DropGuard);
 
