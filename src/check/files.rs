@@ -14,7 +14,7 @@ use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::material::Material;
 use crate::identity::provider::default_provider;
-use crate::identity::store::Store;
+
 use crate::source::files::paths::Files;
 use crate::tls::objections::objection;
 use crate::util::time::Timestamp;
@@ -58,11 +58,8 @@ pub(super) fn examine_files(check: &Check) -> (Report, Option<Generation>) {
 
 /// An identity that is never reloaded. Its dates are not judged. Blocks.
 pub(crate) fn load_once(files: &Files) -> Result<Keyloader, Finding> {
-    Generation::parse(&files.read()?, default_provider(), Timestamp::now()).map(fixed)
-}
-
-pub(crate) fn fixed(generation: Generation) -> Keyloader {
-    Keyloader::new(Store::fixed("check", generation), None)
+    let generation = Generation::parse(&files.read()?, default_provider(), Timestamp::now())?;
+    Ok(Keyloader::fixed("check", generation))
 }
 
 fn load(material: Material, report: &mut Report) -> Option<Generation> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{StreamExt, stream};
 
 use super::builder::Check;
-use super::files::{examine_files, fixed};
+use super::files::examine_files;
 use super::gates::Gates;
 use super::report::{Question, Report, Role, ServerReport};
 use super::server::Examiner;
@@ -14,6 +14,7 @@ use super::target::{Protocol, Target};
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Severity};
 use crate::identity::generation::Generation;
+use crate::identity::keyloader::Keyloader;
 use crate::tls::names::server_name;
 use crate::util::task::blocking;
 
@@ -99,8 +100,9 @@ impl Check {
             }
         }
         let gates = gates.map_err(|finding| report.findings.push(finding)).ok()?;
-        let anonymous = fixed(generation.anonymous());
-        Some(Examiner { check: self, keys: fixed(generation), anonymous, gates, files })
+        let anonymous = Keyloader::fixed("check", generation.anonymous());
+        let keys = Keyloader::fixed("check", generation);
+        Some(Examiner { check: self, keys, anonymous, gates, files })
     }
 }
 

@@ -1,12 +1,11 @@
 //! Finds the identities and the servers that `freshtls check` is asked about, and checks each.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use super::agent::{older_than, own_ports};
 use super::builder::Check;
 use super::describe::describe;
-use super::discover::{from_consul, from_nomad};
+use super::discover::add_discovered;
 use super::processes::{Process, running};
 use super::report::Report;
 use super::subject::{Subject, no_route, read_routes, route_behind, try_socket};
@@ -15,11 +14,10 @@ use super::target::{Protocol, Target};
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;
-use crate::error::finding::{Fault, Finding};
+use crate::error::finding::Fault;
 use crate::error::printable::printable;
 use crate::error::redact::Redacted;
 use crate::net::address::Address;
-use crate::net::options::Options;
 use crate::source::files::paths::Files;
 use crate::util::named_bytes::NamedBytes;
 
@@ -79,7 +77,7 @@ impl Survey {
             self.add_configured(subject, sources, is_probing, nomad.as_ref());
         }
         if self.discover {
-            self.add_discovered(&mut subjects, sources, &flags).await;
+            add_discovered(&mut subjects, sources, &flags, self.timeout).await;
         }
         if self.has_gate()
             && subjects
@@ -201,7 +199,7 @@ impl Survey {
         is_probing: bool,
         nomad: Option<&Process>,
     ) {
-        let is_agents_own = subject.name == "nomad";
+        let is_agents_own = subject.is_nomad_rpc();
         for port in own_ports(&sources.agent).into_iter().filter(|_| is_agents_own) {
             match port {
                 Ok(port)
@@ -229,78 +227,6 @@ impl Survey {
         }
     }
 
-    async fn add_discovered(
-        &self,
-        subjects: &mut [Subject],
-        sources: &Settings,
-        flags: &ClientSettings,
-    ) {
-        let targets = || subjects.iter().flat_map(|subject| &subject.targets);
-        let seeds: Vec<_> = targets()
-            .filter(|it| it.protocol == Protocol::NomadRpc)
-            .map(|it| it.address.to_string())
-            .collect();
-        let has_consul =
-            sources.is_configured(Product::Consul) || sources.var("CONSUL_HTTP_ADDR").is_some();
-        let has_nomad = !seeds.is_empty() || (has_consul && sources.is_configured(Product::Nomad));
-        let sources = sources
-            .clone()
-            .options(Options::new().timeout(self.timeout).retry_window(Duration::ZERO));
-        let sources = sources
-            .explicit(Product::Nomad, ClientSettings { addresses: seeds, ..flags.clone() })
-            .explicit(Product::Consul, flags.clone());
-        let consul = if has_consul { Some(sources.consul().await) } else { None };
-        let mut outcomes = Vec::new();
-        if let Some(consul) = &consul {
-            let own = subjects
-                .iter()
-                .filter(|it| it.product == Some(Product::Consul))
-                .flat_map(Subject::upstreams)
-                .next();
-            let address = own.map(|own| own.address).or_else(|| {
-                Address::url(sources.resolve(Product::Consul).ok()?.addresses.first()?).ok()
-            });
-            let port = address.filter(|address| address.tls).and_then(|address| address.port());
-            outcomes.push(
-                async { from_consul(consul.as_ref().map_err(Error::clone)?, port).await }.await,
-            );
-        }
-        if has_nomad {
-            let port = own_ports(&sources.agent)
-                .into_iter()
-                .flatten()
-                .find(|it| it.protocol == Protocol::Https)
-                .and_then(|it| it.address.port());
-            outcomes.push(
-                async {
-                    from_nomad(&sources.nomad(consul.iter().flatten().next()).await?, port).await
-                }
-                .await,
-            );
-        }
-        if outcomes.is_empty() {
-            outcomes.push(Err(Error::invalid("neither Nomad nor Consul is named")));
-        }
-        for outcome in outcomes {
-            let fix = "name them (--nomad-config, --connect nomad://HOST or CONSUL_HTTP_ADDR), and put tokens that may read \
-                nodes and services in NOMAD_TOKEN and CONSUL_HTTP_TOKEN";
-            let found = outcome.unwrap_or_else(|error| {
-                subjects[0].findings.push(Finding::critical(
-                    Fault::Unconfirmed,
-                    format!("cannot discover the cluster: {error}"),
-                    fix,
-                ));
-                Vec::new()
-            });
-            for (product, target) in found {
-                let index = subjects
-                    .iter()
-                    .position(|it| it.product == Some(product) && it.settings.is_some());
-                subjects[index.unwrap_or(0)].add(target);
-            }
-        }
-    }
-
     async fn check(&self, subject: Subject) -> Result<Report, Error> {
         let mut report = match subject
             .settings
@@ -311,7 +237,7 @@ impl Survey {
                 let region = settings
                     .region
                     .clone()
-                    .or_else(|| (subject.name == "nomad").then(|| "global".into()));
+                    .or_else(|| subject.is_nomad_rpc().then(|| "global".into()));
                 let pair = |cert: &Option<PathBuf>, key: &Option<PathBuf>| {
                     cert.clone().map(|cert| (cert.clone(), key.clone().unwrap_or(cert)))
                 };

@@ -36,7 +36,12 @@ impl Keyloader {
     }
 
     pub(crate) fn empty(name: &str) -> Self {
-        Self::new(Store::fixed(name, Generation::empty(default_provider())), None)
+        Self::fixed(name, Generation::empty(default_provider()))
+    }
+
+    /// An identity that is never reloaded.
+    pub(crate) fn fixed(name: &str, generation: Generation) -> Self {
+        Self::new(Store::fixed(name, generation), None)
     }
 
     pub(crate) fn new(store: Arc<Store>, reloader: Option<Reloader>) -> Self {

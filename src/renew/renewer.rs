@@ -11,7 +11,6 @@ use super::directory::Link;
 use super::monitor::{Progress, RenewMonitor, Step};
 use super::settings::RenewSettings;
 use super::supply::{Supply, poll_interval};
-use crate::check::files::fixed;
 use crate::config::settings::Settings;
 use crate::error::call::Error;
 use crate::error::finding::LoadError;
@@ -24,7 +23,7 @@ use crate::util::backoff::Backoff;
 use crate::util::time::after;
 
 /// Keeps certificates issued, written and served.
-pub struct Renewer(Vec<Upkeep>);
+pub struct Renewer(Vec<RenewLoop>);
 
 impl Renewer {
     /// Takes each directory. With `force`, each certificate is issued anew once.
@@ -38,7 +37,7 @@ impl Renewer {
     ) -> Result<Self, Error> {
         let mut all = Vec::new();
         for settings in certificates {
-            all.push(Upkeep::new(settings, sources, force).await?);
+            all.push(RenewLoop::new(settings, sources, force).await?);
         }
         Ok(Self(all))
     }
@@ -50,7 +49,7 @@ impl Renewer {
 
     /// Does what is needed now. Returns whether all is in place and verified.
     pub async fn run_once(&mut self) -> bool {
-        join_all(self.0.iter_mut().map(Upkeep::pass)).await;
+        join_all(self.0.iter_mut().map(RenewLoop::pass)).await;
         self.0.iter().all(|upkeep| upkeep.progress.fault().is_none())
     }
 
@@ -71,7 +70,7 @@ impl Renewer {
     }
 }
 
-struct Upkeep {
+struct RenewLoop {
     source: Source,
     delivery: Delivery,
     progress: Arc<Progress>,
@@ -89,7 +88,7 @@ enum Source {
     },
 }
 
-impl Upkeep {
+impl RenewLoop {
     async fn new(settings: &RenewSettings, sources: &Settings, force: bool) -> Result<Self, Error> {
         settings.misfit().map_or(Ok(()), |rule| Err(Error::invalid(rule)))?;
         let delivery = Delivery::new(settings)?;
@@ -131,7 +130,7 @@ impl Upkeep {
     }
 }
 
-impl Refresh for Upkeep {
+impl Refresh for RenewLoop {
     async fn due(&mut self) {
         match &mut self.source {
             Source::Vault(_) => sleep_until(self.next_pass).await,
@@ -230,7 +229,7 @@ async fn follow(
     if let Some(leaf) = files.leaf() {
         progress.on_disk(leaf, None);
     }
-    let new = fixed(files.copy());
+    let new = Keyloader::fixed("renew", files.copy());
     let is_untold = told.as_ref().is_none_or(|told| !told.current().same_content(&files));
     match delivery.deliver(&Change { new: &new, old: told.as_ref(), is_untold }, progress).await {
         Delivered::Yes => *told = Some(new),

@@ -7,7 +7,6 @@ use pem::{EncodeConfig, LineEnding, Pem};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::check::files::fixed;
 use crate::error::finding::Finding;
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
@@ -62,7 +61,7 @@ impl Set {
         };
         let generation = Generation::parse(&material, default_provider(), Timestamp::now())?;
         let leaf = generation.leaf().cloned().ok_or_else(|| cert.lacks("certificate", &[]))?;
-        Ok(Self { files, keys: fixed(generation), leaf, record })
+        Ok(Self { files, keys: Keyloader::fixed("renew", generation), leaf, record })
     }
 
     pub(super) fn is_valid(&self) -> bool {

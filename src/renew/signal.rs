@@ -75,12 +75,7 @@ fn hang_up(path: &Path) -> Result<String, Error> {
     let content = read_file(path).map_err(|finding| failed(finding.cause().into()))?;
     let text = String::from_utf8_lossy(&to_utf8(&content.bytes)).into_owned();
     // Zero and negative numbers stand for whole groups of processes.
-    let id = text
-        .trim()
-        .parse::<i32>()
-        .ok()
-        .filter(|id| *id > 0)
-        .ok_or_else(|| failed("the file holds no process ID".into()))?;
+    let id = text.trim().parse::<i32>().unwrap_or(0).max(0);
     let pid = Pid::from_raw(id).ok_or_else(|| failed("the file holds no process ID".into()))?;
     test_kill_process(pid).map_err(|error| failed(format!("process {id}: {error}")))?;
     let written = path.metadata().and_then(|file| file.modified()).ok();

@@ -83,29 +83,7 @@ impl Supply {
         if SystemTime::now() < self.paused_until && current.is_some_and(Set::is_valid) {
             return None;
         }
-        let wanted = self.ask().await;
-        let no_news = Wanted::default();
-        let reason = self.reason(wanted.as_ref().unwrap_or(&no_news), current);
-        let wanted =
-            progress.check(if reason.is_some() { Step::Issue } else { Step::Compare }, wanted)?;
-        progress.clear(Step::Compare);
-        if let Some(reason) = reason.filter(|_| {
-            self.candidate.as_ref().is_none_or(|it| self.objection(&wanted, it).is_some())
-        }) {
-            self.candidate = None;
-            let issued = progress.check(Step::Issue, self.issue(&wanted, current).await)?;
-            progress.done(
-                Step::Issue,
-                format_args!(
-                    "got serial {} until {}, since {reason}",
-                    issued.leaf.serial(),
-                    issued.leaf.not_after()
-                ),
-            );
-            self.candidate = Some(issued);
-        }
-        progress.clear(Step::Issue);
-        let candidate = self.candidate.clone().filter(|_| reason.is_some());
+        let (wanted, candidate) = self.compare_and_issue(current, progress).await?;
         let anchor =
             Vec::from_iter(candidate.as_ref().and_then(|it| it.keys.current().anchor().cloned()));
         let (roots, own_roots) = wanted.roots_after(current, &anchor);
@@ -150,6 +128,33 @@ impl Supply {
         self.write(next, what, progress).await?;
         (self.candidate, self.is_forced) = (None, false);
         Some(true)
+    }
+
+    /// Returns what is wanted, and a new set if `current` falls short of that.
+    async fn compare_and_issue(
+        &mut self,
+        current: Option<&Set>,
+        progress: &Progress,
+    ) -> Option<(Wanted, Option<Set>)> {
+        let wanted = self.ask().await;
+        let reason = self.reason(wanted.as_ref().unwrap_or(&Wanted::default()), current);
+        let step = if reason.is_some() { Step::Issue } else { Step::Compare };
+        let wanted = progress.check(step, wanted)?;
+        progress.clear(Step::Compare);
+        let has_candidate =
+            self.candidate.as_ref().is_some_and(|set| self.objection(&wanted, set).is_none());
+        if let Some(reason) = reason
+            && !has_candidate
+        {
+            self.candidate = None;
+            let issued = progress.check(Step::Issue, self.issue(&wanted, current).await)?;
+            let (serial, end) = (issued.leaf.serial(), issued.leaf.not_after());
+            progress
+                .done(Step::Issue, format_args!("got serial {serial} until {end}, since {reason}"));
+            self.candidate = Some(issued);
+        }
+        progress.clear(Step::Issue);
+        Some((wanted, self.candidate.clone().filter(|_| reason.is_some())))
     }
 
     /// Puts the previous set back, if that is still valid.
@@ -205,7 +210,10 @@ impl Supply {
     async fn issue(&mut self, wanted: &Wanted, current: Option<&Set>) -> Result<Set, Error> {
         let signed = match self.settings.key_type {
             Some(key_type) => self.pki().await?.sign(key_type).await?,
-            None => self.pki().await?.sign_as_role_wants(&mut { KeyType::P256 }).await?,
+            None => {
+                let mut first_try = KeyType::P256;
+                self.pki().await?.sign_as_role_wants(&mut first_try).await?
+            }
         };
         let (roots, own_roots) = wanted.roots_after(current, &tops(&signed.chain[1..]));
         let files = [

@@ -1,13 +1,14 @@
 //! What a server would hold against our own chain, although it loads.
 
+use rustls::CertificateError;
+use rustls::pki_types::UnixTime;
+
 use super::distrust::{distrust, webpki_error};
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::identity::certificate::{Certificate, usage_fault};
 use crate::identity::generation::Generation;
 use crate::identity::profile::Profile;
 use crate::util::time::Timestamp;
-use rustls::CertificateError;
-use rustls::pki_types::UnixTime;
 
 /// It is critical if Go would refuse the chain, and a warning if only rustls would.
 pub(crate) fn objection(generation: &Generation) -> Option<Finding> {

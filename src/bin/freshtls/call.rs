@@ -90,33 +90,10 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
             if let Some(ticks) = &mut ticks {
                 ticks.tick().await;
             }
-            if let (true, Caller::Http(request)) = (arguments.raw, &caller) {
-                all_succeeded &= write_raw(request).await?;
-                continue;
-            }
-            let outcome = match arguments.timeout {
-                // The client's own limit says more, but it does not cover a blocking query's wait.
-                Some(limit) => {
-                    tokio::time::timeout(limit + Duration::from_millis(100), caller.call())
-                        .await
-                        .ok()
-                }
-                None => Some(caller.call().await),
+            all_succeeded &= match &caller {
+                Caller::Http(request) if arguments.raw => write_raw(request).await?,
+                _ => call_and_print(&caller, arguments.timeout).await?,
             };
-            all_succeeded &= matches!(outcome, Some(Ok((Some(_), true))));
-            match outcome {
-                Some(Ok((None, _))) => {
-                    return Err(Failure::new(
-                        "the reply is binary, so it is not printed. Fix: add --raw",
-                    ));
-                }
-                Some(Ok((Some(line), _))) => print_line_aside(line).await?,
-                Some(Err(error)) if error.kind() == ErrorKind::InvalidInput => {
-                    return Err(error.into());
-                }
-                Some(Err(error)) => tracing::error!("{error}"),
-                None => tracing::error!("timed out: no reply within --timeout"),
-            }
         }
         Ok::<_, Failure>(())
     };
@@ -144,6 +121,25 @@ impl Caller {
             }
         }
     }
+}
+
+/// Returns whether a reply has come, and means success.
+async fn call_and_print(caller: &Caller, limit: Option<Duration>) -> Result<bool, Failure> {
+    // The client's own limit says more, but it does not cover a blocking query's wait.
+    let limit = limit.map_or(Duration::MAX, |limit| limit + Duration::from_millis(100));
+    match tokio::time::timeout(limit, caller.call()).await {
+        Ok(Ok((Some(line), is_success))) => {
+            print_line_aside(line).await?;
+            return Ok(is_success);
+        }
+        Ok(Ok((None, _))) => {
+            return Err(Failure::new("the reply is binary, so it is not printed. Fix: add --raw"));
+        }
+        Ok(Err(error)) if error.kind() == ErrorKind::InvalidInput => return Err(error.into()),
+        Ok(Err(error)) => tracing::error!("{error}"),
+        Err(_) => tracing::error!("timed out: no reply within --timeout"),
+    }
+    Ok(false)
 }
 
 /// Returns whether the whole reply has come, and means success.

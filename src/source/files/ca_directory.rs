@@ -1,6 +1,6 @@
 //! Reads a directory of CA certificates. It blocks.
 
-use std::fs::{self};
+use std::fs;
 use std::io::{self};
 use std::path::Path;
 
