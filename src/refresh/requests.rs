@@ -1,8 +1,10 @@
 //! Requests to look at a source again, from the program or by SIGHUP.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
-use futures_util::StreamExt;
+use futures_core::Stream;
 use signal_hook_tokio::Signals;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, watch};
@@ -91,10 +93,14 @@ pub(crate) enum Request {
 impl Requests {
     /// `None` once the last reloader is gone. Cancel safe.
     pub(crate) async fn next(&mut self) -> Option<Request> {
+        let hangup = async {
+            let mut hangups = Pin::new(self.hangups.as_mut()?);
+            poll_fn(|cx| hangups.as_mut().poll_next(cx)).await
+        };
         tokio::select! {
             biased;
             request = self.queue.recv() => request.map(Request::Reload),
-            Some(_) = async { self.hangups.as_mut()?.next().await } => Some(Request::Hangup),
+            Some(_) = hangup => Some(Request::Hangup),
         }
     }
 
