@@ -81,9 +81,14 @@ async fn a_valid_token_is_never_called_dead_while_consul_restarts() {
         outcome.is_ok()
     })
     .await;
-    let dead =
-        client.with_token(token("22222222-2222-4333-8444-555555555555")).agent_services().await;
-    assert_eq!(fails_with(ErrorKind::TokenDead, dead).server_message(), Some("ACL not found"));
+    // Consul can answer for a valid token before it has left its legacy mode.
+    let unknown = client.with_token(token("22222222-2222-4333-8444-555555555555"));
+    until("it judges an unknown token", async || {
+        !unknown.agent_services().await.is_err_and(|error| error.is_transient())
+    })
+    .await;
+    let dead = fails_with(ErrorKind::TokenDead, unknown.agent_services().await);
+    assert_eq!(dead.server_message(), Some("ACL not found"));
 }
 
 #[tokio::test]
