@@ -117,9 +117,8 @@ impl Dialer {
                 continue;
             }
             let end = after(left);
-            if !self.standing.has_accepted(&candidate) {
-                self.try_out(&candidate).await?;
-            }
+            // Even one that it has accepted: that may have been before it dropped the CA.
+            self.try_out(&candidate).await?;
             if self.standing.has_accepted(&candidate)
                 && self.standing.begin_fall_back(&candidate, &current)
             {

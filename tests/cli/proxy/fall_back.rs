@@ -40,6 +40,25 @@ async fn the_first_streamed_body_and_the_first_tunnel_after_a_refused_renewal_go
 }
 
 #[tokio::test]
+async fn a_certificate_that_was_accepted_long_ago_is_tested_before_a_tunnel_gets_it() {
+    let (rig, second_ca) = (Rig::new(), Authority::new("second"));
+    let server = rig.server(Speaks::Http1).await;
+    let to = format!("tls://{}", server.address());
+    let mut proxy = rig.proxy(TCP, &to, &["--fall-back", "1h"]).await;
+    proxy.connect().await.get("/").await.is(200, rig.first.serial());
+
+    // The server gets no call during one whole change of CA, and lags behind the next.
+    let (second, third) =
+        (second_ca.issue(Leaf::client()), Authority::new("third").issue(Leaf::client()));
+    server.reconfigure(&rig.ca.issue(Leaf::server()), &second_ca.root_pem());
+    for next in [&second, &third] {
+        rig.dir.rotate(next);
+        proxy.running.logged_line(next.serial()).await;
+    }
+    proxy.connect().await.get("/").await.is(200, second.serial());
+}
+
+#[tokio::test]
 async fn a_route_falls_back_only_if_it_has_the_key() {
     for (key, status) in [("", 502), ("fall_back = \"1h\"", 200)] {
         let rig = Rig::new();
