@@ -83,8 +83,8 @@ impl Tunneller {
                 self.state.upstream_answered();
                 "closed"
             }
-            Ok(Err(Broken::Upstream { error, answered })) => {
-                self.upstream_broke(&checkout, &error, answered);
+            Ok(Err(Broken::Upstream { error, answered, client_left })) => {
+                self.upstream_broke(&checkout, &error, answered, client_left);
                 OptionFuture::from(client.tcp().map(all_sent)).await;
                 "broken by the upstream"
             }
@@ -100,10 +100,22 @@ impl Tunneller {
     }
 
     /// The client's bytes cannot be sent again, but later tunnels can go to the next server.
-    fn upstream_broke(&self, checkout: &Checkout<RawStream>, error: &io::Error, answered: bool) {
+    fn upstream_broke(
+        &self,
+        checkout: &Checkout<RawStream>,
+        error: &io::Error,
+        answered: bool,
+        client_left: bool,
+    ) {
         // Some servers always close without TLS's farewell.
         if answered && error.kind() == io::ErrorKind::UnexpectedEof {
             return self.state.upstream_answered();
+        }
+        // A server may hang up on a client that has gone, such as a port check.
+        if client_left
+            && matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
+        {
+            return;
         }
         let lost = Error::new(ErrorKind::ConnectionLost, format!("the tunnel broke: {error}"));
         self.servers.move_on_from(checkout.address());

@@ -49,6 +49,24 @@ async fn a_tunnel_fails_over_and_keeps_its_certificate_until_it_ends() {
 }
 
 #[tokio::test]
+async fn a_server_is_blamed_for_hanging_up_only_if_the_client_was_still_there() {
+    let rig = Rig::new();
+    let (first, second) = (rig.scripted(&[]).await, rig.scripted(&[]).await);
+    let proxy = rig.proxy(TCP, &first.url("tls"), &["--to", &second.url("tls")]).await;
+    for client_leaves in [true, false] {
+        let (mut client, mut server) = (proxy.connect().await, first.accept().await);
+        if client_leaves {
+            client.0.shutdown().await.unwrap();
+            server.rest().await;
+        }
+        drop(server);
+        assert!(client.breaks().await);
+    }
+    let _client = proxy.connect().await;
+    second.accept().await;
+}
+
+#[tokio::test]
 async fn a_tunnel_ends_at_its_maximum_age() {
     let rig = Rig::new();
     let upstream = rig.scripted(&[]).await;
