@@ -118,12 +118,17 @@ async fn after_expiry_and_a_consul_restart_only_the_proxied_nomad_registers_agai
 
     until("the proxied one is back", async || registered(&consul, "proxied").await.len() == 3)
         .await;
-    // Go has several wordings, as it may meet the close before it reads the alert. Any of them
-    // counts, but a closed port does not.
+    // Nomad may meet the close before it reads the alert.
+    let refusals = [
+        "remote error: tls",
+        "broken pipe",
+        "connection reset",
+        "client conn could not be established",
+    ];
     until("the direct one has tried, and is refused", async || {
         let log = direct.process.log();
-        let mut failures = log.lines().filter(|line| line.contains("consul.sync: failed"));
-        failures.any(|line| !line.contains("connection refused"))
+        let mut syncs = log.lines().filter(|line| line.contains("consul.sync"));
+        syncs.any(|line| refusals.iter().any(|refusal| line.contains(refusal)))
     })
     .await;
     assert_eq!(registered(&consul, "direct").await, [""; 0]);
