@@ -14,7 +14,6 @@ use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::material::Material;
 use crate::identity::provider::default_provider;
-
 use crate::source::files::paths::Files;
 use crate::tls::objections::objection;
 use crate::util::time::Timestamp;

@@ -51,7 +51,7 @@ impl Subject {
 
     /// Whether it is a Nomad agent's own identity, or one that calls the RPC port as an agent does.
     pub(super) fn is_nomad_rpc(&self) -> bool {
-        self.product == Some(Product::Nomad) && self.name == Product::Nomad.name()
+        self.name == Product::Nomad.name()
     }
 
     pub(super) async fn of_route(route: RouteSettings, sources: &Settings) -> Self {

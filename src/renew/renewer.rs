@@ -44,13 +44,13 @@ impl Renewer {
 
     /// A view for the status and the metrics.
     pub fn monitor(&self) -> RenewMonitor {
-        RenewMonitor(self.0.iter().map(|upkeep| upkeep.progress.clone()).collect())
+        RenewMonitor(self.0.iter().map(|each| each.progress.clone()).collect())
     }
 
     /// Does what is needed now. Returns whether all is in place and verified.
     pub async fn run_once(&mut self) -> bool {
         join_all(self.0.iter_mut().map(RenewLoop::pass)).await;
-        self.0.iter().all(|upkeep| upkeep.progress.fault().is_none())
+        self.0.iter().all(|each| each.progress.fault().is_none())
     }
 
     /// Does what is needed, whenever it is. SIGHUP has it look, and try again, at once.
@@ -59,10 +59,10 @@ impl Renewer {
     /// When SIGHUP cannot be handled.
     pub async fn run(self) -> Result<(), Error> {
         let (mut loops, mut alive) = (Vec::new(), Vec::new());
-        for upkeep in self.0 {
+        for each in self.0 {
             let (reloader, requests) = Reloader::with_sighup(true)
                 .map_err(|finding| LoadError::new("the certificates", finding))?;
-            loops.push(keep_fresh(upkeep, requests));
+            loops.push(keep_fresh(each, requests));
             alive.push(reloader);
         }
         join_all(loops).await;

@@ -135,7 +135,6 @@ impl Forwarder {
             .map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
         prepare_request(&mut request, peer);
         let wait = blocking_wait(request.uri());
-
         let limit = self
             .state
             .route

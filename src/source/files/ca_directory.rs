@@ -1,7 +1,7 @@
 //! Reads a directory of CA certificates. It blocks.
 
 use std::fs;
-use std::io::{self};
+use std::io;
 use std::path::Path;
 
 use crate::error::finding::{Fault, Finding};
