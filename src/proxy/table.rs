@@ -78,11 +78,11 @@ impl Table {
             let entry = self.prepare(route, leaving, &entries, total).await;
             entries.push(entry.map_err(|error| error.within(context))?);
         }
-        self.restrict(&entries)?;
         let mut state = lock(&self.state);
         if self.shutdown.draining.is_cancelled() {
             return Ok(());
         }
+        state.restrict(&entries)?;
         let (gone, kept) = std::mem::take(&mut state.running)
             .into_iter()
             .partition(|entry| leaving.contains(&entry.route.route.name));
@@ -93,25 +93,6 @@ impl Table {
         self.monitor.update(|view| {
             view.routes = state.running.iter().map(|entry| entry.route.clone()).collect()
         });
-        Ok(())
-    }
-
-    /// Gives each socket the access that its new route asks for, or else leaves all as they were.
-    /// The lock is not held meanwhile, so that a slow file system cannot hold up `stop`.
-    fn restrict(&self, new: &[Entry]) -> Result<(), Error> {
-        for entry in new {
-            let route = &entry.route.route;
-            let Err(why) = entry.listener.restrict(route) else { continue };
-            let running: Vec<_> = lock(&self.state)
-                .running
-                .iter()
-                .map(|old| (old.listener.clone(), old.route.clone()))
-                .collect();
-            for (listener, old) in running {
-                let _ = listener.restrict(&old.route);
-            }
-            return Err(cannot_listen(route, why).within(context(route)));
-        }
         Ok(())
     }
 
@@ -199,6 +180,17 @@ impl Table {
 }
 
 impl State {
+    /// Gives each socket the access that its new route asks for, or else leaves all as they were.
+    fn restrict(&self, new: &[Entry]) -> Result<(), Error> {
+        let outcome = new.iter().try_for_each(Entry::restrict);
+        if outcome.is_err() {
+            for entry in &self.running {
+                let _ = entry.restrict();
+            }
+        }
+        outcome
+    }
+
     fn start_accepting(&mut self) {
         for entry in &mut self.running {
             if self.is_serving && entry.accepting.is_none() {
@@ -232,6 +224,13 @@ impl State {
 }
 
 impl Entry {
+    fn restrict(&self) -> Result<(), Error> {
+        let route = &self.route.route;
+        self.listener
+            .restrict(route)
+            .map_err(|why| cannot_listen(route, why).within(context(route)))
+    }
+
     fn accept(&self) -> impl Future<Output = ()> + use<> {
         let (listener, service) = (self.listener.clone(), self.service.clone());
         let (slots, shutdown) = (self.route.slots.clone(), self.shutdown.clone());
