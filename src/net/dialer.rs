@@ -1,8 +1,8 @@
 //! Opens TLS connections to one server, and chooses the certificate for them.
 //!
 //! That is the current one, unless the server refuses it and the user has asked for a fall-back. A
-//! certificate that the server has not seen is then first tried on a connection of its own, so that
-//! no call meets the refusal: not even a tunnel or a streamed body, which cannot be sent again.
+//! new certificate, and any that we fall back to, is then first tried on a connection of its own.
+//! That spares the refusal to a tunnel or a streamed body, which cannot be sent again.
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
