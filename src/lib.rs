@@ -131,6 +131,7 @@ pub mod for_commands {
     pub use crate::config::values::{duration, positive_duration};
     pub use crate::error::flags::advise_flags;
     pub use crate::error::redact::redact_value;
+    pub use crate::renew::job::RenewMode;
     pub use crate::renew::monitor::RenewMonitor;
     pub use crate::renew::renewer::Renewer;
     pub use crate::renew::settings::{RenewFile, RenewSettings};

@@ -60,6 +60,12 @@ impl Target {
         })
     }
 
+    #[cfg(feature = "commands")]
+    pub(crate) fn https(address: Address, server_name: Option<String>) -> Self {
+        let protocol = Protocol::Https;
+        Self { protocol, address, server_name, role_suffix: None, cert_file: None, ca_file: None }
+    }
+
     /// The server should present the certificate in this file, and is stale if it does not.
     pub fn serves(self, cert: impl Into<PathBuf>) -> Self {
         Self { cert_file: Some(cert.into()), ..self }

@@ -217,6 +217,21 @@ impl ClientSettings {
         single.into_iter().flatten().chain(&mut self.crls).chain(bootstrap_token)
     }
 
+    /// The part that says how to log in to the Vault that issues this identity.
+    #[cfg(feature = "vault-pki")]
+    pub(crate) fn bootstrap(&self) -> Self {
+        Self {
+            token_file: self.vault_pki.as_ref().and_then(|pki| pki.token_file.clone()),
+            vault_login: self.vault_login,
+            vault_login_mount: self.vault_login_mount.clone(),
+            vault_role: self.vault_role.clone(),
+            vault_role_id_file: self.vault_role_id_file.clone(),
+            vault_secret_id_file: self.vault_secret_id_file.clone(),
+            vault_jwt_file: self.vault_jwt_file.clone(),
+            ..Self::default()
+        }
+    }
+
     /// Whether the identity comes from Vault rather than from files.
     pub(super) fn is_issued(&self) -> bool {
         #[cfg(feature = "vault-pki")]

@@ -94,25 +94,36 @@ impl Settings {
     /// Only the Vault client. It logs in first, if the settings ask for that.
     pub async fn vault(&self) -> Result<Vault, Error> {
         let settings = self.resolve(Product::Vault)?;
-        let mut options = self.options.clone();
-        if options.timeout.is_none() {
-            options.timeout = self.vault_timeout()?;
-        }
+        let token = self.token(Product::Vault.name(), &settings).await?;
+        let vault = self.vault_client(&settings, &self.vault_keys(&settings).await?)?;
+        Ok(log_in(vault.with_optional_token(token), &settings).await?.vault)
+    }
+
+    /// The identity that Vault is called with.
+    pub(crate) async fn vault_keys(&self, settings: &ClientSettings) -> Result<Keyloader, Error> {
         let identity = ClientSettings {
             vault_login: settings.vault_login.filter(|_| settings.is_issued()),
             ..settings.clone()
         };
-        let (keys, token) = self.load(Product::Vault.name(), &identity).await?;
-        let vault = VaultBuilder::new(http_client(&settings, &keys, options)?, token).build()?;
-        log_in(
-            settings
-                .namespace
-                .as_ref()
-                .map(|namespace| vault.in_namespace(namespace))
-                .unwrap_or(vault),
-            &settings,
-        )
-        .await
+        self.keyloader(Product::Vault.name(), &identity).await
+    }
+
+    /// A client that has no token.
+    pub(crate) fn vault_client(
+        &self,
+        settings: &ClientSettings,
+        keys: &Keyloader,
+    ) -> Result<Vault, Error> {
+        let mut options = self.options.clone();
+        if options.timeout.is_none() {
+            options.timeout = self.vault_timeout()?;
+        }
+        let mut vault = VaultBuilder::new(http_client(settings, keys, options)?, None).build()?;
+        vault.refused_logins = self.refused_logins.clone();
+        Ok(match &settings.namespace {
+            Some(namespace) => vault.in_namespace(namespace),
+            None => vault,
+        })
     }
 
     fn vault_timeout(&self) -> Result<Option<Duration>, LoadError> {

@@ -16,12 +16,20 @@ impl Settings {
         name: &str,
         settings: &ClientSettings,
     ) -> Result<(Keyloader, Option<Token>), Error> {
-        let token = match (&settings.token_file, &settings.token) {
+        let token = self.token(name, settings).await?;
+        Ok((self.keyloader(name, settings).await?, token))
+    }
+
+    pub(crate) async fn token(
+        &self,
+        name: &str,
+        settings: &ClientSettings,
+    ) -> Result<Option<Token>, Error> {
+        Ok(match (&settings.token_file, &settings.token) {
             (Some(file), _) => Some(self.token_file(file).await?),
             (None, Some(secret)) => Some(Token::pushed(name, secret.clone())?.0),
             (None, None) => None,
-        };
-        Ok((self.keyloader(name, settings).await?, token))
+        })
     }
 
     /// The token in a file, reloaded as these settings say.
@@ -81,7 +89,14 @@ impl Settings {
                  Vault's PKI. Fix: name its file as the CA"
             );
         }
-        let mut pki = self.pki(settings, asked).await?.name(name);
+        asked.validate()?;
+        let sources =
+            self.clone().explicit(super::client_settings::Product::Vault, settings.bootstrap());
+        let mut vault = Box::pin(sources.vault()).await?;
+        if vault.token().is_none() && vault.keyloader().current().leaf().is_some() {
+            vault = vault.with_token(vault.cert_login().start().await?);
+        }
+        let mut pki = asked.request(&vault)?.name(name);
         if self.following.sighup {
             pki = pki.reload_on_sighup();
         }
@@ -89,48 +104,5 @@ impl Settings {
             pki = pki.also_trust(ca);
         }
         pki.start().await
-    }
-
-    /// What `asked` asks for, of a Vault that we have logged in to as `settings` say.
-    #[cfg(feature = "vault-pki")]
-    pub(crate) async fn pki(
-        &self,
-        settings: &ClientSettings,
-        asked: &super::pki::PkiSettings,
-    ) -> Result<crate::hashicorp::vault::pki::Pki, Error> {
-        let wrong = || Error::invalid("the PKI role must be MOUNT/ROLE, such as pki/nomad-client");
-        let (mount, role) = asked.role.trim_matches('/').rsplit_once('/').ok_or_else(wrong)?;
-        let ClientSettings {
-            vault_login,
-            vault_login_mount,
-            vault_role,
-            vault_role_id_file,
-            vault_secret_id_file,
-            vault_jwt_file,
-            ..
-        } = settings.clone();
-        let bootstrap = ClientSettings {
-            token_file: asked.token_file.clone(),
-            vault_login,
-            vault_login_mount,
-            vault_role,
-            vault_role_id_file,
-            vault_secret_id_file,
-            vault_jwt_file,
-            ..ClientSettings::default()
-        };
-        let sources = self.clone().explicit(super::client_settings::Product::Vault, bootstrap);
-        let mut vault = Box::pin(sources.vault()).await?;
-        if vault.token().is_none() && vault.keyloader().current().leaf().is_some() {
-            vault = vault.with_token(vault.cert_login().start().await?);
-        }
-        let mut pki = vault.pki(mount, role, &asked.common_name);
-        for name in &asked.alt_names {
-            pki = pki.alt_name(name);
-        }
-        if let Some(ttl) = asked.ttl {
-            pki = pki.ttl(ttl);
-        }
-        Ok(pki)
     }
 }

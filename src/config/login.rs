@@ -1,49 +1,60 @@
 //! Logs in to Vault as the settings say.
 
+use std::num::NonZeroU64;
+
 use super::client_settings::{ClientSettings, LoginMethod};
 use crate::error::call::Error;
 use crate::hashicorp::vault::client::Vault;
 
+pub(crate) struct LoggedIn {
+    pub(crate) vault: Vault,
+    /// How many calls its token is good for, if the login has said that they are limited.
+    #[cfg_attr(not(feature = "commands"), expect(dead_code, reason = "only `renew` counts"))]
+    pub(crate) uses: Option<NonZeroU64>,
+}
+
 /// `vault` with the token of the login, or as it is if none is asked for.
-pub(super) async fn log_in(vault: Vault, settings: &ClientSettings) -> Result<Vault, Error> {
-    let Some(method) = settings.vault_login else { return Ok(vault) };
+pub(crate) async fn log_in(vault: Vault, settings: &ClientSettings) -> Result<LoggedIn, Error> {
+    let Some(method) = settings.vault_login else { return Ok(LoggedIn { vault, uses: None }) };
     let (role, mount) = (settings.vault_role.as_deref(), settings.vault_login_mount.as_deref());
-    let lacks = |what| Error::invalid(format!("this login to Vault needs {what}"));
+    check_login(settings)?;
     let mut login = match method {
-        LoginMethod::Token => return Ok(vault.with_token(vault.keep_token_renewed().await?)),
-        LoginMethod::Cert => {
-            let login =
-                vault.cert_login().mount(mount.unwrap_or("cert")).role(role.unwrap_or_default());
-            return Ok(vault.with_token(login.start().await?));
+        LoginMethod::Token => {
+            let vault = vault.with_token(vault.keep_token_renewed().await?);
+            return Ok(LoggedIn { vault, uses: None });
         }
-        LoginMethod::Approle => {
-            let role_id = settings
-                .vault_role_id_file
-                .as_ref()
-                .ok_or_else(|| lacks("a file with the role ID (--vault-role-id-file)"))?;
-            vault.login("approle").field_file("role_id", role_id)
-        }
-        LoginMethod::Jwt => {
-            let jwt = settings
-                .vault_jwt_file
-                .as_ref()
-                .ok_or_else(|| lacks("a file with the JWT (--vault-jwt-file)"))?;
-            vault.jwt_login(role.unwrap_or_default(), jwt)
-        }
-        LoginMethod::Kubernetes => {
-            vault.kubernetes_login(role.ok_or_else(|| lacks("a role (--vault-role)"))?)
-        }
+        LoginMethod::Cert => vault.cert_login().role(role.unwrap_or_default()).0,
+        LoginMethod::Approle => vault.login("approle"),
+        LoginMethod::Jwt => vault.login("jwt").field("role", role.unwrap_or_default()),
+        LoginMethod::Kubernetes => vault.kubernetes_login(role.unwrap_or_default()),
     };
+    let role_id = settings.vault_role_id_file.as_ref().filter(|_| method == LoginMethod::Approle);
     // A role may be bound to addresses instead of a secret ID.
-    for (name, file) in
-        [("secret_id", &settings.vault_secret_id_file), ("jwt", &settings.vault_jwt_file)]
-    {
-        if let Some(file) = file {
+    let secret_id = settings.vault_secret_id_file.as_ref();
+    let jwt = settings.vault_jwt_file.as_ref();
+    for (name, file) in [("role_id", role_id), ("secret_id", secret_id), ("jwt", jwt)] {
+        if let Some(file) = file.filter(|_| method != LoginMethod::Cert) {
             login = login.field_file(name, file);
         }
     }
     if let Some(mount) = mount {
         login = login.mount(mount);
     }
-    Ok(vault.with_token(login.start().await?))
+    let (token, uses) = login.start_counted().await?;
+    Ok(LoggedIn { vault: vault.with_token(token), uses })
+}
+
+/// Whether the method has all that it needs.
+pub(crate) fn check_login(settings: &ClientSettings) -> Result<(), Error> {
+    let lacking = match settings.vault_login {
+        Some(LoginMethod::Approle) if settings.vault_role_id_file.is_none() => {
+            "a file with the role ID (--vault-role-id-file)"
+        }
+        Some(LoginMethod::Jwt) if settings.vault_jwt_file.is_none() => {
+            "a file with the JWT (--vault-jwt-file)"
+        }
+        Some(LoginMethod::Kubernetes) if settings.vault_role.is_none() => "a role (--vault-role)",
+        Some(_) | None => return Ok(()),
+    };
+    Err(Error::invalid(format!("this login to Vault needs {lacking}")))
 }

@@ -4,16 +4,21 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::values::one_or_many;
+use super::values::{one_or_many, positive_duration};
+use crate::error::call::Error;
 use crate::error::redact::Redacted;
+use crate::hashicorp::vault::anchors::TrustLevel;
+use crate::hashicorp::vault::client::Vault;
+use crate::hashicorp::vault::pki::Pki;
 
 /// What to ask Vault's PKI engine for.
 ///
 /// Vault is reached as the agent's config or `VAULT_*` say, never with the explicit settings,
 /// which keeps the bootstrap identity apart. With no token, it logs in with that certificate.
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
 #[cfg_attr(feature = "commands", derive(clap::Args))]
 #[cfg_attr(
     feature = "commands",
@@ -39,7 +44,7 @@ pub struct PkiSettings {
     )]
     #[serde(default)]
     pub common_name: String,
-    /// A further DNS name, IP address or URI (repeatable).
+    /// A further DNS name, IP address or URI, or several with commas (repeatable).
     #[cfg_attr(
         feature = "commands",
         arg(long = "alt-name", value_name = "NAME", requires = "role")
@@ -48,14 +53,18 @@ pub struct PkiSettings {
     pub alt_names: Vec<String>,
     /// The lifetime to ask for. Default: the role's.
     #[cfg_attr(feature = "commands", arg(long, value_name = "DURATION", requires = "role"))]
-    #[cfg_attr(feature = "commands", arg(value_parser = super::values::positive_duration))]
-    #[serde(default, with = "super::optional_duration")]
+    #[cfg_attr(feature = "commands", arg(value_parser = lifetime))]
+    #[serde(default, deserialize_with = "optional_lifetime")]
+    #[serde(serialize_with = "super::optional_duration::serialize")]
     pub ttl: Option<Duration>,
     /// A file with the token for Vault. Default: `VAULT_TOKEN`, or a login with `VAULT_CLIENT_CERT`.
     #[cfg_attr(feature = "commands", arg(id = "vault_token_file", long = "vault-token-file"))]
     #[cfg_attr(feature = "commands", arg(value_name = "FILE", requires = "role"))]
     #[serde(rename = "vault_token_file")]
     pub token_file: Option<PathBuf>,
+    /// How far up the mount's chains to trust. Default: as far as the CA file does, or else the root.
+    #[cfg_attr(feature = "commands", arg(long, value_name = "LEVEL", requires = "role"))]
+    pub trust: Option<TrustLevel>,
 }
 
 impl PkiSettings {
@@ -67,8 +76,75 @@ impl PkiSettings {
             alt_names: Vec::new(),
             ttl: None,
             token_file: None,
+            trust: None,
         }
     }
+
+    /// Finds the mistakes that need no Vault to be seen.
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        self.path()?;
+        for name in self.further_names() {
+            let has_kind = name.split_once(':').is_some_and(|(kind, _)| {
+                ["dns", "ip", "uri", "ip address"].contains(&kind.to_ascii_lowercase().as_str())
+            });
+            if has_kind || name.contains(char::is_whitespace) || name.contains(['=', '"']) {
+                return Err(Error::invalid(format!(
+                    "{name:?} is not a DNS name, an IP address or a URI. Fix: give each name by \
+                     itself, with nothing before it (--alt-name)"
+                )));
+            }
+        }
+        if self.common_name.contains("{{") || self.alt_names.iter().any(|it| it.contains("{{")) {
+            return Err(Error::invalid("templates are not expanded. Fix: give the name itself"));
+        }
+        Ok(())
+    }
+
+    /// The role may also be written as a template has it, such as `pki/issue/web`.
+    fn path(&self) -> Result<RolePath<'_>, Error> {
+        let wrong = || Error::invalid("the PKI role must be MOUNT/ROLE, such as pki/nomad-client");
+        let (mount, role) = self.role.trim_matches('/').rsplit_once('/').ok_or_else(wrong)?;
+        let Some((mount, "issue" | "sign" | "roles")) = mount.rsplit_once('/') else {
+            return Ok(RolePath { mount, issuer: None, role });
+        };
+        Ok(match mount.rsplit_once("/issuer/") {
+            Some((mount, issuer)) => RolePath { mount, issuer: Some(issuer), role },
+            None => RolePath { mount, issuer: None, role },
+        })
+    }
+
+    /// The further names one by one. Vault's own parameters list them with commas.
+    pub(crate) fn further_names(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        for list in &self.alt_names {
+            names.extend(list.split(',').map(|name| name.trim().to_owned()));
+        }
+        names.retain(|name| !name.is_empty());
+        names
+    }
+
+    /// What these settings ask of `vault`.
+    pub(crate) fn request(&self, vault: &Vault) -> Result<Pki, Error> {
+        let path = self.path()?;
+        let mut pki = vault.pki(path.mount, path.role, &self.common_name);
+        pki.role.issuer = path.issuer.map(Into::into);
+        for name in self.further_names() {
+            pki = pki.alt_name(name);
+        }
+        if let Some(ttl) = self.ttl {
+            pki = pki.ttl(ttl);
+        }
+        if let Some(level) = self.trust {
+            pki = pki.trust(level);
+        }
+        Ok(pki)
+    }
+}
+
+struct RolePath<'a> {
+    mount: &'a str,
+    issuer: Option<&'a str>,
+    role: &'a str,
 }
 
 impl fmt::Debug for PkiSettings {
@@ -79,6 +155,27 @@ impl fmt::Debug for PkiSettings {
             .field("alt_names", &self.alt_names)
             .field("ttl", &self.ttl)
             .field("token_file", &Redacted(&self.token_file))
+            .field("trust", &self.trust)
             .finish()
     }
+}
+
+/// A duration, or a number of seconds as Vault takes it.
+fn lifetime(text: &str) -> Result<Duration, String> {
+    let is_number = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    positive_duration(&if is_number { format!("{text}s") } else { text.into() })
+}
+
+fn optional_lifetime<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a duration in quotes, or a number of seconds")]
+    enum Form {
+        Seconds(u64),
+        Text(String),
+    }
+    let text = match Form::deserialize(input)? {
+        Form::Seconds(seconds) => seconds.to_string(),
+        Form::Text(text) => text,
+    };
+    lifetime(&text).map(Some).map_err(D::Error::custom)
 }

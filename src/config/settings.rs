@@ -8,6 +8,7 @@ use super::agent::Agent;
 use super::client_settings::{ClientSettings, Product};
 use super::env_file::read_variables;
 use crate::error::finding::LoadError;
+use crate::hashicorp::vault::lockout::RefusedLogins;
 use crate::net::options::Options;
 use crate::refresh::follow::FollowOptions;
 
@@ -23,6 +24,8 @@ pub struct Settings {
     pub(super) explicit: [ClientSettings; 3],
     pub(crate) options: Options,
     pub(crate) following: FollowOptions,
+    /// Shared by every Vault client that these settings and their clones make.
+    pub(crate) refused_logins: RefusedLogins,
 }
 
 impl Settings {
@@ -57,6 +60,7 @@ impl Settings {
             explicit: Default::default(),
             options: Options::new(),
             following: FollowOptions::default(),
+            refused_logins: RefusedLogins::default(),
         }
     }
 
@@ -99,6 +103,7 @@ impl Settings {
     /// [`KeyloaderBuilder::reload_on_sighup`](crate::KeyloaderBuilder::reload_on_sighup).
     pub fn reload_on_sighup(mut self) -> Self {
         self.following.sighup = true;
+        self.refused_logins.heed_sighup();
         self
     }
 

@@ -32,7 +32,7 @@ impl<'de, T: Parse> Deserialize<'de> for Checked<T> {
         match toml::Value::deserialize(deserializer)? {
             toml::Value::String(text) => text.parse(),
             toml::Value::Integer(number) if T::NUMERIC => number.to_string().parse(),
-            _ => Err("expected a string in quotes".into()),
+            _ => Err("expected a string in quotes, or for a mode a number such as 0o640".into()),
         }
         .map_err(D::Error::custom)
     }
@@ -47,7 +47,7 @@ pub(crate) struct Group(pub(crate) u32);
 
 impl Parse for Mode {
     fn parse(text: &str) -> Result<Self, String> {
-        u32::from_str_radix(text, 8)
+        u32::from_str_radix(text.strip_prefix("0o").unwrap_or(text), 8)
             .ok()
             .filter(|mode| *mode <= 0o777)
             .map(Self)

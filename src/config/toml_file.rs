@@ -19,6 +19,9 @@ pub(crate) fn read_tables(
     kind: &str,
     mut read: impl FnMut(Table<'_>) -> Result<(), Mistake>,
 ) -> Result<Option<String>, Error> {
+    if content.len() as u64 > MAX_CONFIG_MIB << 20 {
+        return Err(Error::invalid(format!("{path:?} is larger than {MAX_CONFIG_MIB} MiB")));
+    }
     let bytes = to_utf8(content);
     let text = String::from_utf8_lossy(&bytes);
     let origin = |offset: usize| {
@@ -29,9 +32,17 @@ pub(crate) fn read_tables(
         let (metrics, tables) = top_level(&text, kind)?;
         for table in tables {
             let start = table.span().start;
-            let DeValue::Table(entries) = table.into_inner() else {
+            let DeValue::Table(mut entries) = table.into_inner() else {
                 return Err(Mistake(start, format!("expected [[{kind}]]")));
             };
+            for (_, value) in entries.iter_mut() {
+                // serde would not tell a mode such as 0o640 from the number 416.
+                if let DeValue::Integer(number) = value.get_ref()
+                    && number.radix() == 8
+                {
+                    *value.get_mut() = DeValue::String(format!("0o{}", number.as_str()).into());
+                }
+            }
             read(Table { entries, start, origin: origin(start) })?;
         }
         Ok(metrics)
@@ -146,3 +157,5 @@ pub(crate) fn keys_of<T: DeserializeOwned>() -> &'static [&'static str] {
     let _ = T::deserialize(Probe(&mut keys));
     keys
 }
+
+pub(crate) const MAX_CONFIG_MIB: u64 = 32;

@@ -224,6 +224,13 @@ impl Error {
         self
     }
 
+    /// Says it in other words, for a caller that knows better what the failure means.
+    #[cfg(feature = "vault")]
+    pub(crate) fn with_message(mut self, message: impl fmt::Display) -> Self {
+        self.0.message = for_reader(printable(message));
+        self
+    }
+
     /// Takes out a secret that a server may have quoted.
     #[cfg(feature = "vault")]
     pub(crate) fn without(mut self, secret: &str) -> Self {

@@ -226,7 +226,7 @@ impl Certificate {
         }
     }
 
-    #[cfg(feature = "check")]
+    #[cfg(any(feature = "check", feature = "vault-pki"))]
     pub(crate) fn raw_subject(&self) -> &[u8] {
         &self.0.raw_subject
     }

@@ -65,6 +65,12 @@ impl Generation {
         self.with(&Halves { chain: None, trust: None }, Timestamp::now())
     }
 
+    /// Our trust, with the certificate of `other`.
+    #[cfg(feature = "commands")]
+    pub(crate) fn with_chain_of(&self, other: &Self) -> Self {
+        self.with(&Halves { chain: other.chain.clone(), trust: None }, Timestamp::now())
+    }
+
     /// Our trust, with no certificate.
     #[cfg(feature = "check")]
     pub(crate) fn anonymous(&self) -> Self {

@@ -22,6 +22,9 @@ pub(crate) struct Profile {
     pub(crate) usage: Option<Usage>,
     /// It has a key usage, and that does not include signing certificates.
     pub(crate) may_not_issue: bool,
+    /// The extensions that say what it may be used for and who has signed it, as they are encoded.
+    #[cfg(feature = "commands")]
+    pub(crate) constraints: Vec<Vec<u8>>,
 }
 
 #[derive(Clone, Copy)]
@@ -45,6 +48,12 @@ impl Profile {
         for extension in x509.extensions() {
             profile.repeats_an_extension |= !seen.insert(&extension.oid);
             profile.note(extension);
+            #[cfg(feature = "commands")]
+            if ![oids::OID_X509_EXT_SUBJECT_KEY_IDENTIFIER, oids::OID_X509_EXT_SUBJECT_ALT_NAME]
+                .contains(&extension.oid)
+            {
+                profile.constraints.push(extension.value.to_vec());
+            }
         }
         profile
     }

@@ -27,7 +27,7 @@ impl Validity {
         self.not_before <= time && time < self.not_after
     }
 
-    pub(super) fn overlap(self, other: Self) -> Self {
+    pub(crate) fn overlap(self, other: Self) -> Self {
         Self::new(self.not_before.max(other.not_before), self.not_after.min(other.not_after))
     }
 }

@@ -12,7 +12,6 @@ use crate::identity::traffic::{CallCount, HandshakeResult};
 use crate::identity::validity::Validity;
 use crate::refresh::health::{Health, HealthRecord};
 use crate::token::value::Token;
-use crate::util::time::Timestamp;
 
 /// Exports identities and tokens. Each needs a name of its own, which is its `identity` label;
 /// of several with one name, only the first is exported.
@@ -84,20 +83,7 @@ impl Collector {
                 })
                 .collect()
         };
-        let by_role = |status: &Status, edge: fn(Validity) -> Timestamp| {
-            let generation = status.first_to_expire();
-            let roles = [
-                ("leaf", generation.leaf().map(|leaf| leaf.validity())),
-                ("chain", generation.chain_validity()),
-                ("ca", generation.ca_validity()),
-            ];
-            roles
-                .into_iter()
-                .filter_map(|(role, span)| {
-                    Some(Series::new(edge(span?).unix()).label("role", role))
-                })
-                .collect()
-        };
+        let by_role = |status: &Status, edge| Series::by_role(status.first_to_expire(), edge);
         let info = |status: &Status| {
             let mut leaves: Vec<_> = status.in_use().filter_map(|it| it.leaf()).collect();
             leaves.sort_by_key(|leaf| leaf.fingerprint());

@@ -7,6 +7,9 @@ use prometheus_client::metrics::MetricType;
 
 #[cfg(feature = "commands")]
 use crate::identity::certificate::Certificate;
+use crate::identity::generation::Generation;
+use crate::identity::validity::Validity;
+use crate::util::time::Timestamp;
 
 pub(crate) struct Series {
     labels: Vec<(&'static str, String)>,
@@ -21,6 +24,20 @@ impl Series {
     pub(crate) fn label(mut self, name: &'static str, value: impl Into<String>) -> Self {
         self.labels.push((name, value.into()));
         self
+    }
+
+    /// One `edge` of the validity of the leaf, of its chain and of its CA.
+    pub(crate) fn by_role(keys: &Generation, edge: fn(Validity) -> Timestamp) -> Vec<Self> {
+        let roles = [
+            ("leaf", keys.leaf().map(|leaf| leaf.validity())),
+            ("chain", keys.chain_validity()),
+            ("ca", keys.ca_validity()),
+        ];
+        let mut all = Vec::new();
+        for (role, span) in roles {
+            all.extend(span.map(|span| Self::new(edge(span).unix()).label("role", role)));
+        }
+        all
     }
 
     pub(crate) fn of(mut self, identity: &str) -> Self {

@@ -142,12 +142,7 @@ impl Refusals {
 
 /// About two thirds, spread so that a fleet that started together does not renew together.
 fn due(lifetime: Option<Duration>) -> Duration {
-    lifetime.map_or(Duration::MAX, |lifetime| due_with(lifetime, fastrand::f64()))
-}
-
-/// The same, with a `spread` from 0 to 1 that the caller has drawn.
-pub(crate) fn due_with(lifetime: Duration, spread: f64) -> Duration {
-    lifetime.mul_f64(0.6 + spread * 0.1)
+    lifetime.map_or(Duration::MAX, |lifetime| lifetime.mul_f64(0.6 + fastrand::f64() * 0.1))
 }
 
 /// Several more tries must fit into the last third of even a short life. Once it is over, a fault

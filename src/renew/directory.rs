@@ -2,17 +2,19 @@
 //!
 //! `cert.pem`, `key.pem` and `ca.pem` are links through the link `current`, so one rename replaces all three.
 
-use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
+use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{
     DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown, symlink,
 };
 use std::path::{Path, PathBuf};
 
-use super::set::{FILE_NAMES, Set};
+use zeroize::Zeroizing;
+
+use super::set::{FILE_NAMES, SetFiles, SetMetadata};
 use super::settings::RenewSettings;
 use crate::error::call::Error;
-use crate::error::finding::Finding;
+use crate::error::finding::{Fault, Finding};
 use crate::error::kind::ErrorKind;
 use crate::refresh::read::read_file;
 
@@ -21,88 +23,111 @@ pub(super) struct Directory {
     key_mode: u32,
     owner: Option<u32>,
     group: Option<u32>,
-    _lock: File,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Link {
     Current,
     Previous,
-    /// The set that the process was last told of.
-    Signalled,
+    /// The last set that the process was seen to use, or else was told of.
+    Confirmed,
+}
+
+/// All that is on disk, not yet parsed.
+#[derive(Clone, PartialEq)]
+pub(super) struct Contents {
+    /// What the three names lead to, or will once they are ours.
+    pub(super) current: SetFiles,
+    /// By [`FILE_NAMES`]: whether another writer's file has that name.
+    pub(super) is_foreign: [bool; 3],
+    /// A name is missing, or is a link to nothing.
+    pub(super) has_bad_link: bool,
+    pub(super) is_confirmed: bool,
+    pub(super) confirmed: Option<SetFiles>,
+    pub(super) previous: Option<SetFiles>,
+    pub(super) memory: Result<Zeroizing<Vec<u8>>, Finding>,
 }
 
 impl Directory {
-    /// Takes the directory for this process alone. Files that are there become its first set.
-    pub(super) fn open(path: &Path, settings: &RenewSettings) -> Result<Self, Error> {
-        let failed = |error| cannot_write(path, &error);
-        make_directory(path).and_then(|()| make_directory(&path.join(SETS))).map_err(failed)?;
-        let lock = OpenOptions::new()
-            .create(true)
-            .append(true)
-            .mode(0o600)
-            .open(path.join(".lock"))
-            .map_err(failed)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                return Err(Error::new(
-                    ErrorKind::Io,
-                    format!(
-                        "another `freshtls renew` writes to {path:?}. Fix: stop it, or choose another directory"
-                    ),
-                ));
-            }
-            locked => locked.map_err(|error| failed(error.into()))?,
-        }
+    /// Changes nothing.
+    pub(super) fn new(path: &Path, settings: &RenewSettings) -> Self {
+        // With no key to be seen, the files are our own.
         let key = path.join(FILE_NAMES[1]).metadata().ok();
-        let directory = Self {
-            path: path.into(),
-            key_mode: settings.key_mode.as_ref().map_or(0o600, |mode| mode.value.0),
-            owner: settings
-                .owner
-                .as_ref()
-                .map(|user| user.value.0)
-                .or(key.as_ref().map(MetadataExt::uid)),
-            group: settings
-                .group
-                .as_ref()
-                .map(|group| group.value.0)
-                .or(key.as_ref().map(MetadataExt::gid)),
-            _lock: lock,
-        };
-        if let Some(key) = key.filter(|key| settings.key_mode.is_none() && key.mode() & 0o044 != 0)
+        let (owner, group) = settings.owner_and_group();
+        if let Some(key) = &key
+            && settings.key_mode.is_none()
+            && key.mode() & 0o044 != 0
         {
             tracing::warn!(
                 "the key in {path:?} has mode {:04o}, and the next will have 0600. Fix: if others read it, say so (--key-mode)",
                 key.mode() & 0o777
             );
         }
-        directory.adopt().and_then(|()| directory.apply_access(settings)).map_err(failed)?;
-        Ok(directory)
+        Self {
+            path: path.into(),
+            key_mode: settings.key_mode.as_ref().map_or(0o600, |mode| mode.value.0),
+            owner: owner.or(key.as_ref().map(MetadataExt::uid)),
+            group: group.or(key.as_ref().map(MetadataExt::gid)),
+        }
     }
 
-    pub(super) fn read(&self, link: Link) -> Result<Set, Finding> {
-        let directory = self.path.join(link.name());
-        let [cert, key, ca] =
-            FILE_NAMES.map(|name| read_file(&directory.join(name)).map(|file| file.bytes));
-        let record = fs::read(directory.join(RECORD))
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        Set::parse([cert?, key?, ca?], record.unwrap_or_default(), &self.path)
+    pub(super) fn create(&self) -> Result<(), Error> {
+        let made = make_directory(&self.path).and_then(|()| make_directory(&self.path.join(SETS)));
+        made.map_err(|error| cannot_write(&self.path, &error))
     }
 
-    pub(super) fn write(&self, set: &Set) -> Result<(), Error> {
-        let written = self.add_set(|directory| {
-            for (name, content) in FILE_NAMES.iter().zip(&set.files) {
-                self.write_file(
-                    &directory.join(name),
-                    content,
-                    if *name == FILE_NAMES[1] { self.key_mode } else { 0o644 },
-                )?;
+    pub(super) fn read(&self) -> Contents {
+        let is_foreign = FILE_NAMES.map(|name| self.is_foreign(name));
+        let current = self.target_of(Link::Current);
+        let confirmed = self.target_of(Link::Confirmed);
+        let previous = self.target_of(Link::Previous);
+        let is_confirmed = current.is_some() && current == confirmed;
+        let read_set = |target: &PathBuf| {
+            let directory = self.path.join(target);
+            read_files(FILE_NAMES.map(|name| directory.join(name)), &directory)
+        };
+        Contents {
+            current: read_files(
+                FILE_NAMES.map(|name| self.source_of(name)),
+                &self.path.join(Link::Current.name()),
+            ),
+            is_foreign,
+            has_bad_link: FILE_NAMES.iter().any(|name| self.is_linked(name) != self.has(name)),
+            is_confirmed,
+            previous: previous
+                .filter(|it| Some(it) != current.as_ref() && Some(it) != confirmed.as_ref())
+                .as_ref()
+                .map(read_set),
+            confirmed: confirmed.filter(|_| !is_confirmed).as_ref().map(read_set),
+            memory: read_file(&self.path.join(MEMORY)).map(|file| file.bytes),
+        }
+    }
+
+    /// The names appear only now, so a run that has failed leaves no link to nothing.
+    pub(super) fn write(&self, files: &[&[u8]; 3], metadata: &SetMetadata) -> Result<(), Error> {
+        let written = self.add_set(metadata, |directory| {
+            for (name, content) in FILE_NAMES.iter().zip(files) {
+                let mode = if *name == FILE_NAMES[1] { self.key_mode } else { 0o644 };
+                self.write_file(&directory.join(name), content, mode)?;
             }
-            self.write_file(&directory.join(RECORD), &serde_json::to_vec(&set.record)?, 0o644)
+            Ok(())
         });
-        written.map_err(|error| cannot_write(&self.path, &error))
+        written.and_then(|()| self.link_names()).map_err(|error| cannot_write(&self.path, &error))
+    }
+
+    /// Replaces the memory in one step.
+    pub(super) fn remember(&self, content: &[u8]) -> Result<(), Error> {
+        let temporary = self.path.join(".memory.new");
+        let write = || {
+            let mut options = OpenOptions::new();
+            let _ = fs::remove_file(&temporary);
+            let mut file = options.write(true).create_new(true).mode(0o600).open(&temporary)?;
+            file.write_all(content)?;
+            file.sync_all()?;
+            fs::rename(&temporary, self.path.join(MEMORY))?;
+            File::open(&self.path)?.sync_all()
+        };
+        write().map_err(|error| cannot_write(&self.path, &error))
     }
 
     /// Makes `link` lead where `source` does.
@@ -115,56 +140,92 @@ impl Directory {
         copied.map_err(|error| cannot_write(&self.path, &error))
     }
 
-    pub(super) fn is_current(&self, link: Link) -> bool {
-        self.target_of(link) == self.target_of(Link::Current)
-    }
-
-    fn target_of(&self, link: Link) -> Option<PathBuf> {
-        self.path.join(link.name()).read_link().ok()
-    }
-
-    /// Files that another writer has left are copied first, so each name has the same content throughout.
-    fn adopt(&self) -> io::Result<()> {
-        let through_current = |name: &str| Path::new(Link::Current.name()).join(name);
-        let is_ours =
-            |name: &&str| self.path.join(name).read_link().ok() == Some(through_current(name));
-        if FILE_NAMES.iter().any(|name| !is_ours(name) && self.path.join(name).exists()) {
-            self.add_set(|directory| {
-                for name in FILE_NAMES.iter().filter(|name| self.path.join(name).exists()) {
-                    let (old, new) = (self.path.join(name), directory.join(name));
-                    let content = zeroize::Zeroizing::new(fs::read(&old)?);
-                    self.write_file(&new, &content, old.metadata()?.mode() & 0o777)?;
+    /// Makes the names our links. With `metadata`, what they hold first becomes a new set, so each
+    /// name has the same content throughout.
+    pub(super) fn adopt(&self, metadata: Option<&SetMetadata>) -> Result<(), Error> {
+        let copy = |directory: &Path| {
+            for name in FILE_NAMES {
+                let source = self.source_of(name);
+                match read_file(&source) {
+                    Ok(file) => {
+                        let mode = source.metadata()?.mode() & 0o777;
+                        self.write_file(&directory.join(name), &file.bytes, mode)?;
+                    }
+                    Err(finding) if finding.fault() == Fault::Missing => {}
+                    Err(finding) => return Err(io::Error::other(finding.to_string())),
                 }
-                Ok(())
-            })?;
-            tracing::info!("took over the files in {:?}", self.path);
-        }
-        for name in FILE_NAMES.iter().filter(|name| !is_ours(name)) {
-            self.point(name, &through_current(name))?;
-        }
-        Ok(())
+            }
+            Ok(())
+        };
+        let copied = metadata.map_or(Ok(()), |metadata| self.add_set(metadata, copy));
+        copied.and_then(|()| self.link_names()).map_err(|error| cannot_write(&self.path, &error))
     }
 
     /// A mode or an owner that has been asked for does not wait for the next renewal.
-    fn apply_access(&self, settings: &RenewSettings) -> io::Result<()> {
-        for file in FILE_NAMES.iter().map(|name| self.path.join(name)).filter(|file| file.exists())
-        {
+    pub(super) fn apply_access(&self, settings: &RenewSettings) -> Result<(), Error> {
+        let apply = |file: &Path| {
             if settings.owner.is_some() || settings.group.is_some() {
-                chown(&file, self.owner, self.group)?;
+                chown(file, self.owner, self.group)?;
             }
             if settings.key_mode.is_some() && file.ends_with(FILE_NAMES[1]) {
-                fs::set_permissions(&file, Permissions::from_mode(self.key_mode))?;
+                fs::set_permissions(file, Permissions::from_mode(self.key_mode))?;
+            }
+            Ok(())
+        };
+        for name in FILE_NAMES.iter().filter(|name| self.is_linked(name) && self.has(name)) {
+            apply(&self.path.join(name)).map_err(|error| cannot_write(&self.path, &error))?;
+        }
+        Ok(())
+    }
+
+    /// `None` if there is no such link, or its set is gone.
+    fn target_of(&self, link: Link) -> Option<PathBuf> {
+        let link = self.path.join(link.name());
+        link.read_link().ok().filter(|_| link.exists())
+    }
+
+    fn is_linked(&self, name: &str) -> bool {
+        self.path.join(name).read_link().is_ok_and(|target| target == through_current(name))
+    }
+
+    fn is_foreign(&self, name: &str) -> bool {
+        !self.is_linked(name) && self.path.join(name).exists()
+    }
+
+    /// Whether the current set has that file.
+    fn has(&self, name: &str) -> bool {
+        self.path.join(through_current(name)).exists()
+    }
+
+    fn source_of(&self, name: &str) -> PathBuf {
+        let is_direct = self.is_foreign(name) || self.is_linked(name) || !self.has(name);
+        self.path.join(if is_direct { name.into() } else { through_current(name) })
+    }
+
+    fn link_names(&self) -> io::Result<()> {
+        for name in FILE_NAMES {
+            match (self.has(name), self.is_linked(name)) {
+                (true, false) => self.point(name, &through_current(name))?,
+                // `cp` will not write through a link to nothing.
+                (false, true) => fs::remove_file(self.path.join(name))?,
+                (true, true) | (false, false) => {}
             }
         }
         Ok(())
     }
 
-    fn add_set(&self, fill: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-        self.remove_unused_sets()?;
+    fn add_set(
+        &self,
+        metadata: &SetMetadata,
+        fill: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<()> {
         let sets = self.path.join(SETS);
+        make_directory(&sets)?;
+        self.remove_unused_sets()?;
         // It is removed again if anything fails before the swap.
         let new = tempfile::Builder::new().prefix("").tempdir_in(&sets)?;
         fill(new.path())?;
+        self.write_file(&new.path().join(METADATA), &serde_json::to_vec(metadata)?, 0o644)?;
         fs::set_permissions(&new, Permissions::from_mode(0o755))?;
         File::open(&new)?.sync_all()?;
         File::open(&sets)?.sync_all()?;
@@ -179,10 +240,17 @@ impl Directory {
 
     /// A set is removed one write after it was last linked, so that a slow reader still finds it.
     fn remove_unused_sets(&self) -> io::Result<()> {
-        let used = [Link::Current, Link::Previous].map(|link| self.target_of(link));
+        let mut used = Vec::new();
+        for link in [Link::Current, Link::Previous, Link::Confirmed] {
+            match self.path.join(link.name()).read_link() {
+                Ok(target) => used.push(target),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+        }
         for entry in fs::read_dir(self.path.join(SETS))? {
             let entry = entry?;
-            if !used.contains(&Some(Path::new(SETS).join(entry.file_name()))) {
+            if !used.contains(&Path::new(SETS).join(entry.file_name())) {
                 fs::remove_dir_all(entry.path())?;
             }
         }
@@ -211,9 +279,22 @@ impl Link {
         match self {
             Self::Current => "current",
             Self::Previous => "previous",
-            Self::Signalled => ".signalled",
+            Self::Confirmed => ".signalled",
         }
     }
+}
+
+fn through_current(name: &str) -> PathBuf {
+    Path::new(Link::Current.name()).join(name)
+}
+
+fn read_files(paths: [PathBuf; 3], set: &Path) -> SetFiles {
+    // All of the metadata may be missing, and damage to it counts as that.
+    let metadata = match read_file(&set.join(METADATA)) {
+        Ok(file) => serde_json::from_slice(&file.bytes).unwrap_or_default(),
+        Err(_) => SetMetadata::default(),
+    };
+    SetFiles { files: paths.map(|path| read_file(&path)), metadata }
 }
 
 /// Readers must be able to enter it, whatever our umask.
@@ -225,7 +306,7 @@ fn make_directory(path: &Path) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(0o755))
 }
 
-fn cannot_write(path: &Path, error: &io::Error) -> Error {
+pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Error {
     let fix = match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space there",
         _ => "let this user write there, and give files to their owner and group",
@@ -237,4 +318,5 @@ fn cannot_write(path: &Path, error: &io::Error) -> Error {
 }
 
 const SETS: &str = ".sets";
-const RECORD: &str = "renew.json";
+const METADATA: &str = "renew.json";
+pub(super) const MEMORY: &str = ".memory.json";

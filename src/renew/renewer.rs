@@ -1,245 +1,204 @@
-//! The loop of one certificate.
+//! Runs the loops of all certificates side by side, and reads the config again on SIGHUP.
 
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
+use futures_util::StreamExt;
 use futures_util::future::join_all;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::watch;
 
-use super::delivery::{Change, Delivered, Delivery};
-use super::directory::Link;
-use super::monitor::{Progress, RenewMonitor, Step};
-use super::settings::RenewSettings;
-use super::supply::{Supply, poll_interval};
+use super::job::{Job, RenewMode};
+use super::monitor::RenewMonitor;
+use super::progress::Progress;
+use super::session::Sessions;
+use super::settings::{RenewFile, RenewSettings};
+use super::worker::Worker;
 use crate::config::settings::Settings;
 use crate::error::call::Error;
 use crate::error::finding::LoadError;
-use crate::error::kind::ErrorKind;
-use crate::error::printable::printable;
-use crate::identity::keyloader::{Changes, Keyloader};
-use crate::refresh::requests::{Outcome, Reload, Reloader};
-use crate::refresh::task::{Refresh, Trigger, keep_fresh};
-use crate::util::backoff::Backoff;
-use crate::util::time::after;
+use crate::refresh::deadline::ReadDeadline;
+use crate::refresh::requests::{Reloader, Requests};
+use crate::util::sync::lock;
 
 /// Keeps certificates issued, written and served.
-pub struct Renewer(Vec<RenewLoop>);
+pub struct Renewer {
+    workers: Vec<Worker>,
+    sources: Settings,
+    mode: RenewMode,
+    sessions: Sessions,
+    monitor: RenewMonitor,
+    /// From the start on, so that none is lost.
+    hangups: (Reloader, Requests),
+}
+
+/// A loop that runs until this is dropped.
+struct Running {
+    progress: Arc<Progress>,
+    jobs: watch::Sender<Arc<Job>>,
+}
 
 impl Renewer {
     /// Takes each directory. With `force`, each certificate is issued anew once.
     ///
     /// # Errors
-    /// When a setting is wrong, a directory is in use, or another program's files are not usable.
+    /// As for [`with_mode`](Self::with_mode).
     pub async fn new(
         certificates: &[RenewSettings],
         sources: &Settings,
         force: bool,
     ) -> Result<Self, Error> {
-        let mut all = Vec::new();
+        Self::with_mode(certificates, sources, RenewMode { force, ..RenewMode::default() }).await
+    }
+
+    /// Takes each directory that it can. The loops of the others keep trying.
+    ///
+    /// # Errors
+    /// When a setting is wrong, or when no certificate's files can be used.
+    pub async fn with_mode(
+        certificates: &[RenewSettings],
+        sources: &Settings,
+        mode: RenewMode,
+    ) -> Result<Self, Error> {
+        let hangups =
+            Reloader::with_sighup(true).map_err(|it| LoadError::new("the certificates", it))?;
+        let mut sessions = Sessions::default();
+        let mut workers = Vec::new();
         for settings in certificates {
-            all.push(RenewLoop::new(settings, sources, force).await?);
+            let job = Job::new(settings, sources, mode, &mut sessions)?;
+            let progress = Progress::new(job.name.clone());
+            workers.push(Worker::new(Arc::new(job), progress));
         }
-        Ok(Self(all))
+        // All of them first, since any one's memory may hold a secret that Vault has refused.
+        let opened = join_all(workers.iter_mut().map(Worker::open)).await;
+        if opened.iter().all(Result::is_err)
+            && let Some(Err(error)) = opened.into_iter().next()
+        {
+            return Err(error);
+        }
+        let monitor = RenewMonitor::default();
+        lock(&monitor.0).certificates = workers.iter().map(|it| it.progress.clone()).collect();
+        Ok(Self { workers, sources: sources.clone(), mode, sessions, monitor, hangups })
     }
 
     /// A view for the status and the metrics.
     pub fn monitor(&self) -> RenewMonitor {
-        RenewMonitor(self.0.iter().map(|each| each.progress.clone()).collect())
+        self.monitor.clone()
     }
 
     /// Does what is needed now. Returns whether all is in place and verified.
     pub async fn run_once(&mut self) -> bool {
-        join_all(self.0.iter_mut().map(RenewLoop::pass)).await;
-        self.0.iter().all(|each| each.progress.fault().is_none())
+        for worker in &mut self.workers {
+            if let Some(job) = Arc::get_mut(&mut worker.job) {
+                job.mode.once = true;
+                job.spec.is_once = true;
+            }
+        }
+        !join_all(self.workers.iter_mut().map(Worker::run_once)).await.contains(&false)
+    }
+
+    /// What would be done now, as lines of text, and whether no fault was found.
+    pub async fn dry_run(&mut self) -> (Vec<String>, bool) {
+        let reports = join_all(self.workers.iter_mut().map(Worker::dry_run)).await;
+        let is_fine = reports.iter().all(|(_, is_fine)| *is_fine);
+        (reports.into_iter().flat_map(|(lines, _)| lines).collect(), is_fine)
     }
 
     /// Does what is needed, whenever it is. SIGHUP has it look, and try again, at once.
     ///
     /// # Errors
-    /// When SIGHUP cannot be handled.
+    /// There are none today.
     pub async fn run(self) -> Result<(), Error> {
-        let (mut loops, mut alive) = (Vec::new(), Vec::new());
-        for each in self.0 {
-            let (reloader, requests) = Reloader::with_sighup(true)
-                .map_err(|finding| LoadError::new("the certificates", finding))?;
-            loops.push(keep_fresh(each, requests));
-            alive.push(reloader);
-        }
-        join_all(loops).await;
+        self.run_with_config(None).await;
         Ok(())
     }
-}
 
-struct RenewLoop {
-    source: Source,
-    delivery: Delivery,
-    progress: Arc<Progress>,
-    next_pass: Instant,
-    backoff: Backoff,
-}
-
-enum Source {
-    Vault(Box<Supply>),
-    /// Files that another program writes.
-    Files {
-        keys: Keyloader,
-        changes: Changes,
-        told: Option<Keyloader>,
-    },
-}
-
-impl RenewLoop {
-    async fn new(settings: &RenewSettings, sources: &Settings, force: bool) -> Result<Self, Error> {
-        settings.misfit().map_or(Ok(()), |rule| Err(Error::invalid(rule)))?;
-        let delivery = Delivery::new(settings)?;
-        let source = match settings.identity.vault_pki.as_ref().zip(settings.out.as_ref()) {
-            Some((asked, out)) => {
-                let mut supply = Supply::open(settings, asked, out, sources).await?;
-                supply.is_forced = force;
-                Source::Vault(Box::new(supply))
-            }
-            None => {
-                let keys = sources.keyloader(settings.name(), &settings.identity).await?;
-                Source::Files { changes: keys.subscribe(), keys, told: None }
-            }
-        };
-        let progress = Progress::new(printable(settings.name()));
-        Ok(Self {
-            source,
-            delivery,
-            progress,
-            next_pass: Instant::now(),
-            backoff: Backoff::patient(),
-        })
-    }
-
-    async fn pass(&mut self) {
-        let (delivery, progress) = (&mut self.delivery, &*self.progress);
-        let pause = match &mut self.source {
-            Source::Vault(supply) => renew(supply, delivery, progress).await,
-            Source::Files { keys, told, .. } => follow(keys, told, delivery, progress).await,
-        };
-        if progress.fault().is_none() {
-            self.backoff.reset();
+    /// The same, and SIGHUP first has it read `config` again, which it came from.
+    pub async fn run_with_config(mut self, config: Option<(PathBuf, Option<String>)>) {
+        let mut loops = FuturesUnordered::new();
+        let mut running = Vec::new();
+        for worker in std::mem::take(&mut self.workers) {
+            let (jobs, receiver) = watch::channel(worker.job.clone());
+            running.push(Running { progress: worker.progress.clone(), jobs });
+            loops.push(worker.run(receiver));
         }
-        self.next_pass = after(if progress.fault().is_some() {
-            self.backoff.next_pause().max(MIN_PAUSE)
-        } else {
-            pause
-        });
-    }
-}
-
-impl Refresh for RenewLoop {
-    async fn due(&mut self) {
-        match &mut self.source {
-            Source::Vault(_) => sleep_until(self.next_pass).await,
-            Source::Files { changes, .. } => {
-                if timeout_at(self.next_pass, changes.changed()).await.is_ok() {
-                    self.delivery.start_over();
+        let mut deadline = ReadDeadline::default();
+        loop {
+            // The loops go on while a read of the config hangs.
+            let hangup = async {
+                self.hangups.1.next().await;
+                let (path, _) = config.as_ref()?;
+                let paths = [path.clone()];
+                let path = path.clone();
+                let read = deadline.run(&paths, move || RenewFile::read(&path)).await;
+                Some(read.map_err(|it| LoadError::new("the config file", it).into()).flatten())
+            };
+            let work = async {
+                while loops.next().await.is_some() {}
+                std::future::pending().await
+            };
+            let file = tokio::select! {
+                file = hangup => file,
+                never = work => never,
+            };
+            let metrics = config.as_ref().and_then(|(_, metrics)| metrics.as_deref());
+            let jobs = file.and_then(|file| self.jobs_of(file, metrics));
+            let jobs =
+                jobs.unwrap_or_else(|| running.iter().map(|it| it.jobs.borrow().clone()).collect());
+            let mut earlier = std::mem::take(&mut running);
+            for job in jobs {
+                if let Some(place) = earlier.iter().position(|it| it.progress.name == job.name) {
+                    let kept = earlier.swap_remove(place);
+                    kept.jobs.send_replace(job);
+                    running.push(kept);
+                    continue;
                 }
+                tracing::info!(identity = job.name, "this certificate is new in the config");
+                let progress = Progress::new(job.name.clone());
+                let (jobs, receiver) = watch::channel(job.clone());
+                loops.push(Worker::new(job, progress.clone()).run(receiver));
+                running.push(Running { progress, jobs });
             }
-        }
-    }
-
-    async fn refresh(&mut self, trigger: Trigger) -> Outcome {
-        if trigger != Trigger::Due {
-            self.delivery.start_over();
-            if let Source::Vault(supply) = &mut self.source {
-                supply.resume();
-            }
-        }
-        self.pass().await;
-        Ok(Reload::Unchanged)
-    }
-}
-
-/// Writes and delivers a CA file, a leaf, or the one and then the other. Returns the time until the next pass.
-async fn renew(supply: &mut Supply, delivery: &mut Delivery, progress: &Progress) -> Duration {
-    let mut pause = MIN_PAUSE;
-    for round in 0..3 {
-        let has_written = supply.advance(progress).await == Some(true);
-        if has_written {
-            delivery.start_over();
-        } else if round > 0 {
-            break;
-        }
-        let (Some(new), old) =
-            (supply.read(Link::Current).await, supply.read(Link::Previous).await)
-        else {
-            break;
-        };
-        progress.on_disk(&new.leaf, Some(new.due().into()));
-        let until_due = new.due().duration_since(SystemTime::now()).unwrap_or_default();
-        pause = until_due.min(poll_interval(Some(&new)).mul_f64(0.5 + fastrand::f64() / 2.0));
-        let is_untold = !supply.on_disk(|directory| directory.is_current(Link::Signalled)).await;
-        match delivery
-            .deliver(
-                &Change { new: &new.keys, old: old.as_ref().map(|old| &old.keys), is_untold },
-                progress,
-            )
-            .await
-        {
-            Delivered::Yes if is_untold => {
-                progress.check(
-                    Step::Write,
-                    supply
-                        .on_disk(|directory| directory.copy_link(Link::Current, Link::Signalled))
-                        .await,
+            for gone in earlier {
+                tracing::info!(
+                    identity = gone.progress.name,
+                    "this certificate is no longer renewed"
                 );
-                progress.clear(Step::RollBack);
             }
-            Delivered::Yes | Delivered::No => {}
-            Delivered::Harmful(harm) => {
-                roll_back(supply, delivery, progress, harm).await;
-                break;
+            lock(&self.monitor.0).certificates =
+                running.iter().map(|it| it.progress.clone()).collect();
+        }
+    }
+
+    /// All of the file's certificates, or none if it has a mistake.
+    fn jobs_of(
+        &mut self,
+        file: Result<RenewFile, Error>,
+        metrics: Option<&str>,
+    ) -> Option<Vec<Arc<Job>>> {
+        let mode = RenewMode { force: false, ..self.mode };
+        let jobs = file.and_then(|file| {
+            let mut jobs = Vec::new();
+            for settings in &file.certificates {
+                jobs.push(Arc::new(Job::new(settings, &self.sources, mode, &mut self.sessions)?));
+            }
+            if file.metrics.as_deref() != metrics {
+                tracing::warn!(
+                    "a change of `metrics` in the config takes effect at the next start"
+                );
+            }
+            Ok(jobs)
+        });
+        lock(&self.monitor.0).file_error = jobs.as_ref().err().map(Error::to_string);
+        match jobs {
+            Ok(jobs) => {
+                tracing::info!("read the config again");
+                Some(jobs)
+            }
+            Err(error) => {
+                tracing::error!("{error} (the earlier config stays in use)");
+                None
             }
         }
-        if !has_written {
-            break;
-        }
     }
-    pause
 }
-
-async fn roll_back(supply: &mut Supply, delivery: &mut Delivery, progress: &Progress, harm: Error) {
-    progress.check::<()>(Step::Verify, Err(harm.clone()));
-    let Some(restored) = progress.check(Step::RollBack, supply.roll_back().await) else { return };
-    progress.on_disk(&restored.leaf, Some(restored.due().into()));
-    progress.done(Step::RollBack, format_args!("put serial {} back", restored.leaf.serial()));
-    delivery.start_over();
-    delivery.signal_at_once(progress).await;
-    // The old set serves again, but the renewal has failed until a new one is written.
-    progress.check::<()>(Step::Write, Err(harm.within("the latest set was taken back")));
-}
-
-/// Delivers the files of another writer. `told` is what the process was last told of.
-async fn follow(
-    keys: &Keyloader,
-    told: &mut Option<Keyloader>,
-    delivery: &mut Delivery,
-    progress: &Progress,
-) -> Duration {
-    // A process must never be told to read files that are torn.
-    let Some(files) = progress.check(Step::Write, keys.up_to_date().await.map_err(Error::from))
-    else {
-        return MIN_PAUSE;
-    };
-    progress.clear(Step::Write);
-    if let Some(leaf) = files.leaf() {
-        progress.on_disk(leaf, None);
-    }
-    let new = Keyloader::fixed("renew", files.copy());
-    let is_untold = told.as_ref().is_none_or(|told| !told.current().same_content(&files));
-    match delivery.deliver(&Change { new: &new, old: told.as_ref(), is_untold }, progress).await {
-        Delivered::Yes => *told = Some(new),
-        Delivered::No => {}
-        Delivered::Harmful(harm) => {
-            let why = format!("{harm}. These files are not ours to put back");
-            progress.check::<()>(Step::Verify, Err(Error::new(ErrorKind::Unconfirmed, why)));
-        }
-    }
-    poll_interval(None)
-}
-
-const MIN_PAUSE: Duration = Duration::from_millis(500);

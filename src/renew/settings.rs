@@ -6,14 +6,19 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::command_line::CommandLine;
+use super::plan::time::Turn;
 use crate::check::target::Target;
 use crate::config::client_settings::ClientSettings;
+use crate::config::login::check_login;
 use crate::config::pki::PkiSettings;
 use crate::config::socket::{Checked, Group, Mode, Parse, User};
-use crate::config::toml_file::{Mistake, Table, keys_of, read_tables};
+use crate::config::toml_file::{MAX_CONFIG_MIB, Mistake, Table, keys_of, read_tables};
 use crate::config::values::{one_or_many, positive_duration};
 use crate::error::call::Error;
+use crate::error::finding::LoadError;
 use crate::hashicorp::vault::dialect::KeyType;
+use crate::refresh::read::read_file_up_to;
 
 /// One certificate of `renew`.
 #[derive(Clone, Default, Deserialize, clap::Args)]
@@ -33,18 +38,29 @@ pub struct RenewSettings {
     #[arg(long, value_name = "OCTAL")]
     pub(super) key_mode: Option<Checked<Mode>>,
     /// The files' owner. Default: that of the key that is there
-    #[arg(long, value_name = "USER|UID")]
-    pub(super) owner: Option<Checked<User>>,
+    #[arg(long, value_name = "USER[:GROUP]")]
+    pub(super) owner: Option<Checked<Owner>>,
     /// The files' group. Default: that of the key that is there
     #[arg(long, value_name = "GROUP|GID")]
     pub(super) group: Option<Checked<Group>>,
+    /// Renew when this share of the lifetime has passed, less some jitter. Default: 70%
+    #[arg(long, value_name = "PERCENT%")]
+    pub(super) renew_at: Option<Checked<Share>>,
+    /// Where Vault is (repeatable, for failover). Default: VAULT_ADDR
+    #[arg(long, value_name = "URL", alias = "address", value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(super) vault_address: Vec<String>,
+    /// Follow a Vault standby's redirect, with our token, to this origin (repeatable)
+    #[arg(long, value_name = "URL")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(super) allow_redirect: Vec<String>,
     /// A peer that must not refuse a certificate before it is written (repeatable)
     #[arg(long, value_name = "URL")]
     #[serde(deserialize_with = "one_or_many")]
     pub(super) try_on: Vec<String>,
     /// The command that makes the process reload. It runs with no shell
     #[arg(long, value_name = "COMMAND")]
-    pub(super) exec: Option<Checked<Words>>,
+    pub(super) exec: Option<CommandLine>,
     /// How long that command may take. Default: 30s
     #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
     #[serde(with = "crate::config::optional_duration")]
@@ -87,16 +103,44 @@ impl RenewSettings {
         urls.iter().map(|url| Target::new(url).map(named)).collect()
     }
 
-    /// The first thing that does not fit.
-    pub(super) fn misfit(&self) -> Option<&'static str> {
-        let (identity, has_signal) =
-            (&self.identity, self.exec.is_some() || self.pid_file.is_some());
+    pub(super) fn owner_and_group(&self) -> (Option<u32>, Option<u32>) {
+        let owner = self.owner.as_ref().map(|owner| &owner.value);
+        let group = self.group.as_ref().map(|group| &group.value);
+        let group = group.or(owner.and_then(|owner| owner.1.as_ref()));
+        (owner.map(|owner| owner.0.0), group.map(|group| group.0))
+    }
+
+    /// All that it says of who may read the files.
+    pub(super) fn access(&self) -> impl PartialEq {
+        (self.owner_and_group(), self.key_mode.as_ref().map(|mode| mode.value.0))
+    }
+
+    /// The one check of the settings, for flags and the file alike.
+    pub(super) fn validate(&self) -> Result<(), Error> {
+        if let Some(rule) = self.broken_rule() {
+            return Err(Error::invalid(rule));
+        }
+        if let Some(asked) = &self.identity.vault_pki {
+            asked.validate()?;
+        }
+        check_login(&self.identity)?;
+        self.targets(&self.try_on)?;
+        self.targets(&self.verify).map(drop)
+    }
+
+    fn broken_rule(&self) -> Option<&'static str> {
+        let identity = &self.identity;
+        let has_signal = self.exec.is_some() || self.pid_file.is_some();
+        let out = self.out.as_ref().map(|out| out.to_string_lossy());
         let is_issued = identity.vault_pki.is_some();
         let is_for_writing = self.out.is_some()
             || self.key_type.is_some()
             || self.key_mode.is_some()
             || self.owner.is_some()
-            || self.group.is_some();
+            || self.group.is_some()
+            || self.renew_at.is_some()
+            || !self.vault_address.is_empty()
+            || !self.allow_redirect.is_empty();
         let rules = [
             (
                 is_issued == identity.cert.is_some(),
@@ -109,7 +153,18 @@ impl RenewSettings {
                     .is_some_and(|pki| pki.role.is_empty() || pki.common_name.is_empty()),
                 "Vault's PKI needs a role and a common name (--vault-pki, --common-name)",
             ),
-            (is_issued && self.out.is_none(), "name the directory to write to (--out)"),
+            (
+                is_issued && out.as_ref().is_none_or(|out| out.trim().is_empty()),
+                "name the directory to write to (--out)",
+            ),
+            (
+                out.as_ref().is_some_and(|out| out.starts_with(['~', '$']) || out.contains("{{")),
+                "`~`, variables and templates are not expanded. Write the directory's path in full (--out)",
+            ),
+            (
+                self.group.is_some() && self.owner.as_ref().is_some_and(|it| it.value.1.is_some()),
+                "give the group once: after the owner, or by itself",
+            ),
             (
                 is_issued
                     && (identity.key_password_file.is_some()
@@ -143,6 +198,12 @@ pub struct RenewFile {
 }
 
 impl RenewFile {
+    /// Blocks.
+    pub(super) fn read(path: &Path) -> Result<Self, Error> {
+        let file = read_file_up_to(path, MAX_CONFIG_MIB);
+        Self::parse(&file.map_err(|it| LoadError::new("the config file", it))?.bytes, path)
+    }
+
     /// Reads `content`, which is that of the file at `path`. Relative names start at its directory.
     ///
     /// # Errors
@@ -156,6 +217,9 @@ impl RenewFile {
             }
             for file in next.identity.paths_mut().chain(&mut next.out).chain(&mut next.pid_file) {
                 *file = path.parent().unwrap_or(path).join(&file);
+            }
+            if next.out.is_some() && certificates.iter().any(|other| other.out == next.out) {
+                return Err(table.mistake("each certificate needs a directory of its own"));
             }
             certificates.push(next);
             Ok(())
@@ -177,33 +241,40 @@ fn parse_certificate(table: &mut Table<'_>) -> Result<RenewSettings, Mistake> {
     let identity =
         ClientSettings { vault_pki: is_issued.then(|| table.part()).transpose()?, ..table.part()? };
     let settings = table.part::<RenewSettings>()?.identity(identity);
-    settings.misfit().map_or(Ok(settings), |rule| Err(table.mistake(rule)))
+    settings.validate().map_err(|error| table.mistake(error.message()))?;
+    Ok(settings)
 }
 
-/// A program and its arguments.
+/// `USER`, or `USER:GROUP` as `chown` takes it.
 #[derive(Clone)]
-pub(super) struct Words(pub(super) Vec<String>);
+pub(super) struct Owner(User, Option<Group>);
 
-impl Parse for Words {
+impl Parse for Owner {
+    const NUMERIC: bool = true;
+
     fn parse(text: &str) -> Result<Self, String> {
-        let words = shlex::split(text)
-            .filter(|words| !words.is_empty())
-            .ok_or("it is empty, or has a quote that is not closed")?;
-        let is_for_a_shell = |word: &String| {
-            ["&&", "||", "|", ">", "&"].contains(&word.as_str()) || word.starts_with("$(")
-        };
-        if words.iter().any(is_for_a_shell) {
-            return Err("it runs with no shell. If you need one, write sh -c '...'".into());
+        match text.split_once(':') {
+            Some((user, group)) => Ok(Self(User::parse(user)?, Some(Group::parse(group)?))),
+            None => Ok(Self(User::parse(text)?, None)),
         }
-        Ok(Self(words))
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Turn {
-    /// From 0.
-    pub(super) index: u32,
-    pub(super) count: u32,
+/// A share of the lifetime, from 0 to 1.
+#[derive(Clone)]
+pub(super) struct Share(pub(super) f64);
+
+impl Parse for Share {
+    const NUMERIC: bool = true;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.strip_suffix('%').map(|number| number.trim().parse::<f64>()) {
+            Some(Ok(percent)) if (1.0..=90.0).contains(&percent) => Ok(Self(percent / 100.0)),
+            Some(_) | None => {
+                Err("write the share of the lifetime that has passed, from 1% to 90%".into())
+            }
+        }
+    }
 }
 
 impl Parse for Turn {

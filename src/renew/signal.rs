@@ -2,19 +2,22 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use futures_util::future::join_all;
 use rustix::process::{Pid, Signal as Number, kill_process, test_kill_process};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use super::settings::{RenewSettings, Turn};
+use super::settings::RenewSettings;
 use crate::check::processes::start_time;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
+use crate::error::printable::printable;
 use crate::refresh::read::read_file;
 use crate::util::encoding::to_utf8;
-use crate::util::task::blocking;
+use crate::util::task::{blocking, spawn_logged};
 
 pub(super) enum Signal {
     Command { words: Vec<String>, limit: Duration },
@@ -25,7 +28,7 @@ impl Signal {
     pub(super) fn of(settings: &RenewSettings) -> Option<Self> {
         let limit = settings.exec_timeout.unwrap_or(Duration::from_secs(30));
         let command =
-            settings.exec.as_ref().map(|exec| Self::Command { words: exec.value.0.clone(), limit });
+            settings.exec.as_ref().map(|exec| Self::Command { words: exec.0.clone(), limit });
         command.or(settings.pid_file.clone().map(Self::PidFile))
     }
 
@@ -50,11 +53,19 @@ async fn run(words: &[String], limit: Duration) -> Result<String, Error> {
             format!("the command {program:?} {why}. Fix: try it by hand, as this user"),
         )
     };
-    let child =
-        Command::new(program).args(&words[1..]).stdin(Stdio::null()).kill_on_drop(true).spawn();
+    let mut command = Command::new(program);
+    command.args(&words[1..]).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    // `systemctl` and others would report to our service manager in our name.
+    let child = command.env_remove("NOTIFY_SOCKET").kill_on_drop(true).spawn();
     let mut child =
         child.map_err(|error| failed(format!("cannot be started: {error}")).unprocessed())?;
-    match timeout(limit, child.wait()).await {
+    let mut relays = Vec::new();
+    relays.extend(child.stdout.take().map(|out| spawn_logged(relay(out, program.clone()))));
+    relays.extend(child.stderr.take().map(|out| spawn_logged(relay(out, program.clone()))));
+    let ended = timeout(limit, child.wait()).await;
+    // A daemon that it has started may keep the pipes open.
+    let _ = timeout(LAST_WORDS, join_all(relays)).await;
+    match ended {
         Ok(Ok(status)) if status.success() => Ok(format!("ran {program:?}")),
         Ok(Ok(status)) => Err(failed(format!("has ended with {status}"))),
         Ok(Err(error)) => Err(failed(format!("cannot be waited for: {error}"))),
@@ -74,8 +85,9 @@ fn hang_up(path: &Path) -> Result<String, Error> {
     };
     let content = read_file(path).map_err(|finding| failed(finding.cause().into()))?;
     let text = String::from_utf8_lossy(&to_utf8(&content.bytes)).into_owned();
-    // Zero and negative numbers stand for whole groups of processes.
-    let id = text.trim().parse::<i32>().unwrap_or(0).max(0);
+    // Some programs write more lines. Zero and negative numbers stand for whole groups of processes.
+    let id =
+        text.trim().lines().next().unwrap_or_default().trim().parse::<i32>().unwrap_or(0).max(0);
     let pid = Pid::from_raw(id).ok_or_else(|| failed("the file holds no process ID".into()))?;
     test_kill_process(pid).map_err(|error| failed(format!("process {id}: {error}")))?;
     let written = path.metadata().and_then(|file| file.modified()).ok();
@@ -89,37 +101,16 @@ fn hang_up(path: &Path) -> Result<String, Error> {
     Ok(format!("sent SIGHUP to process {id}"))
 }
 
-/// Time is cut into slots, which the servers take in turn. A signal goes out only in the first half
-/// of one, so the second half is quiet.
-pub(super) fn time_until(turn: Turn, slot: Duration, now: SystemTime) -> Duration {
-    let (slot, now) = (
-        slot.as_millis().max(2),
-        now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis(),
-    );
-    let round = slot * u128::from(turn.count);
-    let into_turn = (now % round + round - slot * u128::from(turn.index)) % round;
-    Duration::from_millis(if into_turn < slot / 2 { 0 } else { (round - into_turn) as u64 })
+/// Passes the command's output on to our log, which never blocks, and keeps its pipe empty.
+async fn relay(output: impl AsyncRead + Unpin, program: String) {
+    let mut output = BufReader::new(output);
+    let mut lines = (&mut output).take(MAX_LOGGED_BYTES).split(b'\n');
+    while let Ok(Some(line)) = lines.next_segment().await {
+        tracing::info!("{program:?} says: {}", printable(String::from_utf8_lossy(&line)));
+    }
+    let _ = tokio::io::copy(&mut output, &mut tokio::io::sink()).await;
 }
 
 const CLOCK_SLACK: Duration = Duration::from_secs(5);
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_two_servers_signal_within_half_a_slot() {
-        let slot = Duration::from_secs(10);
-        for second in 1000..1100 {
-            let now = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
-            let mut waits = [0, 1, 2].map(|index| time_until(Turn { index, count: 3 }, slot, now));
-            waits.sort();
-            assert!(
-                waits[1] - waits[0] > slot / 2
-                    && waits[2] - waits[1] > slot / 2
-                    && waits[2] <= slot * 3,
-                "{waits:?}"
-            );
-        }
-    }
-}
+const MAX_LOGGED_BYTES: u64 = 4096;
+const LAST_WORDS: Duration = Duration::from_millis(100);

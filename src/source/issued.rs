@@ -12,12 +12,18 @@ use crate::identity::store::Store;
 use crate::refresh::health::HealthRecord;
 use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
 use crate::refresh::requests::{Reload, Reloader};
+use crate::util::time::Timestamp;
 
 pub(crate) trait Issuer: Send + 'static {
     fn fetch(&mut self) -> impl Future<Output = Result<Credentials, Error>> + Send;
 
     /// Waits until the server has something new, if it can tell. Cancel safe.
     fn outdated(&mut self) -> impl Future<Output = ()> + Send;
+
+    /// When the server will revoke what was fetched last, if that is known.
+    fn revoked_at(&self) -> Option<Timestamp> {
+        None
+    }
 }
 
 /// Begins with `first`, and keeps asking `issuer` for as long as the keyloader exists.
@@ -31,7 +37,9 @@ pub(crate) async fn keep_issued(
         .map_err(|finding| LoadError::new(Store::subject(name), finding))?;
     let (keys, sender) = Keyloader::pushed(name, first).await?;
     let store = keys.store().clone();
-    keep_renewing(Reissue { issuer, sender, store: store.clone() }, lifetime(&store), requests);
+    let renewal = Reissue { issuer, sender, store: store.clone() };
+    let lifetime = renewal.lifetime();
+    keep_renewing(renewal, lifetime, requests);
     Ok(Keyloader::new(store, Some(reloader)))
 }
 
@@ -51,7 +59,7 @@ impl<I: Issuer> Renewal for Reissue<I> {
         // An issuer that keeps giving the same certificate must not be asked ever faster.
         let shortest =
             if outcome == Reload::Unchanged { MIN_UNCHANGED_LIFETIME } else { Duration::ZERO };
-        Ok(Renewed { outcome, lifetime: lifetime(&self.store).map(|left| left.max(shortest)) })
+        Ok(Renewed { outcome, lifetime: self.lifetime().map(|left| left.max(shortest)) })
     }
 
     async fn outdated(&mut self) {
@@ -59,9 +67,14 @@ impl<I: Issuer> Renewal for Reissue<I> {
     }
 }
 
-/// From now rather than from NotBefore, which issuers backdate.
-fn lifetime(store: &Store) -> Option<Duration> {
-    store.current().leaf().map(|leaf| leaf.not_after().remaining().unwrap_or_default())
+impl<I: Issuer> Reissue<I> {
+    /// From now rather than from NotBefore, which issuers backdate. Its chain may end before the leaf.
+    fn lifetime(&self) -> Option<Duration> {
+        let current = self.store.current();
+        current.leaf()?;
+        let end = current.not_after().min(self.issuer.revoked_at().unwrap_or(Timestamp::MAX));
+        Some(end.remaining().unwrap_or_default())
+    }
 }
 
 const MIN_UNCHANGED_LIFETIME: Duration = Duration::from_secs(15);

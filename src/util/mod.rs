@@ -4,6 +4,8 @@ pub(crate) mod accept;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub(crate) mod backoff;
 pub(crate) mod descriptors;
+#[cfg(feature = "vault")]
+pub(crate) mod digest;
 pub(crate) mod encoding;
 #[cfg(feature = "consul")]
 pub(crate) mod hcl;

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::args::{Identity, Operation, serve_metrics};
 use crate::process::{
     Failure, print_line, print_line_aside, raise_open_files_limit, read_input, stop_signal,
+    tell_systemd,
 };
 
 #[derive(Args)]
@@ -175,10 +176,4 @@ pub(crate) fn inherited_sockets() -> Result<Vec<OwnedFd>, Failure> {
         sockets.extend(socket.map_err(unusable)?);
     }
     Ok(sockets)
-}
-
-fn tell_systemd(state: NotifyState<'_>) {
-    if let Err(error) = sd_notify::notify(&[state]) {
-        tracing::warn!("cannot notify systemd: {error}");
-    }
 }

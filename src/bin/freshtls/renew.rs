@@ -6,10 +6,13 @@ use std::time::Duration;
 
 use clap::Args;
 use freshtls::config::PkiSettings;
-use freshtls::for_commands::{RenewFile, RenewSettings, Renewer, duration};
+use freshtls::for_commands::{RenewFile, RenewMode, RenewSettings, Renewer, duration};
+use sd_notify::NotifyState;
 
 use crate::args::{Identity, serve_metrics};
-use crate::process::{Failure, read_input, stop_signal};
+use crate::process::{
+    Failure, print_line, raise_open_files_limit, read_input, stop_signal, tell_systemd,
+};
 
 #[derive(Args)]
 #[command(
@@ -22,11 +25,17 @@ pub(crate) struct Arguments {
     /// Do what is needed now, and exit
     #[arg(long)]
     once: bool,
-    /// Issue anew, even if the certificate on disk is good
+    /// Issue anew, even if the certificate on disk is good. With --once, also beside a running renew
     #[arg(long)]
     force: bool,
+    /// Write valid files and exit, with no signal and no look at the process. For a first boot
+    #[arg(long)]
+    write_only: bool,
+    /// Check the settings, print what would be done and why, and change nothing
+    #[arg(long)]
+    dry_run: bool,
     /// Serve /metrics, /health and /status
-    #[arg(long, value_name = "HOST:PORT", conflicts_with = "once")]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["once", "write_only"])]
     metrics: Option<String>,
     /// Wait this long for files that do not exist yet
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "0s")]
@@ -51,23 +60,46 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
             certificates: vec![arguments.certificate.identity(identity)],
         },
     };
+    let mode = RenewMode {
+        once: arguments.once || arguments.write_only || arguments.dry_run,
+        force: arguments.force,
+        write_only: arguments.write_only,
+        dry_run: arguments.dry_run,
+    };
     let work = async {
-        let mut renewer = Renewer::new(&file.certificates, &sources, arguments.force).await?;
-        if arguments.once {
-            return Ok(if renewer.run_once().await {
-                tracing::info!("nothing is left to do");
-                ExitCode::SUCCESS
-            } else {
-                ExitCode::FAILURE
+        let mut renewer = Renewer::with_mode(&file.certificates, &sources, mode).await?;
+        if mode.dry_run {
+            let (lines, is_fine) = renewer.dry_run().await;
+            print_line(lines.join("\n"))?;
+            return Ok(if is_fine { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        }
+        if mode.once {
+            if !renewer.run_once().await {
+                return Ok(ExitCode::FAILURE);
+            }
+            let end =
+                if mode.write_only { "valid files are in place" } else { "nothing is left to do" };
+            tracing::info!("{end}");
+            return Ok(ExitCode::SUCCESS);
+        }
+        raise_open_files_limit();
+        let monitor = renewer.monitor();
+        let metrics = arguments.metrics.as_deref().or(file.metrics.as_deref());
+        serve_metrics(metrics, |admin| monitor.clone().shown_by(admin)).await?;
+        if std::env::var_os("NOTIFY_SOCKET").is_some() {
+            tokio::spawn(async move {
+                tell_systemd(NotifyState::Status(&monitor.ready().await));
+                tell_systemd(NotifyState::Ready);
             });
         }
-        let metrics = arguments.metrics.or(file.metrics);
-        serve_metrics(metrics.as_deref(), |admin| renewer.monitor().shown_by(admin)).await?;
-        Ok(renewer.run().await.map(|()| ExitCode::SUCCESS)?)
+        // A pipe cannot be read twice.
+        let config = arguments.config.filter(|path| path.is_file());
+        renewer.run_with_config(config.map(|path| (path, file.metrics))).await;
+        Ok(ExitCode::SUCCESS)
     };
-    // Each step is safe to leave at any point, and the next run takes it up.
+    // What a later run must know is stored before each action, so it may be left at any point.
     tokio::select! {
         outcome = work => outcome,
-        () = stop => Ok(if arguments.once { ExitCode::FAILURE } else { ExitCode::SUCCESS }),
+        () = stop => Ok(if mode.once { ExitCode::FAILURE } else { ExitCode::SUCCESS }),
     }
 }

@@ -39,10 +39,7 @@ impl Vault {
 
     /// The names under a path. Folders end in `/`.
     pub async fn list(&self, path: &str) -> Result<Vec<String>, Error> {
-        let listing = self
-            .optional::<Listing>(self.escaped(Method::GET, escape_name(path)).query("list", true))
-            .await?;
-        Ok(listing.map(Secret::into_data).transpose()?.unwrap_or_default().keys)
+        Ok(self.listing::<Listing>(path).await?.keys)
     }
 
     /// Deletes a path.
@@ -51,6 +48,14 @@ impl Vault {
         // It is done, whatever the reply says, and that is read only for its warnings.
         let _ = secret::<IgnoredAny>(&reply).map(|found| found.map(Secret::into_data));
         Ok(())
+    }
+
+    pub(super) async fn listing<T: DeserializeOwned + Default>(
+        &self,
+        path: &str,
+    ) -> Result<T, Error> {
+        let request = self.escaped(Method::GET, escape_name(path)).query("list", true);
+        Ok(self.optional(request).await?.map(Secret::into_data).transpose()?.unwrap_or_default())
     }
 
     /// A 404 with no words means "nothing there". One with words is a mistake, such as a wrong mount.

@@ -21,7 +21,7 @@ impl Vault {
 /// Sets up a token from Vault's certificate auth method.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct CertLogin(Login);
+pub struct CertLogin(pub(crate) Login);
 
 impl CertLogin {
     /// Where the method is mounted, below `auth/`. Default: `cert`.

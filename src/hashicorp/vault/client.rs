@@ -5,6 +5,7 @@ use hyper::Method;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 
 use super::dialect::DIALECT;
+use super::lockout::RefusedLogins;
 use crate::error::call::Error;
 use crate::hashicorp::api::Api;
 use crate::hashicorp::request::ApiRequest;
@@ -32,6 +33,7 @@ pub struct Vault {
     pub(super) namespace: Option<Arc<str>>,
     /// The KV mounts, with their namespace, that need not be asked for their version again.
     pub(super) versioned_mounts: Arc<Mutex<HashSet<String>>>,
+    pub(crate) refused_logins: RefusedLogins,
 }
 
 impl Vault {
@@ -84,7 +86,7 @@ impl Vault {
         self.scoped(ApiRequest::new(&self.api, method, path))
     }
 
-    pub(super) fn with_optional_token(&self, token: Option<Token>) -> Self {
+    pub(crate) fn with_optional_token(&self, token: Option<Token>) -> Self {
         Self { api: Arc::new(Api { token, ..Api::clone(&self.api) }), ..self.clone() }
     }
 
@@ -147,6 +149,11 @@ impl VaultBuilder {
         )]);
         let api =
             Api { client: self.client.build()?, token: self.token, headers, dialect: &DIALECT };
-        Ok(Vault { api: Arc::new(api), namespace: None, versioned_mounts: Arc::default() })
+        Ok(Vault {
+            api: Arc::new(api),
+            namespace: None,
+            versioned_mounts: Arc::default(),
+            refused_logins: RefusedLogins::default(),
+        })
     }
 }

@@ -22,7 +22,7 @@ pub(super) enum Complaint {
 #[derive(Clone, Copy, PartialEq)]
 #[cfg_attr(
     feature = "commands",
-    derive(clap::ValueEnum, serde::Deserialize),
+    derive(Debug, clap::ValueEnum, serde::Deserialize, serde::Serialize),
     serde(rename_all = "lowercase")
 )]
 pub(crate) enum KeyType {

@@ -11,6 +11,7 @@ use super::client::Vault;
 use super::secret::secret;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
+use crate::hashicorp::wire::record;
 use crate::refresh::renewal::Renewed;
 use crate::token::value::{Secret, Token, TokenSender, validate};
 use crate::util::time::Timestamp;
@@ -21,11 +22,13 @@ pub(super) struct Term {
     /// Zero is for ever.
     seconds: u64,
     pub(super) renewable: bool,
+    /// How many calls a token is good for. Zero is any number.
+    pub(super) uses: u64,
 }
 
 impl Term {
     pub(super) fn new(seconds: u64, renewable: bool) -> Self {
-        Self { seconds: seconds.min(u32::MAX.into()), renewable }
+        Self { seconds: seconds.min(u32::MAX.into()), renewable, uses: 0 }
     }
 
     pub(super) fn length(self) -> Option<Duration> {
@@ -53,7 +56,27 @@ impl Term {
     }
 }
 
+record! {
+    /// What a token learns of itself.
+    pub(crate) struct OwnToken {
+        /// The seconds that it has left. Zero is for ever.
+        "ttl" ttl: u64,
+        "creation_ttl" creation_ttl: u64,
+        "period" period: u64,
+        "renewable" renewable: bool,
+        /// The calls that it has left. Zero is any number, and this call may have been the last.
+        "num_uses" num_uses: i64,
+    }
+}
+
 impl Vault {
+    pub(crate) async fn look_up_own_token(&self) -> Result<OwnToken, Error> {
+        let request = self.request(Method::GET, "auth/token/lookup-self").timeout(CALL_TIMEOUT);
+        let found = secret::<OwnToken>(&request.send().await?)?;
+        let empty = || Error::new(ErrorKind::InvalidReply, "Vault has told nothing of the token");
+        Ok(found.ok_or_else(empty)?.data)
+    }
+
     pub(super) async fn renew_own_token(&self) -> Result<Term, Error> {
         let request = self.request(Method::POST, "auth/token/renew-self").json(&json!({}));
         // Its only warning is of a TTL that was cut short, which the caller sees.
@@ -66,10 +89,12 @@ pub(super) fn authenticated(
 ) -> Result<(Secret, Term), Error> {
     let auth = reply.and_then(|reply| reply.auth);
     let secret = issued(auth.as_ref().map_or("", |auth| auth.token.expose_secret()))?;
-    Ok((
-        secret,
-        auth.map_or(Term::new(0, false), |auth| Term::new(auth.ttl.as_secs(), auth.renewable)),
-    ))
+    // A renewal is a call too, and would take the only one.
+    let term = auth.map_or(Term::new(0, false), |auth| Term {
+        uses: auth.uses,
+        ..Term::new(auth.ttl.as_secs(), auth.renewable && auth.uses != 1)
+    });
+    Ok((secret, term))
 }
 
 pub(super) fn issued(token: &str) -> Result<Secret, Error> {

@@ -1,11 +1,12 @@
 //! A Vault token from a login, by any method.
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use hyper::Method;
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::IgnoredAny;
-use serde_json::Map;
+use serde_json::{Map, Value};
 
 use super::client::Vault;
 use super::grant::{CALL_TIMEOUT, Term, authenticated};
@@ -23,6 +24,7 @@ use crate::refresh::read::read_file;
 use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
 use crate::refresh::requests::{Reload, Reloader};
 use crate::token::value::{Secret, Token, TokenSender, validate};
+use crate::util::digest::Digest;
 use crate::util::encoding::to_utf8;
 
 impl Vault {
@@ -127,14 +129,29 @@ impl Login {
         self.with(name, Field::File(Redacted(path.into())))
     }
 
+    /// Lets SIGHUP bring another try with a secret that Vault has refused. See
+    /// [`KeyloaderBuilder::reload_on_sighup`](crate::KeyloaderBuilder::reload_on_sighup).
+    pub fn reload_on_sighup(self) -> Self {
+        self.vault.refused_logins.heed_sighup();
+        self
+    }
+
     /// Logs in, and keeps the token alive for as long as a clone of it exists.
     ///
     /// It is renewed at about two thirds of its TTL. A new login replaces it at its maximum TTL,
     /// and when Vault calls it dead. The old token is left to expire, so that its leases have time to move.
     ///
+    /// Vault locks a user out after five failed logins. So this client and its clones do not send a
+    /// refused secret again for 15 minutes, unless it changes. Certificates and JWTs are exempt.
+    ///
     /// # Errors
     /// When the first login fails.
     pub async fn start(self) -> Result<Token, Error> {
+        Ok(self.start_counted().await?.0)
+    }
+
+    /// Also returns how many calls the first token is good for, if that is limited.
+    pub(crate) async fn start_counted(self) -> Result<(Token, Option<NonZeroU64>), Error> {
         let (changes, mut deadline) = (self.vault.keyloader().subscribe(), ReadDeadline::default());
         let (secret, term, leaf) = self.log_in(&mut deadline).await?;
         let sender = TokenSender::new(&self.name, secret, term.end());
@@ -142,7 +159,7 @@ impl Login {
             LoginRenewal { login: self, sender: sender.clone(), changes, deadline, term, leaf };
         let (reloader, requests) = Reloader::channel();
         keep_renewing(renewal, term.length(), requests);
-        Ok(sender.token(Some(reloader)))
+        Ok((sender.token(Some(reloader)), NonZeroU64::new(term.uses)))
     }
 
     fn with(mut self, name: &str, field: Field) -> Self {
@@ -175,25 +192,47 @@ impl Login {
         }
         let path = escape_name(&self.mount).map(|mount| format!("auth/{mount}/login"));
         // A spare token only expires, so this is safe to repeat.
-        let reply = self
-            .vault
-            .escaped(Method::POST, path)
-            .json(&body)
-            .repeatable()
-            .timeout(CALL_TIMEOUT)
-            .send()
-            .await;
-        let granted = secret::<IgnoredAny>(&reply.map_err(|error| self.explain(error, &secrets))?)?;
+        let request =
+            self.vault.escaped(Method::POST, path).json(&body).repeatable().timeout(CALL_TIMEOUT);
+        let send = async move {
+            let mut reply = request.send().await;
+            for secret in &secrets {
+                reply = reply.map_err(|error| error.without(secret.expose_secret()));
+            }
+            reply
+        };
+        // Vault locks nobody out for these, and refuses a good JWT while it cannot fetch the keys.
+        let reply = if self.is_by_certificate || body.contains_key("jwt") {
+            send.await
+        } else {
+            self.vault.refused_logins.guard(self.digest(&body), send).await
+        };
+        let granted = secret::<IgnoredAny>(&reply.map_err(|error| self.explain(error, &body))?)?;
         log_warnings(granted.as_ref().map_or(&[], |it| &it.warnings));
         let (secret, term) = authenticated(granted)?;
         Ok((secret, term, leaf))
     }
 
-    fn explain(&self, mut error: Error, secrets: &[Secret]) -> Error {
-        for secret in secrets {
-            error = error.without(secret.expose_secret());
-        }
-        if matches!(
+    fn digest(&self, body: &Map<String, Value>) -> Digest {
+        let mut parts = vec![self.vault.namespace.as_deref().unwrap_or_default(), &self.mount];
+        parts.extend(body.values().filter_map(Value::as_str));
+        Digest::of_parts(parts)
+    }
+
+    fn explain(&self, mut error: Error, body: &Map<String, Value>) -> Error {
+        let secret_id = body.get("secret_id").and_then(Value::as_str);
+        let is_wrapped = secret_id.is_some_and(|it| it.starts_with("hvs.") || it.starts_with("s."));
+        if error.kind() == ErrorKind::Rejected && is_wrapped {
+            error = error.adding(
+                ". Fix: the secret ID has the form of a token, so it is probably wrapped. Put the \
+                 output of `vault unwrap -field=secret_id` into its file",
+            );
+        } else if error.kind() == ErrorKind::TokenTooWeak && secret_id.is_some() {
+            error = error.adding(
+                ". Fix: check the mount, and whether failed logins of any host have locked the role \
+                 out (`vault read sys/locked-users`)",
+            );
+        } else if matches!(
             error.kind(),
             ErrorKind::TokenTooWeak | ErrorKind::NotFound | ErrorKind::Rejected
         ) {

@@ -1,5 +1,7 @@
 //! A client for Vault's HTTP API.
 
+#[cfg(feature = "vault-pki")]
+pub(crate) mod anchors;
 pub(crate) mod calls;
 pub(crate) mod cert_login;
 pub(crate) mod client;
@@ -9,7 +11,10 @@ pub(crate) mod grant;
 pub(crate) mod kv;
 pub(crate) mod lease;
 pub(crate) mod leased;
+pub(crate) mod lockout;
 pub(crate) mod login;
+#[cfg(feature = "vault-pki")]
+pub(crate) mod mount;
 pub(crate) mod periodic;
 #[cfg(feature = "vault-pki")]
 pub(crate) mod pki;
@@ -17,6 +22,8 @@ pub(crate) mod secret;
 #[cfg(feature = "vault-pki")]
 pub(crate) mod signing;
 
+#[cfg(feature = "vault-pki")]
+pub use anchors::TrustLevel;
 pub use calls::ServerHealth;
 pub use cert_login::CertLogin;
 pub use client::VaultBuilder;

@@ -1,10 +1,7 @@
 //! Renews a token that somebody else has made.
 
-use hyper::Method;
-use serde_json::Value;
-
 use super::client::Vault;
-use super::grant::{CALL_TIMEOUT, Term};
+use super::grant::Term;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::refresh::health::HealthRecord;
@@ -39,19 +36,13 @@ impl Vault {
 
     /// Also whether the token's end is in sight.
     async fn look_up_and_renew(&self) -> Result<(Term, bool), Error> {
-        let found: Value = self
-            .request(Method::GET, "auth/token/lookup-self")
-            .timeout(CALL_TIMEOUT)
-            .send()
-            .await?
-            .json()?;
-        let seconds = |name| found["data"][name].as_u64().unwrap_or(0);
-        let left = Term::new(seconds("ttl"), false);
-        if found["data"]["renewable"] != true {
+        let found = self.look_up_own_token().await?;
+        let left = Term::new(found.ttl, false);
+        if !found.renewable {
             return Ok((left, left.length().is_some()));
         }
         let term = self.renew_own_token().await?;
-        let full = if seconds("period") > 0 { seconds("period") } else { seconds("creation_ttl") };
+        let full = if found.period > 0 { found.period } else { found.creation_ttl };
         Ok((term, term.is_capped(Term::new(full, true))))
     }
 }

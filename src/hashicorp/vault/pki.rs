@@ -3,14 +3,18 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::anchors::{CaPool, TrustLevel, cas_to_add};
 use super::client::Vault;
 use super::dialect::KeyType;
-use super::signing::{PkiRole, Signed, tops};
+use super::mount::ListedIssuer;
+use super::signing::{PkiRole, Signed};
 use crate::error::call::Error;
 use crate::error::finding::{Finding, LoadError};
 use crate::identity::certificate::Certificate;
+use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::material::Material;
+use crate::identity::provider::default_provider;
 use crate::identity::store::Store;
 use crate::refresh::deadline::ReadDeadline;
 use crate::source::credentials::Credentials;
@@ -34,23 +38,25 @@ impl Vault {
             vault: self.clone(),
             mount: mount.trim_matches('/').into(),
             role: role.into(),
+            issuer: None,
             common_name: common_name.into(),
             alt_names: Vec::new(),
             ttl: None,
         };
-        Pki { role, extra_ca: None, name: "vault-pki".into(), sighup: false }
+        Pki { role, extra_ca: None, trust: None, name: "vault-pki".into(), sighup: false }
     }
 }
 
 /// Sets up a [`Keyloader`] whose key is made in memory and signed by Vault.
 ///
-/// It trusts the roots of all the mount's issuers, and keeps each until it expires, so a new
-/// issuer never drops a root that peers still use.
+/// It trusts all the mount's issuers, up to the [level](Self::trust) that you choose. It keeps each
+/// CA until it expires, so a new issuer never drops one that peers still use.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pki {
     pub(crate) role: PkiRole,
     extra_ca: Option<Files>,
+    trust: Option<TrustLevel>,
     name: String,
     sighup: bool,
 }
@@ -73,6 +79,12 @@ impl Pki {
         Self { extra_ca: Some(Files::trust_only(ca)), ..self }
     }
 
+    /// How far up the mount's chains to trust. Default: up to their roots, unless
+    /// [`also_trust`](Self::also_trust) names one of its intermediates and no root above that.
+    pub fn trust(self, level: TrustLevel) -> Self {
+        Self { trust: Some(level), ..self }
+    }
+
     /// The name in logs and metrics. Default: `vault-pki`.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
@@ -81,6 +93,7 @@ impl Pki {
     /// Also gets a new certificate on SIGHUP. See
     /// [`KeyloaderBuilder::reload_on_sighup`](crate::KeyloaderBuilder::reload_on_sighup).
     pub fn reload_on_sighup(self) -> Self {
+        self.role.vault.refused_logins.heed_sighup();
         Self { sighup: true, ..self }
     }
 
@@ -96,6 +109,7 @@ impl Pki {
             pki: self,
             key_type: KeyType::P256,
             roots: Vec::new(),
+            lease_end: None,
             deadline: ReadDeadline::default(),
         };
         Ok(keep_issued(&name, requester.fetch().await?, requester, sighup).await?)
@@ -106,6 +120,7 @@ struct Requester {
     pki: Pki,
     key_type: KeyType,
     roots: Vec<Certificate>,
+    lease_end: Option<Timestamp>,
     deadline: ReadDeadline,
 }
 
@@ -114,19 +129,16 @@ impl Issuer for Requester {
         let subject = Store::subject(&self.pki.name);
         let failed = |finding| LoadError::new(&subject, finding);
         // First, so that a fault here does not have Vault issue a certificate at each retry.
-        let extra_ca = self.read_extra_ca().await.map_err(failed)?;
-        let role = &self.pki.role;
-        let Signed { key, chain } = role.sign_as_role_wants(&mut self.key_type).await?;
-        let others = tokio::time::timeout(ISSUERS_TIMEOUT, role.roots()).await;
-        let now = Timestamp::now();
-        self.roots.retain(|root| root.not_after() > now);
-        for root in others.into_iter().flatten().flatten().chain(tops(&chain[1..])) {
-            if !self.roots.contains(&root) {
-                self.roots.push(root);
-            }
-        }
+        let (extra_ca, extra_roots) = self.read_extra_ca().await.map_err(failed)?;
+        let Signed { key, chain, lease_end } =
+            self.pki.role.sign_as_role_wants(&mut self.key_type).await?;
+        self.lease_end = lease_end;
+        // The certificate is good without the list, which the next renewal asks for again.
+        let list = tokio::time::timeout(ISSUERS_TIMEOUT, self.pki.role.issuers()).await;
+        self.update_roots(&chain[1..], &list.unwrap_or_default().issuers, &extra_roots);
 
-        let origin = format!("vault:{}/sign/{}", role.mount, role.role);
+        let role = &self.pki.role;
+        let origin = format!("vault:{}", role.sign_path());
         let mut credentials = Credentials::new()
             .certificate(
                 chain.iter().flat_map(|link| link.der().to_vec()).collect::<Vec<_>>(),
@@ -142,12 +154,43 @@ impl Issuer for Requester {
     async fn outdated(&mut self) {
         std::future::pending().await
     }
+
+    fn revoked_at(&self) -> Option<Timestamp> {
+        self.lease_end
+    }
 }
 
 impl Requester {
-    async fn read_extra_ca(&mut self) -> Result<Material, Finding> {
-        let Some(files) = self.pki.extra_ca.clone() else { return Ok(Material::default()) };
-        self.deadline.run(&files.paths(), move || files.read()).await.flatten()
+    fn update_roots(
+        &mut self,
+        ours: &[Certificate],
+        listed: &[ListedIssuer],
+        extra: &[Certificate],
+    ) {
+        let mut pool = CaPool::default();
+        let mut held = pool.add(&self.roots);
+        held.extend(pool.add(extra));
+        let mut issuers = vec![pool.issuer(ours, true)];
+        issuers[0].is_in_use = true;
+        for issuer in listed {
+            issuers.push(pool.issuer(&issuer.chain, issuer.has_key));
+        }
+        for ca in cas_to_add(self.pki.trust, &held, &[], &Vec::from_iter(&issuers)) {
+            self.roots.extend(pool.certificate(ca.id).cloned());
+        }
+        let now = Timestamp::now();
+        self.roots.retain(|root| root.not_after() > now);
+    }
+
+    async fn read_extra_ca(&mut self) -> Result<(Material, Vec<Certificate>), Finding> {
+        let Some(files) = self.pki.extra_ca.clone() else { return Ok(Default::default()) };
+        let paths = files.paths();
+        let read = move || {
+            let material = files.read()?;
+            let parsed = Generation::parse(&material, default_provider(), Timestamp::now())?;
+            Ok((material, parsed.roots().cloned().collect()))
+        };
+        self.deadline.run(&paths, read).await.flatten()
     }
 }
 

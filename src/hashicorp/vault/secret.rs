@@ -47,6 +47,8 @@ pub struct IssuedToken {
     pub renewable: bool,
     /// Its policies.
     pub policies: Vec<String>,
+    /// How many calls it is good for. Zero is any number.
+    pub(super) uses: u64,
 }
 
 impl<T> Secret<T> {
@@ -96,6 +98,7 @@ pub(super) fn secret<T: DeserializeOwned>(reply: &ApiReply) -> Result<Option<Sec
         ttl: Duration::from_secs(grant.lease_duration.max(grant.ttl)),
         renewable: grant.renewable,
         policies: grant.policies,
+        uses: grant.num_uses,
     };
     Ok(Some(Secret {
         data,
@@ -133,5 +136,6 @@ record! {
         "ttl" ttl: u64,
         "renewable" renewable: bool,
         "policies" policies: Vec<String>,
+        "num_uses" num_uses: u64,
     }
 }

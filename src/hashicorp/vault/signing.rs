@@ -1,4 +1,4 @@
-//! The calls to Vault's PKI engine.
+//! Has a role of Vault's PKI engine sign a new key.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use zeroize::Zeroizing;
 
 use super::client::Vault;
 use super::dialect::{Complaint, KeyType, is_about_unused_names};
-use super::grant::CALL_TIMEOUT;
+use super::grant::{CALL_TIMEOUT, Term};
 use super::secret::log_warnings;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
@@ -21,13 +21,16 @@ use crate::identity::certificate::Certificate;
 use crate::identity::chain::certificates_in;
 use crate::util::named_bytes::NamedBytes;
 use crate::util::task::blocking;
+use crate::util::time::Timestamp;
 
 /// A role of a PKI mount, and the certificate to ask it for.
 #[derive(Clone, Debug)]
 pub(crate) struct PkiRole {
     pub(super) vault: Vault,
-    pub(super) mount: String,
-    pub(super) role: String,
+    pub(crate) mount: String,
+    pub(crate) role: String,
+    /// The issuer to sign with, in place of the role's.
+    pub(crate) issuer: Option<String>,
     pub(super) common_name: String,
     pub(super) alt_names: Vec<String>,
     pub(super) ttl: Option<Duration>,
@@ -38,6 +41,8 @@ pub(crate) struct Signed {
     pub(crate) key: Zeroizing<String>,
     /// The leaf, and then its issuers as far as Vault knows them.
     pub(crate) chain: Vec<Certificate>,
+    /// When Vault will revoke it, if the role has tied it to a lease.
+    pub(crate) lease_end: Option<Timestamp>,
 }
 
 impl PkiRole {
@@ -86,76 +91,74 @@ impl PkiRole {
         if let Some(ttl) = self.ttl {
             body["ttl"] = format!("{}s", ttl.as_secs().max(1)).into();
         }
-        let request = self
-            .vault
-            .escaped(Method::POST, escape_name(&format!("{}/sign/{}", self.mount, self.role)));
-        let Reply { data, mut warnings } =
-            request.json(&body).repeatable().timeout(CALL_TIMEOUT).send().await?.json()?;
+        let request = self.vault.escaped(Method::POST, escape_name(&self.sign_path()));
+        let reply = request.json(&body).repeatable().timeout(CALL_TIMEOUT).send().await;
+        let Reply { data, mut warnings, lease_id } =
+            reply.map_err(|error| self.explain(error))?.json()?;
         warnings.retain(|warning| !is_about_unused_names(warning));
         log_warnings(&warnings);
         let issuers = if data.ca_chain.is_empty() { vec![data.issuing_ca] } else { data.ca_chain };
-        let chain = parse(&[vec![data.certificate], issuers].concat());
+        let chain = parse_certificates(&[vec![data.certificate], issuers].concat());
         if chain.is_empty() {
             return Err(Error::new(
                 ErrorKind::InvalidReply,
                 "Vault's reply holds no certificate. Fix: check the mount's type",
             ));
         }
-        Ok(Signed { key, chain })
+        let lease_end = if lease_id.is_empty() { None } else { self.end_of_lease().await };
+        Ok(Signed { key, chain, lease_end })
     }
 
-    /// The roots of all the mount's issuers, since peers may be under another, before us or after
-    /// us. Vault before 1.11 has no such list, and gives none.
-    pub(crate) async fn roots(&self) -> Result<Vec<Certificate>, Error> {
-        let ids = match self
-            .vault
-            .with_optional_token(None)
-            .list(&format!("{}/issuers", self.mount))
-            .await
-        {
-            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-            listed => listed?,
+    /// The path that a policy must allow.
+    pub(crate) fn sign_path(&self) -> String {
+        match &self.issuer {
+            Some(issuer) => format!("{}/issuer/{issuer}/sign/{}", self.mount, self.role),
+            None => format!("{}/sign/{}", self.mount, self.role),
+        }
+    }
+
+    /// A lease ends with the token that fetched it.
+    async fn end_of_lease(&self) -> Option<Timestamp> {
+        tracing::warn!(
+            "the role {} has generate_lease=true, so Vault revokes each certificate when our token \
+             ends, and it is renewed before that. Fix: set generate_lease=false",
+            printable(format_args!("{}/roles/{}", self.mount, self.role))
+        );
+        if let Some(end) = self.vault.token().and_then(|token| token.health().expires_at()) {
+            return Some(end);
+        }
+        match self.vault.look_up_own_token().await {
+            Ok(token) => Term::new(token.ttl, false).end(),
+            Err(error) => {
+                tracing::warn!("the end of that token is not known: {error}");
+                None
+            }
+        }
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        let path = self.sign_path();
+        if error.kind() != ErrorKind::TokenTooWeak {
+            return if error.is_transient() { error } else { error.within(path) };
+        }
+        let fix = match (self.vault.token(), &self.issuer) {
+            (None, _) => "log in, or give a token (--vault-login, --vault-token-file)".into(),
+            (Some(_), Some(_)) => format!(
+                "give the token's policy `update` on {}/issuer/+/sign/{}",
+                self.mount, self.role
+            ),
+            (Some(_), None) => format!(
+                "check the mount's name, and give the token's policy `update` on {path}. A right on \
+                 {}/issue/{} is not enough, since the key is made on this host",
+                self.mount, self.role
+            ),
         };
-        if ids.len() > MAX_ISSUERS {
-            tracing::warn!(
-                "{} has over {MAX_ISSUERS} issuers, and the rest are not trusted. Fix: tidy it",
-                printable(&self.mount)
-            );
-        }
-        let mut roots = Vec::new();
-        for id in ids.iter().take(MAX_ISSUERS) {
-            roots.extend(tops(&self.issuer_chain(id).await?));
-        }
-        Ok(roots)
-    }
-
-    /// It is empty if there is no such issuer.
-    pub(crate) async fn issuer_chain(&self, name: &str) -> Result<Vec<Certificate>, Error> {
-        let path = format!("{}/issuer/{name}/json", self.mount);
-        let issuer = self.vault.with_optional_token(None).read::<Issuance>(&path).await?;
-        Ok(issuer.map(|issuer| parse(&issuer.data.ca_chain)).unwrap_or_default())
-    }
-
-    /// The role's settings, or null if the token may not read them.
-    #[cfg(feature = "commands")]
-    pub(crate) async fn role_settings(&self) -> Result<serde_json::Value, Error> {
-        match self.vault.read(&format!("{}/roles/{}", self.mount, self.role)).await {
-            Err(error) if error.kind() == ErrorKind::TokenTooWeak => Ok(serde_json::Value::Null),
-            role => Ok(role?.map(|role| role.data).unwrap_or_default()),
-        }
+        error.with_message(format!("Vault denies {path}. Fix: {fix}"))
     }
 }
 
-fn parse(chain: &[String]) -> Vec<Certificate> {
+pub(super) fn parse_certificates(chain: &[String]) -> Vec<Certificate> {
     certificates_in(&NamedBytes::new("", chain.join("\n")), None).unwrap_or_default()
-}
-
-/// The certificates of a chain that no other in it has issued: its roots, or else its top.
-pub(crate) fn tops(all: &[Certificate]) -> Vec<Certificate> {
-    let is_top = |each: &&Certificate| {
-        each.is_self_signed() || !all.iter().any(|issuer| each.is_issued_by(issuer))
-    };
-    all.iter().filter(is_top).cloned().collect()
 }
 
 fn signing_request(
@@ -187,6 +190,7 @@ record! {
     struct Reply {
         "data" data: Issuance,
         "warnings" warnings: Vec<String>,
+        "lease_id" lease_id: String,
     }
 
     struct Issuance {
@@ -195,5 +199,3 @@ record! {
         "ca_chain" ca_chain: Vec<String>,
     }
 }
-
-const MAX_ISSUERS: usize = 32;

@@ -1,0 +1,115 @@
+//! Says what the planner would do. Of its actions, only those that observe are taken.
+
+use std::time::SystemTime;
+
+use super::explain::{Explainer, reason_text};
+use super::plan::action::{Action, LeafSource};
+use super::plan::facts::RoleAccess;
+use super::plan::planner::Plan;
+use super::plan::time::Time;
+use super::worker::Worker;
+use crate::error::call::Error;
+use crate::hashicorp::vault::anchors::has;
+use crate::util::time::Timestamp;
+
+impl Worker {
+    /// The lines to print, and whether no fault was found.
+    pub(super) async fn dry_run(&mut self) -> (Vec<String>, bool) {
+        let (mut lines, is_fine) = match self.observe_all().await {
+            Ok(plan) => self.describe(&plan),
+            Err(error) => (vec![format!("fault: {error}")], false),
+        };
+        for line in &mut lines {
+            line.insert_str(0, &format!("{}: ", self.job.name));
+        }
+        (lines, is_fine)
+    }
+
+    async fn observe_all(&mut self) -> Result<Plan, Error> {
+        loop {
+            let plan = self.plan().await?;
+            let has_polled = self.evidence.as_ref().is_some_and(|it| it.poll.is_some());
+            let observation = plan.new_work.iter().find(|action| match action {
+                Action::Poll(_) => !has_polled,
+                Action::Look | Action::Survey => true,
+                _ => false,
+            });
+            let pause = plan.new_work.iter().find_map(|action| match action {
+                Action::Wait { until, .. } => Some(*until - Time::from(SystemTime::now())),
+                _ => None,
+            });
+            match (observation, pause) {
+                // A login might use up a secret ID.
+                (Some(Action::Poll(_)), _) => self.act(&Action::Poll(RoleAccess::Free)).await,
+                (Some(action), _) => self.act(action).await,
+                (None, Some(pause)) => tokio::time::sleep(pause).await,
+                (None, None) => return Ok(plan),
+            }
+        }
+    }
+
+    fn describe(&self, plan: &Plan) -> (Vec<String>, bool) {
+        let view = self.view(plan);
+        let mut lines = Vec::new();
+        if let (Some(leaf), Some(end)) = (view.keys.as_ref().and_then(|it| it.leaf()), view.ends) {
+            let due =
+                view.due.map(|due| format!(", and is due {}", due.relative_to(Timestamp::now())));
+            lines.push(format!(
+                "serial {} ends at {end}{}",
+                leaf.serial(),
+                due.unwrap_or_default()
+            ));
+        }
+        if let Some(explainer) = self.explainer() {
+            let intents: Vec<_> =
+                plan.new_work.iter().filter_map(|it| intent(&explainer, it)).collect();
+            if intents.is_empty() {
+                lines.push("would do nothing now".into());
+            }
+            lines.extend(intents);
+        }
+        lines.extend(view.kept_roots);
+        for fault in &view.faults {
+            lines.push(format!("fault at step {}: {}", fault.step.name(), fault.text));
+        }
+        (lines, view.faults.is_empty())
+    }
+}
+
+fn intent(explainer: &Explainer<'_>, action: &Action) -> Option<String> {
+    let job = explainer.job;
+    let role = job.issuing.as_ref().map_or("", |issuing| &issuing.asked.role);
+    Some(match action {
+        Action::Adopt => "would take over the files, since they are not its own links".into(),
+        Action::Poll(_) => {
+            "would log in and read the role, and issue anew unless that names the present issuer"
+                .into()
+        }
+        Action::Issue { reason, .. } => {
+            format!("would get a certificate from {role}, since {}", reason_text(*reason))
+        }
+        Action::Install { leaf: LeafSource::Current, roots, .. } => {
+            let held = &explainer.facts.seen.current.roots;
+            let mut changes = Vec::new();
+            for root in roots.iter().filter(|root| !has(held, root.id)) {
+                changes.push(format!("to add {}", explainer.subject(root.id)));
+            }
+            for root in held.iter().filter(|root| !has(roots, root.id)) {
+                changes.push(format!("to remove {}", explainer.subject(root.id)));
+            }
+            if changes.is_empty() {
+                changes.push("since it is damaged".into());
+            }
+            format!("would write the CA file, {}", changes.join(" and "))
+        }
+        Action::Install { .. } => "would write new files".into(),
+        Action::Signal if job.signal.is_some() => {
+            "would signal the process, since it is not known to use these files".into()
+        }
+        Action::Signal => "would wait for the process to notice the files".into(),
+        Action::RollBack(_) => "would put the earlier files back, since these do harm".into(),
+        Action::Confirm | Action::Survey | Action::Look | Action::Try(_) | Action::Wait { .. } => {
+            return None;
+        }
+    })
+}

@@ -1,0 +1,371 @@
+//! Plans the signals: when to send one, whether it took, and when to take the files back.
+
+use std::time::Duration;
+
+use super::action::{Action, ListenerFault, Outcome, Problem, Task};
+use super::agenda::Agenda;
+use super::facts::{Condition, Earlier, Leaf, ListenerState, Look};
+use super::memory::{Pause, RemovedRoot, Rollback, Signals, Watch};
+use super::time::Time;
+use crate::hashicorp::vault::anchors::{Ca, has_any};
+
+impl<'a> Agenda<'a> {
+    pub(super) fn deliver(&mut self) {
+        let seen = self.seen;
+        // A process must never be told to read files that are torn.
+        let Some(leaf) = seen.current.usable_leaf(self.now) else { return };
+        let id = seen.current.id;
+        self.memory.run.signals.take_if(|signals| signals.set != id);
+        self.memory.stored.rollback.take_if(|rollback| rollback.to != id || !self.spec.signals);
+        if self.memory.stored.rollback.is_some_and(|rollback| !rollback.was_tried) {
+            self.is_delivering = true;
+            return self.start(Action::Signal);
+        }
+        if self.spec.listeners.is_empty() {
+            if self.needs_signal(leaf) {
+                self.is_delivering = true;
+                self.signal(leaf, None);
+            } else if !seen.is_confirmed {
+                self.attempt(Action::Confirm);
+            }
+            return;
+        }
+        let Some(look) = self.current_look() else {
+            self.is_delivering = true;
+            self.report_failed_signal();
+            return self.look_after(self.memory.run.signals.map(|signals| signals.at));
+        };
+        self.track_removed_roots(look);
+        let fault = self.worst_fault(look, leaf);
+        self.is_delivering = fault.is_some() || self.needs_signal(leaf);
+        self.count(look, fault);
+        match fault {
+            None if self.is_delivering => self.signal(leaf, Some(look)),
+            None => self.confirm(look),
+            Some((index, ListenerFault::Harmed)) => self.judge_harm(index, leaf, look),
+            Some((index, fault)) => self.pursue(index, fault, leaf, look),
+        }
+        let gap = if self.is_delivering { self.retry_gap() } else { self.poll_gap() };
+        self.refresh(look.at, gap, Action::Look);
+    }
+
+    /// The latest look, unless the files have changed or a signal has gone out since.
+    pub(super) fn current_look(&self) -> Option<&'a Look> {
+        let look = self.seen.look.as_ref()?;
+        let is_after_signal = self.memory.run.signals.is_none_or(|signals| look.at > signals.at);
+        (look.set == self.seen.current.id && is_after_signal && look.at <= self.now).then_some(look)
+    }
+
+    /// Whether our process has loaded one of `roots`, which are on disk. `None` if nothing shows that.
+    pub(super) fn has_loaded_any(&self, roots: &[Ca]) -> Option<bool> {
+        let seen = self.seen;
+        let was_confirmed = seen.is_confirmed
+            || seen.confirmed.as_ref().is_some_and(|set| has_any(&set.roots, roots));
+        if !self.spec.delivers {
+            let has_process = self.spec.signals || !self.spec.listeners.is_empty();
+            return (was_confirmed || !has_process).then_some(true);
+        }
+        if self.spec.listeners.is_empty() {
+            return Some(was_confirmed);
+        }
+        let mut is_known = true;
+        for listener in &self.current_look()?.listeners {
+            let lists = |root: &Ca| listener.listed_cas.contains(&root.subject);
+            if seen.current.roots.iter().any(lists) && !roots.iter().any(lists) {
+                return Some(false);
+            }
+            is_known &= listener.condition != Condition::Silent;
+        }
+        (was_confirmed || is_known).then_some(was_confirmed)
+    }
+
+    pub(super) fn before_signalling(&mut self) {
+        let set = self.seen.current.id;
+        let look = self.current_look();
+        let first = Signals { set, is_told: false, count: 0, at: self.now };
+        self.memory.run.signals.get_or_insert(first);
+        // What a rollback's signal leaves is no worse than what it found.
+        let Some(look) = look.filter(|_| self.memory.stored.rollback.is_none()) else { return };
+        let mut before = Vec::new();
+        for (index, listener) in look.listeners.iter().enumerate() {
+            // Harm that has not been undone stays harm.
+            let earlier = self.condition_before(index).unwrap_or(Condition::Silent);
+            before.push((self.spec.listeners[index], listener.condition.max(earlier)));
+        }
+        self.memory.stored.watch = Some(Watch { set, at: self.now, before });
+    }
+
+    pub(super) fn before_rolling_back(&mut self, to: Earlier) {
+        let current = &self.seen.current;
+        let target = self.seen.earlier()[to as usize].1;
+        let (Some(harmful), Some(target)) = (&current.leaf, target) else { return };
+        let left = target.leaf.as_ref().map_or(Duration::ZERO, |leaf| leaf.ends - self.now);
+        let roots = current.roots.iter().map(|root| root.id).collect();
+        let until = self.now + (left / 2).clamp(Duration::from_secs(1), LONGEST_PAUSE);
+        let stored = &mut self.memory.stored;
+        stored.pauses.retain(|pause| pause.leaf_kind != harmful.kind || pause.roots != roots);
+        stored.pauses.push(Pause { leaf_kind: harmful.kind, roots, since: self.now, until });
+        stored.rollback = Some(Rollback { to: target.id, was_tried: false });
+    }
+
+    /// Whether only a signal, and no look, can show that the process has the files.
+    fn needs_signal(&self, leaf: &Leaf) -> bool {
+        if self.memory.stored.rollback.is_some() {
+            return true;
+        }
+        let is_told = self.memory.run.signals.is_some_and(|signals| signals.is_told);
+        if !self.spec.signals || self.seen.is_confirmed || is_told {
+            return false;
+        }
+        // A listener need not show which CA file it has.
+        let mut is_old_leaf = false;
+        for (_, set) in self.seen.earlier() {
+            is_old_leaf |= set.and_then(|set| set.leaf.as_ref()).is_some_and(|it| it.id == leaf.id);
+        }
+        is_old_leaf || self.spec.listeners.is_empty()
+    }
+
+    /// Old workers of a server can answer for a moment, so one good look is not enough.
+    fn confirm(&mut self, look: &Look) {
+        if self.seen.is_confirmed && self.memory.stored.watch.is_none() {
+            return;
+        }
+        if self.memory.run.tally.good_in_a_row < LOOKS_FOR_A_VERDICT {
+            self.is_delivering = true;
+            return self.look_after(Some(look.at));
+        }
+        self.memory.stored.watch = None;
+        if !self.seen.is_confirmed {
+            self.attempt(Action::Confirm);
+        }
+    }
+
+    fn judge_harm(&mut self, index: usize, leaf: &Leaf, look: &Look) {
+        if self.watch().is_none() {
+            // Other files did this harm, and these may undo it.
+            return self.pursue(index, ListenerFault::Harmed, leaf, look);
+        }
+        if self.memory.run.tally.harmed < LOOKS_FOR_A_VERDICT {
+            return self.look_after(Some(look.at));
+        }
+        self.report(Problem::Listener(index, ListenerFault::Harmed));
+        if !self.spec.writes {
+            return self.report(Problem::NoWayBack);
+        }
+        for (which, set) in self.seen.earlier() {
+            let Some(set) = set.filter(|set| set.id != self.seen.current.id) else { continue };
+            // Before a set that was confirmed there is nothing better.
+            if !self.seen.is_confirmed && set.usable_leaf(self.now).is_some() {
+                self.attempt(Action::RollBack(which));
+                return;
+            }
+        }
+        self.report(Problem::NoWayBack);
+    }
+
+    /// A listener is not where it should be.
+    fn pursue(&mut self, index: usize, fault: ListenerFault, leaf: &Leaf, look: &Look) {
+        let has_failed = self.memory.failure(Task::Signal).is_some();
+        let signals = self.memory.run.signals;
+        if (self.watch().is_some() || signals.is_some()) && self.is_awaited(look) && !has_failed {
+            return self.look_after(Some(look.at));
+        }
+        // The verdict is in. If the listener fails from now on, that is not the doing of these files.
+        if fault != ListenerFault::Harmed && !self.is_awaited(look) {
+            self.memory.stored.watch = None;
+        }
+        let count = signals.map_or(0, |signals| signals.count);
+        let is_up = look.listeners.iter().any(|listener| listener.condition != Condition::Silent);
+        let is_behind = look.listeners.iter().any(|it| self.chain_fault(it, leaf).is_some());
+        let is_about_cas = matches!(fault, ListenerFault::LacksCa(_) | ListenerFault::KeepsCa(_));
+        // A process that is starting may die of SIGHUP, and will read the files anyway.
+        let may_help = is_up && (is_behind || is_about_cas || self.needs_signal(leaf));
+        let allowed = if self.spec.signals { MAX_SIGNALS } else { 1 };
+        if may_help && count < allowed {
+            return self.signal(leaf, Some(look));
+        }
+        self.report(Problem::Listener(index, fault));
+        if is_about_cas && !self.seen.is_confirmed {
+            // Vault never reloads its client CAs. It works with these files, so they are the way back.
+            self.attempt(Action::Confirm);
+        } else if let Some(signals) = signals.filter(|_| is_behind && self.spec.signals) {
+            // Half of what its certificate has left, so that there is always another try in time.
+            let left = self.served_until(leaf, Some(look)) - signals.at;
+            let pause = if left.is_zero() { self.interval } else { left / 2 };
+            let next = signals.at
+                + pause.clamp(self.spec.verify_timeout.min(LONGEST_PAUSE), LONGEST_PAUSE);
+            self.wake_at(next);
+            if next <= self.now && !self.spec.is_once {
+                self.signal(leaf, Some(look));
+            }
+        }
+    }
+
+    /// Sends a signal as soon as the pause after a failure, our turn and a fresh look allow it.
+    fn signal(&mut self, leaf: &Leaf, look: Option<&Look>) {
+        let Self { spec, now, .. } = *self;
+        let failure = self.memory.failure(Task::Signal);
+        if let Some(failure) = failure {
+            self.report_failed_signal();
+            let next = failure.next_try(self.retry_gap());
+            let is_patient = failure.outcome == Outcome::Failed
+                && next <= failure.first_at + spec.verify_timeout;
+            if spec.is_once && !is_patient {
+                return;
+            } else if spec.is_once && now < next {
+                return self.block_until(next);
+            } else if now < next {
+                return self.wake_at(next);
+            }
+        }
+        let wait_from = |start: Time| {
+            let wait =
+                spec.turn.map_or(Duration::ZERO, |turn| turn.wait(spec.verify_timeout, start));
+            // A turn must not hold a renewal until it is too late.
+            let is_in_time = start + wait + spec.verify_timeout < self.served_until(leaf, look);
+            if is_in_time { wait } else { Duration::ZERO }
+        };
+        let is_fresh = look.is_none() || self.memory.run.has_just_looked;
+        if is_fresh && wait_from(now).is_zero() {
+            return self.start(Action::Signal);
+        }
+        // A slow look begins early, so that it ends within the turn.
+        let took = look.map_or(Duration::ZERO, |look| look.took);
+        let wait = wait_from(now + took.saturating_sub(spec.verify_timeout / 4));
+        if wait.is_zero() { self.start(Action::Look) } else { self.block_until(now + wait) }
+    }
+
+    fn report_failed_signal(&mut self) {
+        if self.memory.failure(Task::Signal).is_some() {
+            self.report(Problem::Failed(Task::Signal));
+        }
+    }
+
+    fn look_after(&mut self, last: Option<Time>) {
+        match last {
+            Some(last) if last.is_within(LOOK_GAP, self.now) => self.block_until(last + LOOK_GAP),
+            Some(_) | None => self.start(Action::Look),
+        }
+    }
+
+    fn count(&mut self, look: &Look, fault: Option<(usize, ListenerFault)>) {
+        let is_late = !self.is_awaited(look);
+        let tally = &mut self.memory.run.tally;
+        if tally.counted == look.at {
+            return;
+        }
+        tally.counted = look.at;
+        tally.good_in_a_row =
+            if fault.is_none() { tally.good_in_a_row.saturating_add(1) } else { 0 };
+        if is_late && matches!(fault, Some((_, ListenerFault::Harmed))) {
+            tally.harmed = tally.harmed.saturating_add(1);
+        }
+    }
+
+    /// The watch over the current set.
+    fn watch(&self) -> Option<&Watch> {
+        self.memory.stored.watch.as_ref().filter(|watch| watch.set == self.seen.current.id)
+    }
+
+    /// Whether the process still had time to reload when `look` was taken.
+    fn is_awaited(&self, look: &Look) -> bool {
+        self.memory
+            .stored
+            .watch
+            .as_ref()
+            .is_some_and(|it| look.at < it.at + self.spec.verify_timeout)
+    }
+
+    fn condition_before(&self, index: usize) -> Option<Condition> {
+        let before = &self.memory.stored.watch.as_ref()?.before;
+        let (_, condition) = before.iter().find(|(url, _)| *url == self.spec.listeners[index])?;
+        Some(*condition)
+    }
+
+    /// When the certificate that the process has now expires.
+    fn served_until(&self, leaf: &Leaf, look: Option<&Look>) -> Time {
+        let confirmed = self.seen.confirmed.as_ref().and_then(|set| set.leaf.as_ref());
+        let listeners = look.map_or(&[][..], |look| &look.listeners);
+        let served =
+            listeners.iter().filter_map(|it| it.served.as_ref()).map(|it| it.expires).min();
+        served.unwrap_or(confirmed.unwrap_or(leaf).expires)
+    }
+
+    fn worst_fault(&self, look: &Look, leaf: &Leaf) -> Option<(usize, ListenerFault)> {
+        let mut worst: Option<(u8, usize, ListenerFault)> = None;
+        for (index, listener) in look.listeners.iter().enumerate() {
+            let is_worse = self.condition_before(index).is_some_and(|it| listener.condition < it);
+            let (rank, fault) = if is_worse {
+                (4, ListenerFault::Harmed)
+            } else if let Some(fault) = self.chain_fault(listener, leaf) {
+                (3, fault)
+            } else if listener.served.is_none() {
+                (2, ListenerFault::Silent)
+            } else if let Some(fault) = self.ca_fault(listener) {
+                (1, fault)
+            } else {
+                continue;
+            };
+            if worst.is_none_or(|(worst, ..)| rank > worst) {
+                worst = Some((rank, index, fault));
+            }
+        }
+        worst.map(|(_, index, fault)| (index, fault))
+    }
+
+    fn chain_fault(&self, listener: &ListenerState, leaf: &Leaf) -> Option<ListenerFault> {
+        let served = listener.served.as_ref()?;
+        if served.leaf != leaf.id {
+            return Some(ListenerFault::OldLeaf);
+        }
+        (!served.has_intermediates).then_some(ListenerFault::NoIntermediates)
+    }
+
+    fn ca_fault(&self, listener: &ListenerState) -> Option<ListenerFault> {
+        let (mut lacking, mut lists_ours) = (None, false);
+        for root in &self.seen.current.roots {
+            if listener.listed_cas.contains(&root.subject) {
+                lists_ours = true;
+            } else {
+                lacking.get_or_insert(ListenerFault::LacksCa(root.id));
+            }
+        }
+        let removed = &self.memory.stored.removed_roots;
+        let kept = removed.iter().find(|root| listener.listed_cas.contains(&root.subject));
+        // If it lists none of ours, its clients have another CA file.
+        lacking.filter(|_| lists_ours).or(kept.map(|root| ListenerFault::KeepsCa(root.subject)))
+    }
+
+    /// A root that has left the file is remembered until each listener is seen without it.
+    fn track_removed_roots(&mut self, look: &Look) {
+        let (seen, now) = (self.seen, self.now);
+        let removed = &mut self.memory.stored.removed_roots;
+        for (_, set) in seen.earlier() {
+            let Some(set) = set else { continue };
+            for root in &set.roots {
+                let is_gone = !seen.current.roots.contains(root);
+                if is_gone && !removed.iter().any(|known| known.subject == root.subject) {
+                    removed.push(RemovedRoot {
+                        subject: root.subject,
+                        expires: root.not_after.into(),
+                    });
+                }
+            }
+        }
+        removed.retain(|root| {
+            // A handshake that we break off shows no list.
+            let may_list = |listener: &ListenerState| {
+                listener.condition < Condition::Refusing
+                    || listener.listed_cas.contains(&root.subject)
+            };
+            now < root.expires
+                && seen.current.roots.iter().all(|kept| kept.subject != root.subject)
+                && look.listeners.iter().any(may_list)
+        });
+    }
+}
+
+const MAX_SIGNALS: u32 = 3;
+const LOOKS_FOR_A_VERDICT: u32 = 3;
+const LOOK_GAP: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);

@@ -1,0 +1,152 @@
+//! Which roots the CA file should hold.
+
+use super::action::{Action, Need};
+use super::agenda::{Agenda, FRESH};
+use super::facts::{Candidate, FileState, Leaf};
+use super::time::Time;
+use crate::hashicorp::vault::anchors::{Ca, Issuer, TrustLevel, cas_to_add, has, has_any};
+use crate::util::digest::Digest;
+
+impl Agenda<'_> {
+    /// The roots on disk that have not expired, and those that Vault and `--ca` add. Sorted by ID.
+    pub(super) fn roots_with_additions(&self, candidate: Option<&Candidate>) -> Vec<Ca> {
+        let current = &self.seen.current;
+        let mut roots = current.roots.clone();
+        let mut issuers = Vec::new();
+        if let Some(poll) = &self.seen.poll {
+            roots.extend_from_slice(poll.extra_roots.as_deref().unwrap_or_default());
+            issuers.extend(&poll.issuers);
+        }
+        issuers.extend(candidate.map(|candidate| &candidate.issuer));
+        let ours = current.leaf.as_ref().map_or(&[][..], |leaf| &leaf.anchors);
+        let level = self.spec.trust.or(self.cautious_level(&roots, ours, &issuers));
+        let added = cas_to_add(level, &roots, ours, &issuers);
+        roots.extend(added);
+        roots.retain(|root| Time::from(root.not_after).0 > self.now.0);
+        if roots.len() > 1 && roots != current.roots {
+            roots.sort_by_key(|root| root.id);
+            roots.dedup();
+        }
+        roots
+    }
+
+    /// Takes out of `roots` those that Vault has dropped and nobody needs. Returns the observation
+    /// that must be made again just before they are written.
+    pub(super) fn remove_dropped_roots(
+        &mut self,
+        roots: &mut Vec<Ca>,
+        leaf: &Leaf,
+        candidate: Option<&Candidate>,
+    ) -> Option<Action> {
+        let seen = self.seen;
+        let poll = seen.poll.as_ref().filter(|poll| poll.has_all_issuers)?;
+        poll.extra_roots.as_ref()?;
+        let mut first = None;
+        for root in &seen.current.roots {
+            if self.is_given(root.id) || !seen.current.own_roots.contains(&root.id) {
+                continue;
+            }
+            let Some(place) = roots.iter().position(|kept| kept.id == root.id) else { continue };
+            roots.remove(place);
+            let is_needed_by = |anchors: &[Ca]| has(anchors, root.id) && !has_any(roots, anchors);
+            let mut leaves = vec![leaf];
+            leaves.extend(seen.confirmed.as_ref().and_then(|set| set.valid_leaf(self.now)));
+            leaves.extend(candidate.map(|candidate| &candidate.leaf));
+            let need = if leaves.iter().any(|leaf| is_needed_by(&leaf.anchors)) {
+                Some(Need::OurLeaf)
+            } else if poll.issuers.iter().any(|issuer| is_needed_by(&issuer.anchors)) {
+                Some(Need::Issuer)
+            } else if let Some(need) = self.listener_in_need(is_needed_by) {
+                Some(need)
+            } else if let Some(survey) = &seen.survey {
+                if !survey.at.is_within(FRESH, self.now) {
+                    first = Some(Action::Survey);
+                }
+                let need = server_in_need(&survey.anchors, is_needed_by);
+                if need.is_some() {
+                    self.refresh(survey.at, self.poll_gap(), Action::Survey);
+                }
+                need
+            } else {
+                self.start(Action::Survey);
+                roots.insert(place, *root);
+                continue;
+            };
+            if let Some(need) = need {
+                roots.insert(place, *root);
+                self.kept_roots.push((root.id, need));
+            }
+        }
+        first.filter(|_| !roots.starts_with(&seen.current.roots))
+    }
+
+    /// Those of `roots` that we may take out later. Any other stays until it expires, as peers may
+    /// need it.
+    pub(super) fn own_among(&self, roots: &[Ca]) -> Vec<Digest> {
+        let current = &self.seen.current;
+        let mut own = Vec::new();
+        for root in roots {
+            let is_added = !has(&current.roots, root.id);
+            if is_added || current.own_roots.contains(&root.id) || self.is_given(root.id) {
+                own.push(root.id);
+            }
+        }
+        own
+    }
+
+    /// Whether Vault or `--ca` has this CA now.
+    fn is_given(&self, id: Digest) -> bool {
+        let Some(poll) = &self.seen.poll else { return false };
+        for issuer in &poll.issuers {
+            if has(&issuer.chain, id) {
+                return true;
+            }
+        }
+        poll.extra_roots.as_ref().is_some_and(|extra| has(extra, id))
+    }
+
+    /// Where nothing that we hold shows the level, and it may have been narrow, it is narrow.
+    fn cautious_level(&self, held: &[Ca], ours: &[Ca], issuers: &[&Issuer]) -> Option<TrustLevel> {
+        if has_any(held, ours) {
+            return None;
+        }
+        let current = &self.seen.current;
+        for issuer in issuers {
+            let was_ours = |ca: &Ca| ca.is_root && current.own_roots.contains(&ca.id);
+            if has_any(held, &issuer.anchors) || issuer.anchors.iter().any(was_ours) {
+                return None;
+            }
+        }
+        let is_unknown = current.ca_file == FileState::Unusable
+            || self.seen.poll.as_ref().is_none_or(|poll| poll.extra_roots.is_none());
+        (is_unknown || current.roots.iter().any(|ca| !ca.is_root)).then_some(TrustLevel::Issuer)
+    }
+
+    fn listener_in_need(&self, is_needed_by: impl Fn(&[Ca]) -> bool) -> Option<Need> {
+        if self.spec.listeners.is_empty() {
+            return None;
+        }
+        let Some(look) = self.current_look() else { return Some(Need::SilentListener) };
+        for (index, listener) in look.listeners.iter().enumerate() {
+            match &listener.served {
+                Some(served) if is_needed_by(&served.anchors) => {
+                    return Some(Need::Listener(index));
+                }
+                Some(_) => {}
+                None => return Some(Need::SilentListener),
+            }
+        }
+        None
+    }
+}
+
+fn server_in_need(all: &[Option<Vec<Ca>>], is_needed_by: impl Fn(&[Ca]) -> bool) -> Option<Need> {
+    for (index, anchors) in all.iter().enumerate() {
+        match anchors {
+            Some(anchors) if is_needed_by(anchors) => return Some(Need::Server(index)),
+            Some(_) => {}
+            None => return Some(Need::SilentServer(index)),
+        }
+    }
+    None
+}

@@ -1,0 +1,170 @@
+//! Asks Vault and `--ca` what the files should be. No part's failure costs another its answer.
+
+use std::time::{Duration, SystemTime};
+
+use tokio::time::timeout;
+
+use super::job::{Issuing, Job};
+use super::plan::facts::{RoleAccess, RoleState};
+use super::plan::time::Time;
+use crate::check::files::load_once;
+use crate::error::call::Error;
+use crate::error::finding::LoadError;
+use crate::error::kind::ErrorKind;
+use crate::hashicorp::vault::client::Vault;
+use crate::hashicorp::vault::mount::IssuerList;
+use crate::hashicorp::vault::signing::PkiRole;
+use crate::hashicorp::wire::record;
+use crate::identity::certificate::Certificate;
+use crate::refresh::deadline::ReadDeadline;
+use crate::source::files::paths::Files;
+
+#[derive(Default)]
+pub(super) struct PollReport {
+    pub(super) at: Time,
+    pub(super) list: IssuerList,
+    pub(super) role: Option<Role>,
+    pub(super) was_role_asked: bool,
+    /// The issuer that signs for the role, or else the mount's default.
+    pub(super) signer: Option<Certificate>,
+    pub(super) default_issuer: Option<Certificate>,
+    /// The one that was on disk.
+    pub(super) leaf: Option<Certificate>,
+    pub(super) is_revoked: bool,
+    /// `None` if `--ca` could not be loaded.
+    pub(super) extra_roots: Option<Vec<Certificate>>,
+    pub(super) errors: Vec<Error>,
+}
+
+record! {
+    pub(super) struct Role {
+        "issuer_ref" issuer_ref: String,
+        "key_type" key_type: String,
+        "key_bits" key_bits: u64,
+    }
+}
+
+impl PollReport {
+    pub(super) async fn take(
+        job: &Job,
+        issuing: &Issuing,
+        leaf: Option<&Certificate>,
+        access: RoleAccess,
+        deadline: &mut ReadDeadline,
+    ) -> Self {
+        let mut report = Self { leaf: leaf.cloned(), ..Self::default() };
+        report.was_role_asked = access == RoleAccess::LogIn;
+        let (extra_roots, ()) =
+            tokio::join!(read_extra_roots(job, deadline), report.ask_vault(job, issuing, access));
+        report.extra_roots = report.note(extra_roots);
+        report.at = SystemTime::now().into();
+        report
+    }
+
+    pub(super) fn role_state(&self) -> RoleState {
+        match (&self.role, self.was_role_asked) {
+            (Some(_), _) => RoleState::Read,
+            (None, true) => RoleState::Unknown,
+            (None, false) => RoleState::NotAsked,
+        }
+    }
+
+    /// Our own files were at fault, so new ones are a reason to ask again.
+    pub(super) fn has_failed_locally(&self) -> bool {
+        let kinds = [ErrorKind::Load, ErrorKind::ServerUntrusted, ErrorKind::CertificateRefused];
+        self.errors.iter().any(|error| kinds.contains(&error.kind()))
+    }
+
+    async fn ask_vault(&mut self, job: &Job, issuing: &Issuing, access: RoleAccess) {
+        let client = issuing.session.anonymous().await;
+        let pki = client.and_then(|vault| issuing.asked.request(vault));
+        let Some(pki) = self.note(pki).map(|pki| pki.role) else { return };
+        let list = in_time(async { Ok(pki.issuers().await) }).await;
+        self.list =
+            list.unwrap_or_else(|error| IssuerList { issuers: Vec::new(), error: Some(error) });
+        self.errors.extend(self.list.error.clone());
+        // Each further call would only wait for the same server.
+        if self.errors.iter().any(Error::is_transient) {
+            return;
+        }
+        if let Some(leaf) = self.leaf.clone().filter(|_| self.list.error.is_none()) {
+            let is_revoked = in_time(pki.lists_as_revoked(&leaf)).await;
+            self.is_revoked = self.note(is_revoked) == Some(true);
+        }
+        match issuing.session.for_polling(access, job.mode.once).await {
+            Ok(Some(vault)) => {
+                self.was_role_asked = true;
+                let role = in_time(read_role(&vault, &pki)).await;
+                self.role = self.note(role).flatten();
+            }
+            Ok(None) => {}
+            // A failed login is reported as that.
+            Err(_) if issuing.session.view().error.is_some() => {}
+            Err(error) => self.errors.push(error),
+        }
+        if !self.list.issuers.is_empty() {
+            self.find_signer(&pki).await;
+        }
+    }
+
+    async fn find_signer(&mut self, pki: &PkiRole) {
+        let issuer = async |name: &str| Ok(in_time(pki.issuer_chain(name)).await?.swap_remove(0));
+        let default = issuer("default").await;
+        self.default_issuer = default.iter().next().cloned();
+        let signer = match pki.issuer.as_deref().or(self.role.as_ref().map(|it| &*it.issuer_ref)) {
+            None | Some("" | "default") => default,
+            Some(name) => issuer(name).await,
+        };
+        self.signer = self.note(signer);
+    }
+
+    /// `None` stands for an answer that is not known, whose cause is then reported.
+    fn note<T>(&mut self, outcome: Result<T, Error>) -> Option<T> {
+        outcome.map_err(|error| self.errors.push(error)).ok()
+    }
+}
+
+impl Role {
+    pub(super) fn allows_key_of(&self, leaf: &Certificate) -> bool {
+        let has = leaf.key_type();
+        let bits: Option<u64> = has.rsplit([' ', '-']).next().and_then(|bits| bits.parse().ok());
+        match self.key_type.as_str() {
+            "rsa" => has.starts_with("RSA ") && bits >= Some(self.key_bits),
+            "ec" => has.starts_with("ECDSA ") && bits >= Some(self.key_bits),
+            "ed25519" => has == "Ed25519",
+            _ => true,
+        }
+    }
+}
+
+/// `None` if the token may not read it.
+async fn read_role(vault: &Vault, pki: &PkiRole) -> Result<Option<Role>, Error> {
+    let path = format!("{}/roles/{}", pki.mount, pki.role);
+    match vault.read(&path).await {
+        Ok(Some(role)) => Ok(Some(role.data)),
+        Ok(None) => {
+            let why = format!("Vault has no {path}. Fix: correct the role's name, or create it");
+            Err(Error::new(ErrorKind::NotFound, why))
+        }
+        Err(error) if error.kind() == ErrorKind::TokenTooWeak => Ok(None),
+        Err(error) => Err(error.within(format!("cannot read {path}"))),
+    }
+}
+
+async fn read_extra_roots(
+    job: &Job,
+    deadline: &mut ReadDeadline,
+) -> Result<Vec<Certificate>, Error> {
+    let Some(ca) = job.settings.identity.ca.clone() else { return Ok(Vec::new()) };
+    let paths = [ca.clone()];
+    let loaded = deadline.run(&paths, || load_once(&Files::trust_only(ca))).await.flatten();
+    let keys = loaded.map_err(|finding| LoadError::new("the further CAs", finding))?;
+    Ok(keys.current().roots().cloned().collect())
+}
+
+async fn in_time<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let late = |_| Error::new(ErrorKind::TimedOut, "Vault has not answered a poll in 10 s");
+    timeout(POLL_TIMEOUT, call).await.map_err(late)?
+}
+
+const POLL_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,0 +1,246 @@
+//! How one certificate stands, for the log, the status and the metrics.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::mem::{Discriminant, discriminant};
+use std::sync::{Arc, Mutex};
+
+use super::plan::action::{Hold, ListenerFault, Problem, Task};
+use super::plan::facts::Slot;
+use super::plan::planner::State;
+use crate::error::call::Error;
+use crate::error::finding::Finding;
+use crate::error::kind::ErrorKind;
+use crate::identity::generation::Generation;
+use crate::token::value::Token;
+use crate::util::sync::lock;
+use crate::util::time::Timestamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Step {
+    /// Asking Vault whether its issuers have changed.
+    Compare,
+    Login,
+    /// Storing the planner's memory.
+    Remember,
+    Issue,
+    Try,
+    Write,
+    Signal,
+    Verify,
+    RollBack,
+}
+
+/// Something that is wrong now.
+#[derive(Clone, Debug)]
+pub(super) struct Fault {
+    pub(super) step: Step,
+    pub(super) cause: Cause,
+    pub(super) text: String,
+}
+
+/// A fault is logged again when this changes. Its text holds times and serials.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Cause {
+    Error(ErrorKind, Option<crate::error::finding::Fault>),
+    Stopgap(ErrorKind),
+    Held(Slot, Discriminant<Hold>),
+    Listener(usize, ListenerFault),
+    Plan(Discriminant<Problem>),
+    Files,
+    /// The token's own health has logged it.
+    TokenRenewal,
+}
+
+#[derive(Debug)]
+pub(super) struct Progress {
+    pub(super) name: String,
+    view: Mutex<View>,
+    counts: Mutex<BTreeMap<Step, Counts>>,
+}
+
+/// What the latest plan has found.
+#[derive(Clone, Debug)]
+pub(super) struct View {
+    /// When it was made.
+    pub(super) at: Timestamp,
+    pub(super) state: State,
+    pub(super) keys: Option<Arc<Generation>>,
+    pub(super) due: Option<Timestamp>,
+    pub(super) ends: Option<Timestamp>,
+    pub(super) faults: Vec<Fault>,
+    /// Roots that Vault has dropped, each with who needs it.
+    pub(super) kept_roots: Vec<String>,
+    /// The peers that refuse a new certificate, and Vault if it refuses the one in use.
+    pub(super) refusals: usize,
+    pub(super) token: Option<Token>,
+    /// Vault is on this host and is not up, so it may be waiting for us.
+    pub(super) awaits_local_vault: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Counts {
+    pub(super) done: u64,
+    pub(super) failed: u64,
+}
+
+impl Progress {
+    pub(super) fn new(name: String) -> Arc<Self> {
+        // A counter that begins at 1 shows no increase.
+        let counts = Step::ALL.map(|step| (step, Counts::default())).into();
+        Arc::new(Self { name, view: Mutex::new(View::empty()), counts: Mutex::new(counts) })
+    }
+
+    pub(super) fn view(&self) -> View {
+        lock(&self.view).clone()
+    }
+
+    pub(super) fn counts(&self) -> BTreeMap<Step, Counts> {
+        lock(&self.counts).clone()
+    }
+
+    pub(super) fn record_done(&self, step: Step, what: impl fmt::Display) {
+        lock(&self.counts).entry(step).or_default().done += 1;
+        tracing::info!(identity = self.name, step = step.name(), "{what}");
+    }
+
+    pub(super) fn record_failure(&self, step: Step) {
+        lock(&self.counts).entry(step).or_default().failed += 1;
+    }
+
+    /// Logs what is new in `view`. While work `is_under_way`, earlier faults still stand, as the
+    /// plan does not know yet whether they are over.
+    pub(super) fn publish(&self, mut view: View, is_under_way: bool) {
+        let earlier = self.view();
+        for fault in view.faults.iter().filter(|fault| !fault.is_among(&earlier.faults)) {
+            if fault.cause == Cause::TokenRenewal {
+                continue;
+            }
+            tracing::error!(identity = self.name, step = fault.step.name(), "{}", fault.text);
+            // A failed action has been counted as it ended.
+            if !matches!(fault.cause, Cause::Error(..) | Cause::Stopgap(_)) {
+                self.record_failure(fault.step);
+            }
+        }
+        for fault in earlier.faults {
+            let has_successor = view.faults.iter().any(|it| it.step == fault.step);
+            if is_under_way && !fault.is_among(&view.faults) {
+                view.faults.push(fault);
+            } else if !has_successor {
+                tracing::info!(
+                    identity = self.name,
+                    step = fault.step.name(),
+                    "this step fails no longer"
+                );
+            }
+        }
+        if is_under_way {
+            view.kept_roots = earlier.kept_roots;
+        } else {
+            for kept in view.kept_roots.iter().filter(|it| !earlier.kept_roots.contains(it)) {
+                tracing::warn!(identity = self.name, "{kept}");
+            }
+        }
+        *lock(&self.view) = view;
+    }
+}
+
+impl View {
+    pub(super) fn empty() -> Self {
+        Self {
+            at: Timestamp::now(),
+            state: State::Unusable,
+            keys: None,
+            due: None,
+            ends: None,
+            faults: Vec::new(),
+            kept_roots: Vec::new(),
+            refusals: 0,
+            token: None,
+            awaits_local_vault: false,
+        }
+    }
+
+    /// Why the certificate is not in place, valid and served. The end is judged now, in case the
+    /// loop has stalled.
+    pub(super) fn trouble(&self, now: Timestamp) -> Option<String> {
+        if let Some(fault) = self.faults.iter().find(|fault| fault.step.is_essential()) {
+            return Some(fault.text.clone());
+        }
+        match (self.state, self.ends) {
+            (_, Some(end)) if end <= now => Some(format!("the certificate has ended at {end}")),
+            (State::Unusable, _) => Some("there is no usable certificate yet".into()),
+            (State::Unconfirmed, _) => Some("the process is not known to use the files yet".into()),
+            (State::Confirmed, _) => None,
+        }
+    }
+
+    pub(super) fn fault_of(&self, step: Step) -> Option<String> {
+        let texts: Vec<_> =
+            self.faults.iter().filter(|it| it.step == step).map(|it| it.text.as_str()).collect();
+        (!texts.is_empty()).then(|| texts.join("; "))
+    }
+}
+
+impl Fault {
+    pub(super) fn of_error(step: Step, error: &Error) -> Self {
+        let cause = Cause::Error(error.kind(), error.finding().map(Finding::fault));
+        Self { step, cause, text: error.to_string() }
+    }
+
+    fn is_among(&self, faults: &[Self]) -> bool {
+        faults.iter().any(|other| other.step == self.step && other.cause == self.cause)
+    }
+}
+
+impl Cause {
+    pub(super) fn of_problem(problem: Problem) -> Self {
+        match problem {
+            Problem::Held(slot, hold) => Self::Held(slot, discriminant(&hold)),
+            Problem::Listener(index, fault) => Self::Listener(index, fault),
+            other => Self::Plan(discriminant(&other)),
+        }
+    }
+}
+
+impl Step {
+    pub(super) fn of(task: Task) -> Self {
+        match task {
+            Task::Adopt | Task::Install | Task::Confirm => Self::Write,
+            Task::Issue(_) => Self::Issue,
+            Task::Signal => Self::Signal,
+            Task::RollBack => Self::RollBack,
+        }
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Compare => "compare",
+            Self::Login => "login",
+            Self::Remember => "remember",
+            Self::Issue => "issue",
+            Self::Try => "try",
+            Self::Write => "write",
+            Self::Signal => "signal",
+            Self::Verify => "verify",
+            Self::RollBack => "roll_back",
+        }
+    }
+
+    /// The files are good while one of the others fails.
+    fn is_essential(self) -> bool {
+        !matches!(self, Self::Compare | Self::Login | Self::Remember)
+    }
+
+    const ALL: [Self; 9] = [
+        Self::Compare,
+        Self::Login,
+        Self::Remember,
+        Self::Issue,
+        Self::Try,
+        Self::Write,
+        Self::Signal,
+        Self::Verify,
+        Self::RollBack,
+    ];
+}
