@@ -23,6 +23,8 @@ pub(super) struct Agenda<'a> {
     pub(super) kept_roots: Vec<(Digest, Need)>,
     /// A signal or its verdict is still to come.
     pub(super) is_delivering: bool,
+    /// An earlier signal has not taken.
+    pub(super) wants_another_signal: bool,
     next_repeat: Option<(Time, Action)>,
     wake: Time,
 }
@@ -32,7 +34,7 @@ impl<'a> Agenda<'a> {
         let lifetime = seen.current.leaf.as_ref().map_or(i64::MAX, |it| it.ends.0 - it.issued_at.0);
         let interval = Duration::from_millis((lifetime / 10).clamp(1_000, 60_000) as u64);
         let mut memory = memory.clone();
-        memory.advance_to(now);
+        memory.advance_to(now, interval * ISSUANCE_BURST);
         Self {
             spec,
             seen,
@@ -43,6 +45,7 @@ impl<'a> Agenda<'a> {
             problems: Vec::new(),
             kept_roots: Vec::new(),
             is_delivering: false,
+            wants_another_signal: false,
             next_repeat: None,
             wake: now + interval,
         }
@@ -130,3 +133,5 @@ impl<'a> Agenda<'a> {
 /// An observation that allows a write counts for this long.
 pub(super) const FRESH: Duration = Duration::from_secs(5);
 const LONGEST_RETRY_GAP: Duration = Duration::from_secs(10);
+/// So many leaves may be issued in as many intervals. After that there is one in each.
+pub(super) const ISSUANCE_BURST: u32 = 10;

@@ -149,18 +149,16 @@ impl<'a> Agenda<'a> {
             return self.look_after(Some(look.at));
         }
         self.report(Problem::Listener(index, ListenerFault::Harmed));
-        if !self.spec.writes {
-            return self.report(Problem::NoWayBack);
-        }
         for (which, set) in self.seen.earlier() {
             let Some(set) = set.filter(|set| set.id != self.seen.current.id) else { continue };
             // Before a set that was confirmed there is nothing better.
-            if !self.seen.is_confirmed && set.usable_leaf(self.now).is_some() {
+            if self.spec.writes && !self.seen.is_confirmed && set.usable_leaf(self.now).is_some() {
                 self.attempt(Action::RollBack(which));
                 return;
             }
         }
         self.report(Problem::NoWayBack);
+        self.pursue(index, ListenerFault::Harmed, leaf, look);
     }
 
     /// A listener is not where it should be.
@@ -170,34 +168,45 @@ impl<'a> Agenda<'a> {
         if (self.watch().is_some() || signals.is_some()) && self.is_awaited(look) && !has_failed {
             return self.look_after(Some(look.at));
         }
+        let count = signals.map_or(0, |signals| signals.count);
+        let was_signalled = count > 0 || (self.watch().is_some() && !has_failed);
         // The verdict is in. If the listener fails from now on, that is not the doing of these files.
         if fault != ListenerFault::Harmed && !self.is_awaited(look) {
             self.memory.stored.watch = None;
         }
-        let count = signals.map_or(0, |signals| signals.count);
+        let is_about_cas = matches!(fault, ListenerFault::LacksCa(_) | ListenerFault::KeepsCa(_));
+        if is_about_cas && was_signalled && !self.seen.is_confirmed {
+            // Vault never reloads its client CAs. It works with these files, so they are the way back.
+            self.attempt(Action::Confirm);
+        }
         let is_up = look.listeners.iter().any(|listener| listener.condition != Condition::Silent);
         let is_behind = look.listeners.iter().any(|it| self.chain_fault(it, leaf).is_some());
-        let is_about_cas = matches!(fault, ListenerFault::LacksCa(_) | ListenerFault::KeepsCa(_));
         // A process that is starting may die of SIGHUP, and will read the files anyway.
         let may_help = is_up && (is_behind || is_about_cas || self.needs_signal(leaf));
         let allowed = if self.spec.signals { MAX_SIGNALS } else { 1 };
         if may_help && count < allowed {
-            return self.signal(leaf, Some(look));
+            if was_signalled || self.seen.is_confirmed {
+                self.wants_another_signal = true;
+            } else {
+                self.signal(leaf, Some(look));
+            }
+            return;
         }
         self.report(Problem::Listener(index, fault));
-        if is_about_cas && !self.seen.is_confirmed {
-            // Vault never reloads its client CAs. It works with these files, so they are the way back.
-            self.attempt(Action::Confirm);
-        } else if let Some(signals) = signals.filter(|_| is_behind && self.spec.signals) {
+        if let Some(signals) = signals.filter(|_| is_behind && !self.spec.is_once) {
             // Half of what its certificate has left, so that there is always another try in time.
             let left = self.served_until(leaf, Some(look)) - signals.at;
             let pause = if left.is_zero() { self.interval } else { left / 2 };
-            let next = signals.at
-                + pause.clamp(self.spec.verify_timeout.min(LONGEST_PAUSE), LONGEST_PAUSE);
+            let next = signals.at + pause.max(self.spec.verify_timeout).min(LONGEST_PAUSE);
             self.wake_at(next);
-            if next <= self.now && !self.spec.is_once {
-                self.signal(leaf, Some(look));
-            }
+            self.wants_another_signal = next <= self.now;
+        }
+    }
+
+    /// It comes after other new work, so that a deaf process holds up no renewal.
+    pub(super) fn signal_again(&mut self) {
+        if let Some(leaf) = self.seen.current.leaf.as_ref().filter(|_| self.wants_another_signal) {
+            self.signal(leaf, self.current_look());
         }
     }
 
@@ -294,7 +303,10 @@ impl<'a> Agenda<'a> {
     fn worst_fault(&self, look: &Look, leaf: &Leaf) -> Option<(usize, ListenerFault)> {
         let mut worst: Option<(u8, usize, ListenerFault)> = None;
         for (index, listener) in look.listeners.iter().enumerate() {
-            let is_worse = self.condition_before(index).is_some_and(|it| listener.condition < it);
+            // An old leaf that has run out meanwhile is not the doing of the new files.
+            let has_run_out = listener.served.as_ref().is_some_and(|it| it.expires <= self.now);
+            let before = self.condition_before(index);
+            let is_worse = before.is_some_and(|before| listener.condition < before) && !has_run_out;
             let (rank, fault) = if is_worse {
                 (4, ListenerFault::Harmed)
             } else if let Some(fault) = self.chain_fault(listener, leaf) {

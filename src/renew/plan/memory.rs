@@ -26,8 +26,9 @@ pub(crate) struct Stored {
     pub(crate) pauses: Vec<Pause>,
     /// Roots that we have taken out, and that a listener may still accept.
     pub(crate) removed_roots: Vec<RemovedRoot>,
-    /// When the latest leaves were issued, oldest first.
-    pub(crate) issuances: Vec<Time>,
+    /// When the latest leaves were issued, oldest first. Each slot has its own list, so that leaves
+    /// which are held back cannot use up the stopgap's share.
+    pub(crate) issuances: [Vec<Time>; 2],
     /// A leaf that `--force` has asked a running `renew` to replace.
     pub(crate) replace: Option<Digest>,
 }
@@ -120,7 +121,9 @@ impl Memory {
             self.run.failures.push(Failure { task, outcome, count, first_at, at: now });
         }
         match (task, outcome) {
-            (Task::Issue(_), Outcome::NotDone) => drop(self.stored.issuances.pop()),
+            (Task::Issue(slot), Outcome::NotDone) => {
+                self.stored.issuances[slot as usize].pop();
+            }
             (Task::Signal, _) => self.record_signal(outcome, now),
             (Task::Install | Task::Adopt | Task::RollBack, Outcome::Done) => {
                 self.run.failures.retain(|failure| failure.task != Task::Signal);
@@ -145,7 +148,7 @@ impl Memory {
     /// `--force`, which the bound on issuances does not hold up.
     pub(crate) fn force(&mut self, leaf: Option<&Leaf>) {
         self.run.forced = leaf.map(|leaf| leaf.id);
-        self.stored.issuances.clear();
+        self.stored.issuances = Default::default();
     }
 
     pub(crate) fn failure(&self, task: Task) -> Option<Failure> {
@@ -161,7 +164,7 @@ impl Memory {
     }
 
     /// Drops what is over. If the clock was set back, no wait becomes longer than it was meant to be.
-    pub(super) fn advance_to(&mut self, now: Time) {
+    pub(super) fn advance_to(&mut self, now: Time, issuance_window: Duration) {
         let Self { stored, run } = self;
         for pause in &mut stored.pauses {
             if pause.since > now {
@@ -170,8 +173,11 @@ impl Memory {
             }
         }
         stored.pauses.retain(|pause| now < pause.until);
-        for at in &mut stored.issuances {
-            at.0 = at.0.min(now.0);
+        for issuances in &mut stored.issuances {
+            issuances.retain_mut(|at| {
+                *at = now.min(*at);
+                at.is_within(issuance_window, now)
+            });
         }
         if let Some(watch) = &mut stored.watch {
             watch.at = watch.at.min(now);

@@ -49,6 +49,7 @@ pub(crate) fn plan(spec: &Spec, seen: &Observed, memory: &Memory, now: Time) -> 
     } else if seen.current.usable_leaf(now).is_none() {
         agenda.report(Problem::UnusableFiles);
     }
+    agenda.signal_again();
     finish(agenda)
 }
 
@@ -78,7 +79,7 @@ fn finish(mut agenda: Agenda<'_>) -> Plan {
     };
     let action = agenda.next_action();
     match action {
-        Action::Issue { .. } => agenda.before_issuing(),
+        Action::Issue { slot, .. } => agenda.memory.stored.issuances[slot as usize].push(now),
         Action::Signal => agenda.before_signalling(),
         Action::RollBack(to) => agenda.before_rolling_back(to),
         _ => {}

@@ -23,10 +23,8 @@ impl Agenda<'_> {
         let added = cas_to_add(level, &roots, ours, &issuers);
         roots.extend(added);
         roots.retain(|root| Time::from(root.not_after).0 > self.now.0);
-        if roots.len() > 1 && roots != current.roots {
-            roots.sort_by_key(|root| root.id);
-            roots.dedup();
-        }
+        roots.sort_by_key(|root| root.id);
+        roots.dedup();
         roots
     }
 
@@ -41,7 +39,7 @@ impl Agenda<'_> {
         let seen = self.seen;
         let poll = seen.poll.as_ref().filter(|poll| poll.has_all_issuers)?;
         poll.extra_roots.as_ref()?;
-        let mut first = None;
+        let wanted = roots.len();
         for root in &seen.current.roots {
             if self.is_given(root.id) || !seen.current.own_roots.contains(&root.id) {
                 continue;
@@ -59,9 +57,6 @@ impl Agenda<'_> {
             } else if let Some(need) = self.listener_in_need(is_needed_by) {
                 Some(need)
             } else if let Some(survey) = &seen.survey {
-                if !survey.at.is_within(FRESH, self.now) {
-                    first = Some(Action::Survey);
-                }
                 let need = server_in_need(&survey.anchors, is_needed_by);
                 if need.is_some() {
                     self.refresh(survey.at, self.poll_gap(), Action::Survey);
@@ -77,7 +72,8 @@ impl Agenda<'_> {
                 self.kept_roots.push((root.id, need));
             }
         }
-        first.filter(|_| !roots.starts_with(&seen.current.roots))
+        let is_fresh = seen.survey.as_ref().is_some_and(|it| it.at.is_within(FRESH, self.now));
+        (roots.len() < wanted && !is_fresh).then_some(Action::Survey)
     }
 
     /// Those of `roots` that we may take out later. Any other stays until it expires, as peers may

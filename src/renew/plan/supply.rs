@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::action::{Action, Hold, LeafSource, Problem, Reason};
-use super::agenda::{Agenda, FRESH};
+use super::agenda::{Agenda, FRESH, ISSUANCE_BURST};
 use super::facts::{Candidate, FileState, Leaf, RoleAccess, RoleState, Slot, Trial, Verdict};
 use super::time::Time;
 use crate::hashicorp::vault::anchors::{Ca, has, has_any};
@@ -67,15 +67,6 @@ impl<'a> Agenda<'a> {
         self.seen.poll.as_ref().is_some_and(|poll| poll.revoked == Some(leaf.id))
     }
 
-    pub(super) fn before_issuing(&mut self) {
-        let issuances = &mut self.memory.stored.issuances;
-        issuances.push(self.now);
-        // One more than is counted, since an attempt that issues nothing is taken off again.
-        if issuances.len() > MAX_ISSUANCES + 1 {
-            issuances.remove(0);
-        }
-    }
-
     fn reissue_reason(&self) -> Option<Reason> {
         let Some(leaf) = &self.seen.current.leaf else { return Some(Reason::NoCertificate) };
         let is_this = |id: Option<Digest>| id == Some(leaf.id);
@@ -128,7 +119,7 @@ impl<'a> Agenda<'a> {
 
     fn advance(&mut self, slot: Slot, issuer: Option<Digest>, reason: Reason) -> Progress {
         let issue = Action::Issue { slot, issuer, reason };
-        let Some(candidate) = self.usable_candidate(slot) else { return self.issue(issue) };
+        let Some(candidate) = self.usable_candidate(slot) else { return self.issue(slot, issue) };
         self.wake_at(candidate.leaf.due(self.spec));
         let current = &self.seen.current;
         let Some(leaf) = current.valid_leaf(self.now) else {
@@ -168,7 +159,7 @@ impl<'a> Agenda<'a> {
         }
         // The fault may be the role's, and only a new leaf shows that it has been mended.
         let may_be_role = matches!(hold, Hold::Paused(_) | Hold::Refused(_) | Hold::EndsNoLater);
-        if may_be_role && reason != Reason::IssuerChanged && self.next_issuance().is_none() {
+        if may_be_role && reason != Reason::IssuerChanged && self.next_issuance(slot).is_none() {
             let failure = issue.task().and_then(|task| self.memory.failure(task));
             let last = failure.map_or(candidate.at, |failure| failure.at.max(candidate.at));
             let gap = (leaf.lifetime() / 10).clamp(Duration::from_secs(1), LONGEST_REISSUE_GAP);
@@ -177,8 +168,8 @@ impl<'a> Agenda<'a> {
         Progress::Stuck
     }
 
-    fn issue(&mut self, action: Action) -> Progress {
-        if let Some(at) = self.next_issuance() {
+    fn issue(&mut self, slot: Slot, action: Action) -> Progress {
+        if let Some(at) = self.next_issuance(slot) {
             self.report(Problem::TooManyIssuances);
             self.wake_at(at);
             return Progress::Stuck;
@@ -186,13 +177,11 @@ impl<'a> Agenda<'a> {
         if self.attempt(action) { Progress::Stuck } else { Progress::UnderWay }
     }
 
-    /// `None` if it may be now. After a burst, there is one in each interval.
-    fn next_issuance(&self) -> Option<Time> {
-        let issuances = &self.memory.stored.issuances;
-        let first_of_burst = issuances.get(issuances.len().checked_sub(MAX_ISSUANCES)?)?;
-        let burst_end = *first_of_burst + self.interval * MAX_ISSUANCES as u32;
-        let next = burst_end.min(*issuances.last()? + self.interval);
-        (next > self.now).then_some(next)
+    /// `None` if it may be now.
+    fn next_issuance(&self, slot: Slot) -> Option<Time> {
+        let issuances = &self.memory.stored.issuances[slot as usize];
+        let next = *issuances.last()? + self.interval;
+        (issuances.len() >= ISSUANCE_BURST as usize && next > self.now).then_some(next)
     }
 
     fn usable_candidate(&self, slot: Slot) -> Option<&'a Candidate> {
@@ -266,5 +255,4 @@ impl<'a> Agenda<'a> {
     }
 }
 
-const MAX_ISSUANCES: usize = 10;
 const LONGEST_REISSUE_GAP: Duration = Duration::from_secs(600);
