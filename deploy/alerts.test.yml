@@ -256,3 +256,30 @@ tests:
           - exp_labels: {identity: nomad, step: write, severity: warning}
             exp_annotations:
               summary: The write step of nomad keeps failing. /status says why.
+
+  - name: a one-hour certificate that renew has not renewed is late with a quarter of an hour left
+    interval: 1m
+    input_series:
+      - {series: 'freshtls_renew_due_timestamp_seconds{identity="nomad"}', values: '2400+0x60'}
+      - {series: 'freshtls_renew_end_timestamp_seconds{identity="nomad"}', values: '3600+0x60'}
+    alert_rule_test:
+      - {eval_time: 45m, alertname: FreshtlsRenewLate, exp_alerts: []}
+      - eval_time: 46m
+        alertname: FreshtlsRenewLate
+        exp_alerts:
+          - exp_labels: {identity: nomad, severity: critical}
+            exp_annotations:
+              summary: The certificate of nomad is overdue for renewal. /status says why.
+
+  - name: a renewal that is confirmed within a minute is no alert, and one that is not is
+    interval: 1m
+    input_series:
+      - {series: 'freshtls_renew_confirmed{identity="nomad"}', values: '1 0 0 1 0 0 0'}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: FreshtlsRenewNotServed, exp_alerts: []}
+      - eval_time: 6m
+        alertname: FreshtlsRenewNotServed
+        exp_alerts:
+          - exp_labels: {identity: nomad, severity: critical}
+            exp_annotations:
+              summary: The process of nomad is not known to use valid files. /status says why.

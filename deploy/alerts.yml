@@ -109,6 +109,50 @@ groups:
         annotations:
           summary: "freshtls check finds a fault with {{ $labels.identity }}. Run it by hand for the fix."
 
+      # Name the scrape job freshtls-renew, or change it here.
+      - alert: FreshtlsRenewDown
+        expr: up{job="freshtls-renew"} == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "freshtls renew at {{ $labels.instance }} is down, so its certificates will expire."
+
+      # The loop plans every second, and its longest step takes under a minute.
+      - alert: FreshtlsRenewStalled
+        expr: time() - freshtls_renew_last_plan_timestamp_seconds > 300
+        labels:
+          severity: critical
+        annotations:
+          summary: "The renewal of {{ $labels.identity }} has stalled. Check its directory's mount and its command."
+
+      # A quarter of the way from due to the end. There is no `for`, which a short lifetime would not outlast.
+      - alert: FreshtlsRenewLate
+        expr: |
+          time() - freshtls_renew_due_timestamp_seconds
+            > 0.25 * (freshtls_renew_end_timestamp_seconds - freshtls_renew_due_timestamp_seconds)
+        labels:
+          severity: critical
+        annotations:
+          summary: "The certificate of {{ $labels.identity }} is overdue for renewal. /status says why."
+
+      # The files are new, so no expiry shows, but the process may still serve the old ones.
+      - alert: FreshtlsRenewNotServed
+        expr: freshtls_renew_confirmed == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The process of {{ $labels.identity }} is not known to use valid files. /status says why."
+
+      - alert: FreshtlsRenewConfigFailing
+        expr: freshtls_renew_last_reload_successful == 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The config of freshtls renew has a mistake, and it would not start with it. /status says why."
+
       - alert: FreshtlsRenewStepFailing
         expr: freshtls_renew_last_step_successful == 0
         for: 5m

@@ -27,21 +27,56 @@ pub(super) fn read_variables(path: &Path) -> Result<Vec<(String, String)>, Findi
         let mistake = |problem| {
             setting(format!("line {number}: {problem}"), "write it as NAME=value").at(path)
         };
-        let (name, value) = line
-            .strip_prefix("export ")
-            .unwrap_or(line)
-            .split_once('=')
-            .ok_or_else(|| mistake("there is no ="))?;
-        let mut value = value.trim().to_owned();
-        if let Some(quote) = value.chars().next().filter(|first| "\"'".contains(*first)) {
-            while !value[1..].contains(quote) {
-                value = value
-                    + "\n"
-                    + lines.next().ok_or_else(|| mistake("the quote is not closed"))?.1;
-            }
-            value = value[1..].split(quote).next().unwrap_or_default().into();
+        // Lines about other variables were never of interest, whatever their form.
+        let is_ours = PREFIXES.iter().any(|prefix| line.contains(prefix));
+        let (name, value) =
+            without_keywords(line).split_once('=').ok_or_else(|| mistake("there is no ="))?;
+        let name = name.trim();
+        if is_ours && !name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_') {
+            return Err(mistake("there is more than a name before the ="));
         }
-        variables.push((name.trim().into(), value));
+        let mut quoted;
+        let (value, has_more) = match value.trim_start().chars().next() {
+            Some(quote @ ('"' | '\'')) => {
+                quoted = value.trim_start()[1..].to_owned();
+                while !quoted.contains(quote) {
+                    quoted.push('\n');
+                    quoted += lines.next().ok_or_else(|| mistake("the quote is not closed"))?.1;
+                }
+                let (value, rest) = quoted.split_once(quote).unwrap_or_default();
+                (value, !without_comment(rest).trim_matches([' ', '\t', ';']).is_empty())
+            }
+            Some(_) | None => {
+                let value = without_comment(value).trim();
+                (value, value.split_whitespace().skip(1).any(is_assignment))
+            }
+        };
+        if is_ours && has_more {
+            return Err(mistake("there is more than one value, or more after the quote"));
+        }
+        variables.push((name.into(), value.into()));
     }
     Ok(variables)
 }
+
+/// A shell's way to say that a variable is for the environment.
+fn without_keywords(mut line: &str) -> &str {
+    while let Some(("export" | "declare" | "typeset" | "-x", rest)) = line.split_once([' ', '\t']) {
+        line = rest.trim_start();
+    }
+    line
+}
+
+fn is_assignment(word: &str) -> bool {
+    word.split_once('=').is_some_and(|(name, _)| {
+        name.chars().all(|letter| letter.is_ascii_uppercase() || letter == '_')
+    })
+}
+
+/// A `#` begins a comment only after white space.
+fn without_comment(text: &str) -> &str {
+    let start = [" #", "\t#"].iter().filter_map(|mark| text.find(mark)).min();
+    &text[..start.unwrap_or(text.len())]
+}
+
+const PREFIXES: [&str; 4] = ["NOMAD_", "CONSUL_", "VAULT_", "BAO_"];
