@@ -223,12 +223,10 @@ async fn a_full_disk_and_a_sealed_vault_lose_nothing() {
     running.logged("Vault is sealed", 2).await;
     let page = async |path: &str| curl(&[&format!("http://{metrics}/{path}")]).await;
     assert!(page("health").await.is_err() && page("status").await.unwrap().contains("sealed"));
-    assert!(
-        page("metrics")
-            .await
-            .unwrap()
-            .contains("last_step_successful{identity=\"b.test\",step=\"issue\"} 0")
-    );
+    // The poll fails first, and the issuance a moment later.
+    let failed = "last_step_successful{identity=\"b.test\",step=\"issue\"} 0";
+    until("the issuance has failed", async || page("metrics").await.unwrap().contains(failed))
+        .await;
     rig.vault.unseal().await;
     until("both have healed", async || {
         page("health").await.is_ok()
