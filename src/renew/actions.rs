@@ -113,7 +113,20 @@ impl<'a> Actor<'a> {
             metadata.default_issuer = poll.default_issuer.as_ref().map(id);
         }
         let reference = listed.map(|listed| listed.reference.clone());
-        let issued = issue(self.job, self.issuing()?, reference, metadata).await?;
+        let issuing = self.issuing()?;
+        let token_end = match self.evidence.sets.current.metadata.leaf.lease_ends_at {
+            Some(end) if reason == Reason::Due => issuing
+                .session
+                .outlast(Timestamp::from_unix(end))
+                .await
+                .map_err(Error::unprocessed)?,
+            Some(_) | None => None,
+        };
+        let mut issued = issue(self.job, issuing, reference, metadata).await?;
+        if let (Some(lease_end), Some(token_end)) = (&mut issued.metadata.lease_ends_at, token_end)
+        {
+            *lease_end = token_end.unix().max(*lease_end);
+        }
         let leaf = &issued.chain[0];
         let from = match slot {
             Slot::Preferred => String::new(),

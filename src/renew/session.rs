@@ -23,6 +23,7 @@ use crate::net::address::{Address, Endpoint};
 use crate::token::value::Token;
 use crate::util::digest::Digest;
 use crate::util::sync::lock;
+use crate::util::time::Timestamp;
 
 #[derive(Default)]
 pub(super) struct Sessions(Vec<(LoginKey, Weak<Session>)>);
@@ -160,6 +161,29 @@ impl Session {
             *held = Some(login);
         }
         Ok(vault)
+    }
+
+    /// Sees to it that the next leaf's lease outlasts one that ends at `lease_end`, which the
+    /// token's own schedule may do only later. Returns the token's end, if it was extended for that.
+    pub(super) async fn outlast(&self, lease_end: Timestamp) -> Result<Option<Timestamp>, Error> {
+        // Both ends are rounded to seconds.
+        let is_later = |end: Timestamp| end.unix() > lease_end.unix() + 1;
+        let mut held = self.login.lock().await;
+        let Some(login) = held.as_ref().filter(|login| login.uses == Uses::Unlimited) else {
+            return Ok(None);
+        };
+        if login.vault.token().and_then(|token| token.health().expires_at()).is_none_or(is_later) {
+            return Ok(None);
+        }
+        // A login comes second, since its secret may have been good for only one.
+        match login.vault.extend_own_token().await {
+            Ok(end) if end.is_none_or(is_later) => Ok(end),
+            Err(error) if error.is_transient() => Err(error),
+            Ok(_) | Err(_) => {
+                *held = None;
+                Ok(None)
+            }
+        }
     }
 
     /// Has the next call log in again, which says why the token could not be replaced.

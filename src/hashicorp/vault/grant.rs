@@ -77,6 +77,12 @@ impl Vault {
         Ok(found.ok_or_else(empty)?.data)
     }
 
+    /// Renews the token, and returns its new end. `None` is never.
+    #[cfg(feature = "commands")]
+    pub(crate) async fn extend_own_token(&self) -> Result<Option<Timestamp>, Error> {
+        Ok(self.renew_own_token().await?.end())
+    }
+
     pub(super) async fn renew_own_token(&self) -> Result<Term, Error> {
         let request = self.request(Method::POST, "auth/token/renew-self").json(&json!({}));
         // Its only warning is of a TTL that was cut short, which the caller sees.
