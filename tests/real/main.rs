@@ -20,6 +20,7 @@ mod monitoring;
 mod nomad_calls;
 mod nomad_connections;
 mod proxy;
+mod renew;
 mod servers;
 mod support;
 mod vault_agent;

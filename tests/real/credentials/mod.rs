@@ -76,7 +76,7 @@ pub(crate) async fn mount_pki(vault: &VaultServer, pki: &Pki) -> String {
     root
 }
 
-async fn add_issuer(vault: &VaultServer, name: &str) -> String {
+pub(crate) async fn add_issuer(vault: &VaultServer, name: &str) -> String {
     let root = json!({
         "common_name": name, "issuer_name": name, "key_type": "ec", "ttl": "24h", "not_before_duration": "3h",
     });
@@ -108,7 +108,7 @@ pub(crate) async fn allow_approle(vault: &VaultServer, dir: &Path, role: Value) 
     ["role-id", "secret-id"].map(|name| dir.join(name))
 }
 
-async fn new_secret_id(vault: &VaultServer, file: &Path) {
+pub(crate) async fn new_secret_id(vault: &VaultServer, file: &Path) {
     let made = vault.post("auth/approle/role/agent/secret-id", json!({})).await;
     fs::write(file, made["data"]["secret_id"].as_str().unwrap()).unwrap();
 }

@@ -1,11 +1,15 @@
 //! A Vault server that requires client certificates.
 
+use std::path::Path;
+
 use freshtls::http::Method;
 use freshtls::vault::VaultBuilder;
 use freshtls::{Keyloader, Vault};
 use serde_json::{Value, json};
 
-use super::{Identity, Pki, Process, Release, eventually, no_retries, token, until, usual_port};
+use super::{
+    ConsulAgent, Identity, Pki, Process, Release, eventually, no_retries, token, until, usual_port,
+};
 
 pub(crate) struct VaultServer {
     pub(crate) process: Process,
@@ -20,12 +24,12 @@ pub(crate) struct VaultServer {
 impl VaultServer {
     /// A lone server, unsealed, whose data outlives a restart.
     pub(crate) async fn start(pki: &Pki) -> Self {
-        Self::launch(pki, "file", "").await.initialize().await
+        Self::launch(pki, "file", |dir| format!("path = {dir:?}")).await.initialize().await
     }
 
     /// An active server and its standby.
     pub(crate) async fn start_pair(pki: &Pki) -> (Self, Self) {
-        let raft = "performance_multiplier = 1";
+        let raft = |dir: &Path| format!("path = {dir:?}\nperformance_multiplier = 1");
         let (active, mut standby) = tokio::join!(
             async { Self::launch(pki, "raft", raft).await.initialize().await },
             Self::launch(pki, "raft", raft)
@@ -40,6 +44,33 @@ impl VaultServer {
         standby.post("sys/storage/raft/join", join).await;
         standby.adopt(&active.unseal_key, &active.root_token);
         standby.unseal().await;
+        (active, standby)
+    }
+
+    /// An active server, and a standby that cannot forward to it and so redirects.
+    pub(crate) async fn start_redirecting_pair(pki: &Pki, consul: &ConsulAgent) -> (Self, Self) {
+        let (port, token, files) = (consul.port, ConsulAgent::ROOT_TOKEN, &consul.identity);
+        let (cert, key, ca) = (files.cert(), files.key(), files.ca());
+        let storage = |_: &Path| {
+            format!(
+                r#"address = "127.0.0.1:{port}"
+                scheme = "https"
+                token = "{token}"
+                tls_cert_file = {cert:?}
+                tls_key_file = {key:?}
+                tls_ca_file = {ca:?}
+                disable_registration = "true""#
+            )
+        };
+        let active = Self::launch(pki, "consul", storage).await.initialize().await;
+        let mut standby = Self::launch(pki, "consul", storage).await;
+        standby.adopt(&active.unseal_key, &active.root_token);
+        standby.post("sys/unseal", json!({"key": standby.unseal_key})).await;
+        until("the standby knows the active server", async || {
+            let leader = standby.admin.request(Method::GET, "sys/leader").send().await.unwrap();
+            leader.json::<Value>().unwrap()["leader_address"] == active.url()
+        })
+        .await;
         (active, standby)
     }
 
@@ -81,18 +112,28 @@ impl VaultServer {
         serde_json::from_slice(reply.bytes()).unwrap_or_default()
     }
 
-    async fn launch(pki: &Pki, storage: &str, storage_settings: &str) -> Self {
+    async fn launch(
+        pki: &Pki,
+        storage: &str,
+        storage_settings: impl FnOnce(&Path) -> String,
+    ) -> Self {
         let (port, cluster_port, identity) =
             (usual_port(8200), usual_port(8201), pki.identity("vault.test"));
         let (cert, key, ca) = (identity.cert(), identity.key(), identity.ca());
+        // Raft needs the cluster port. Without it, a standby cannot forward.
+        let clustering = if storage == "raft" {
+            format!("cluster_addr = \"https://127.0.0.1:{cluster_port}\"")
+        } else {
+            "disable_clustering = true".into()
+        };
         let arguments = ["server", "-config=config.hcl"];
         let process = Process::start(Release::Current, "vault", &arguments, |dir| {
+            let storage_settings = storage_settings(dir);
             format!(
                 r#"disable_mlock = true
                 api_addr = "https://127.0.0.1:{port}"
-                cluster_addr = "https://127.0.0.1:{cluster_port}"
+                {clustering}
                 storage "{storage}" {{
-                    path = {dir:?}
                     {storage_settings}
                 }}
                 listener "tcp" {{

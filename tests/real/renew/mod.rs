@@ -1,0 +1,11 @@
+//! What `freshtls renew` guarantees, where that rests on how Vault behaves.
+
+mod full_disk;
+mod leases;
+mod logins;
+mod own_client;
+mod replacing;
+mod requests;
+mod rig;
+mod roots;
+mod trust;
