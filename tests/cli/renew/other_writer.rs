@@ -1,10 +1,10 @@
-//! `freshtls renew` on another writer's files, and its settings.
+//! Files that another program writes, and the signals that cannot be sent.
 
 use std::fs;
 
 use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn, Writer};
 
-use crate::support::{Running, finish, freshtls, with_files};
+use crate::support::{Running, finish, with_files};
 
 #[tokio::test]
 async fn another_writers_files_are_signalled_only_when_whole_and_then_verified() {
@@ -65,20 +65,4 @@ async fn a_signal_that_cannot_be_sent_says_why() {
         assert!(ended.code == code && ended.stderr.contains(says), "{value}: {ended:?}");
     }
     assert_eq!(sleeper.try_wait().unwrap(), None);
-}
-
-#[tokio::test]
-async fn a_mistake_in_the_file_names_its_line() {
-    let dir = tempfile::tempdir().unwrap();
-    let head = "[[certificate]]\nvault_pki = \"pki/web\"\ncommon_name = \"a\"\n";
-    for (rest, says) in [
-        ("outt = \"a\"", "line 4: unknown key"),
-        ("ttl = \"soon\"", "line 4"),
-        ("key_type = \"dsa\"", "line 4"),
-        ("", "line 1: name the directory"),
-    ] {
-        fs::write(dir.path().join("renew.toml"), format!("{head}{rest}")).unwrap();
-        let ended = finish(freshtls(&["renew", "--config", "renew.toml"]).current_dir(&dir)).await;
-        assert!(ended.code == 2 && ended.stderr.contains(says), "{rest}: {ended:?}");
-    }
 }
