@@ -80,3 +80,42 @@ fn without_comment(text: &str) -> &str {
 }
 
 const PREFIXES: [&str; 4] = ["NOMAD_", "CONSUL_", "VAULT_", "BAO_"];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Vec<(String, String)>, Finding> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        read_variables(file.path())
+    }
+
+    #[test]
+    fn each_way_that_a_shell_writes_a_variable_is_read() {
+        for line in [
+            "export\tVAULT_CACERT=/a#b.pem",
+            "export   VAULT_CACERT=/a#b.pem",
+            "declare -x VAULT_CACERT=\"/a#b.pem\"",
+            "typeset -x VAULT_CACERT='/a#b.pem';",
+            "VAULT_CACERT=/a#b.pem # the old one",
+            "VAULT_CACERT=\"/a#b.pem\"\t# the old one\r",
+        ] {
+            assert_eq!(read(line).unwrap(), [("VAULT_CACERT".into(), "/a#b.pem".into())], "{line}");
+        }
+    }
+
+    #[test]
+    fn a_line_that_would_lose_one_of_our_variables_is_refused_with_its_number() {
+        for line in [
+            "Environment VAULT_ADDR=a",
+            "setenv VAULT_ADDR a",
+            "A=1 VAULT_ADDR=a",
+            "export VAULT_ADDR=\"a\" VAULT_CACERT=b",
+            "VAULT_CACERT=\"/etc\"/ca.pem",
+        ] {
+            let finding = read(&format!("OTHER=\"a \\\"b\\\"\"\n{line}\n")).unwrap_err();
+            assert!(finding.cause().starts_with("line 2:"), "{line}: {finding}");
+        }
+    }
+}

@@ -39,8 +39,8 @@ impl Worker {
                 _ => None,
             });
             match (observation, pause) {
-                // A login might use up a secret ID.
-                (Some(Action::Poll(_)), _) => self.act(&Action::Poll(RoleAccess::Free)).await,
+                // A login makes a token, and a call may use one up.
+                (Some(Action::Poll(_)), _) => self.act(&Action::Poll(RoleAccess::None)).await,
                 (Some(action), _) => self.act(action).await,
                 (None, Some(pause)) => tokio::time::sleep(pause).await,
                 (None, None) => return Ok(plan),

@@ -10,7 +10,7 @@ use tokio::process::Command;
 
 use crate::support::*;
 
-async fn promtool(arguments: &[&str], input: &str) {
+pub(crate) async fn promtool(arguments: &[&str], input: &str) {
     let mut command = Command::new("promtool");
     command.args(arguments).current_dir(env!("CARGO_MANIFEST_DIR")).kill_on_drop(true);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -55,6 +55,10 @@ async fn our_metrics_are_well_formed_and_hold_all_that_the_alerts_read() {
     let _call = start(&call, &of_call);
     let _renew = start(&["renew", "--exec", "/bin/true"], &of_renew);
     let _check = start(&["check", "--connect", &url, "--every", "1s"], &of_check);
+    until("renew has planned", async || {
+        get(&of_renew, "/health").await.is_ok_and(|page| page.starts_with(b"ok"))
+    })
+    .await;
     until("it has checked", async || {
         get(&of_check, "/metrics").await.is_ok_and(|page| page.windows(6).any(|it| it == b"status"))
     })
@@ -70,7 +74,9 @@ async fn our_metrics_are_well_formed_and_hold_all_that_the_alerts_read() {
     }
     let words =
         include_str!("../../deploy/alerts.yml").split(|c: char| !c.is_alphanumeric() && c != '_');
-    for name in words.filter(|word| word.starts_with("freshtls_")) {
+    // `renew::alerts` has the one series that only an issued certificate has.
+    let is_ours = |word: &&str| word.starts_with("freshtls_") && !word.contains("renew_due");
+    for name in words.filter(is_ours) {
         let is_there = all.lines().any(|line| line.split(['{', ' ']).next() == Some(name));
         assert!(is_there, "{name} is not in:\n{all}");
     }

@@ -77,6 +77,8 @@ pub(crate) struct ThisRun {
     pub(crate) has_just_looked: bool,
     /// When SIGHUP came. What was learnt before then is asked for again.
     pub(crate) woken_at: Time,
+    /// A candidate from before this time may do the harm that has been mended since.
+    pub(crate) pause_ended_at: Time,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -139,7 +141,9 @@ impl Memory {
     pub(crate) fn wake(&mut self, now: Time) {
         self.run.woken_at = now;
         self.run.failures.clear();
-        self.stored.pauses.clear();
+        for pause in &mut self.stored.pauses {
+            pause.until = now;
+        }
         if let Some(signals) = &mut self.run.signals {
             signals.count = 0;
         }
@@ -172,7 +176,11 @@ impl Memory {
                 pause.since = now;
             }
         }
-        stored.pauses.retain(|pause| now < pause.until);
+        if stored.pauses.iter().any(|pause| pause.until <= now) {
+            stored.pauses.retain(|pause| now < pause.until);
+            run.pause_ended_at = now;
+        }
+        run.pause_ended_at = run.pause_ended_at.min(now);
         for issuances in &mut stored.issuances {
             issuances.retain_mut(|at| {
                 *at = now.min(*at);

@@ -188,6 +188,7 @@ impl<'a> Agenda<'a> {
         let candidate = self.seen.candidate(slot)?;
         let leaf = &candidate.leaf;
         let is_outdated = !leaf.is_valid(self.now)
+            || candidate.at < self.memory.run.pause_ended_at
             || leaf.due(self.spec) <= self.now
             || (slot == Slot::Preferred && self.has_other_issuer(leaf));
         (!is_outdated).then_some(candidate)

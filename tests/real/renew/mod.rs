@@ -1,5 +1,6 @@
 //! What `freshtls renew` guarantees, where that rests on how Vault behaves.
 
+mod alerts;
 mod full_disk;
 mod leases;
 mod logins;

@@ -224,6 +224,10 @@ impl Daemon {
         Self { running: Running::start(command.args(["--metrics", &address])), address }
     }
 
+    pub(super) async fn metrics(&self) -> Result<String, String> {
+        curl(&[&format!("http://{}/metrics", self.address)]).await
+    }
+
     pub(super) async fn is_healthy(&self) -> bool {
         self.until_status("there is a status", |_| true).await;
         curl(&[&format!("http://{}/health", self.address)]).await.is_ok()

@@ -69,7 +69,7 @@ impl World {
                 has_named_peers: false,
                 verify_timeout: Duration::from_millis(600),
                 turn: (rng.u8(..3) == 0).then_some(Turn { index, count: 3 }),
-                renew_at: None,
+                renew_at: (rng.u8(..20) == 0).then_some(0.1),
                 trust: None,
                 spread: rng.f64(),
             };

@@ -19,6 +19,7 @@ pub(super) struct Scene {
     pub(super) seen: Observed,
     pub(super) memory: Memory,
     pub(super) now: Time,
+    steps: u32,
 }
 
 /// The root that all begins under.
@@ -127,7 +128,7 @@ impl Scene {
             survey: None,
             look: None,
         };
-        Self { spec, seen, memory: Memory::default(), now: at(seconds) }
+        Self { spec, seen, memory: Memory::default(), now: at(seconds), steps: 0 }
     }
 
     pub(super) fn plan(&self) -> Plan {
@@ -136,6 +137,8 @@ impl Scene {
 
     /// Plans, and has the action end at once with `outcome`. A wait moves the clock.
     pub(super) fn step(&mut self, outcome: Outcome) -> Action {
+        self.steps += 1;
+        assert!(self.steps < 10_000, "what the test waits for never comes");
         let Plan { action, memory, .. } = self.plan();
         self.memory = memory;
         self.memory.record(&action, outcome, self.now);

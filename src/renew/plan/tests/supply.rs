@@ -267,6 +267,24 @@ fn a_pause_holds_only_a_set_like_the_harmful_one() {
 }
 
 #[test]
+fn after_a_pause_the_leaf_is_issued_again_since_the_role_may_be_mended() {
+    for is_woken in [false, true] {
+        let mut scene = Scene::at(4300.0);
+        let (since, until) = (at(4300.0), at(4303.0));
+        let pause = Pause { leaf_kind: id(OLD), roots: vec![id(OLD)], since, until };
+        scene.memory.stored.pauses.push(pause);
+        scene.offer(OLD, &[]);
+        scene.now = at(if is_woken { 4301.0 } else { 4303.0 });
+        if is_woken {
+            scene.memory.wake(scene.now);
+        }
+        assert!(matches!(scene.step(Outcome::Done), Action::Issue { .. }));
+        scene.offer(OLD, &[]);
+        assert_eq!(hold(&scene), None);
+    }
+}
+
+#[test]
 fn a_damaged_leaf_is_restored_from_the_confirmed_set_while_vault_gives_none() {
     let mut scene = Scene::at(10.0);
     scene.write(|set| set.leaf = None);
