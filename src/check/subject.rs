@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::files::load_once;
 use super::processes::running;
 use super::target::Target;
 use crate::config::client_settings::{ClientSettings, Product};
@@ -16,10 +15,8 @@ use crate::http::client::Client;
 use crate::identity::keyloader::Keyloader;
 use crate::net::address::Address;
 use crate::net::options::Options;
-use crate::proxy::route::Route;
-use crate::proxy::shape::unix_path;
-use crate::refresh::read::read_file;
-use crate::source::files::paths::Files;
+use crate::proxy::spec::{RouteSpec, unix_path};
+use crate::refresh::read::read_config;
 
 pub(super) struct Subject {
     pub(super) name: String,
@@ -54,7 +51,7 @@ impl Subject {
         self.name == Product::Nomad.name()
     }
 
-    pub(super) async fn of_route(route: RouteSettings, sources: &Settings) -> Self {
+    pub(super) fn of_route(route: RouteSettings, sources: &Settings) -> Self {
         let addresses = if route.is_inbound() { Vec::new() } else { route.to.clone() };
         let settings = match route.identity.vault_pki {
             Some(_) => Err(Finding::skipped(
@@ -64,13 +61,7 @@ impl Subject {
             None => Ok(ClientSettings { addresses, ..route.identity.clone() }),
         };
         let mut subject = Self::new(&format!("route {}", route.name()), None, settings);
-        let keys =
-            subject.settings.as_ref().and_then(|it| load_once(&Files::try_from(it).ok()?).ok());
-        let verdict = match (route.check_form(), keys) {
-            (Ok(()), Some(keys)) => Route::validate(&route, &keys, sources).await,
-            (form, _) => form,
-        };
-        if let Err(error) = verdict {
+        if let Err(error) = RouteSpec::of(&route, &sources.options) {
             let fix =
                 format!("correct the route at {}", route.origin.as_deref().unwrap_or("its place"));
             subject.findings.push(mistake(&error, &fix));
@@ -104,8 +95,16 @@ impl Subject {
 
 /// The routes in a file. Blocks.
 pub(super) fn read_routes(path: &Path) -> Result<Vec<RouteSettings>, Finding> {
-    let file = RouteFile::parse(&read_file(path)?.bytes, path);
+    let file = RouteFile::parse(&read_config(path)?.bytes, path);
     Ok(file.map_err(|error| mistake(&error, "correct that line"))?.routes)
+}
+
+/// What a start would find wrong between these routes. Each one's own mistake is its subject's.
+pub(super) fn clash_among(routes: &[RouteSettings], sources: &Settings) -> Option<Finding> {
+    let specs: Vec<_> =
+        routes.iter().flat_map(|route| RouteSpec::of(route, &sources.options)).collect();
+    let error = RouteSpec::check_together(specs.iter().map(|spec| &**spec)).err()?;
+    Some(mistake(&error, "correct that route"))
 }
 
 fn mistake(error: &Error, default_fix: &str) -> Finding {

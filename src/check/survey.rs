@@ -8,7 +8,7 @@ use super::describe::describe;
 use super::discover::add_discovered;
 use super::processes::{Process, running};
 use super::report::Report;
-use super::subject::{Subject, no_route, read_routes, route_behind, try_socket};
+use super::subject::{Subject, clash_among, no_route, read_routes, route_behind, try_socket};
 use super::survey_flags::Survey;
 use super::target::{Protocol, Target};
 use crate::config::client_settings::{ClientSettings, Product};
@@ -156,7 +156,7 @@ impl Survey {
                 *subject = Subject {
                     name: subject.name.clone(),
                     product: subject.product,
-                    ..Subject::of_route(route, sources).await
+                    ..Subject::of_route(route, sources)
                 };
                 if is_probing {
                     subject.findings.extend(try_socket(&address, self.timeout).await);
@@ -169,13 +169,15 @@ impl Survey {
         subjects.retain(|subject| subject.settings.is_some() || !subject.findings.is_empty());
         match self.config.as_deref().map(read_routes).unwrap_or(Ok(Vec::new())) {
             Ok(routes) => {
+                let clash = clash_among(&routes, sources);
+                subjects.extend(clash.map(|finding| Subject::new("routes", None, Err(finding))));
                 for route in routes {
                     if !subjects
                         .iter()
                         .flat_map(|subject| &subject.route)
                         .any(|known| known.is_same_as(&route))
                     {
-                        subjects.push(Subject::of_route(route, sources).await);
+                        subjects.push(Subject::of_route(route, sources));
                     }
                 }
             }

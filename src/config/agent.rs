@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::client_settings::setting;
 use crate::error::finding::Finding;
-use crate::refresh::read::{explain, read_file};
+use crate::refresh::read::{explain, read_config};
 use crate::util::encoding::to_utf8;
 use crate::util::hcl::{self, Entry, Mistake, Value};
 
@@ -85,7 +85,7 @@ impl Agent {
     }
 
     fn merge_file(&mut self, file: &Path) -> Result<(), Finding> {
-        self.merge_bytes(&read_file(file)?.bytes, file)
+        self.merge_bytes(&read_config(file)?.bytes, file)
     }
 
     pub(crate) fn merge_bytes(&mut self, bytes: &[u8], file: &Path) -> Result<(), Finding> {

@@ -181,16 +181,7 @@ impl ClientSettings {
         let roots = roots.ok_or_else(|| {
             setting("no CA is named, and the system has no CA bundle", "name a CA file (--ca)")
         })?;
-        let files = match (&self.cert, &self.key) {
-            (Some(cert), key) => Files::new(cert, key.as_ref().unwrap_or(cert), ""),
-            (None, None) => Files::trust_only(""),
-            (None, Some(key)) => {
-                return Err(
-                    setting("a key is named, but no certificate", "name it too (--cert)").at(key)
-                );
-            }
-        };
-        let mut files = files.with_roots(roots);
+        let mut files = self.pair()?.with_roots(roots);
         for crl in &self.crls {
             files = files.crl(crl);
         }
@@ -198,6 +189,31 @@ impl ClientSettings {
             files = files.key_password_file(file);
         }
         Ok(files)
+    }
+
+    /// The certificate and its key, with no roots yet.
+    pub(super) fn pair(&self) -> Result<Files, Finding> {
+        match (&self.cert, &self.key) {
+            (Some(cert), key) => Ok(Files::new(cert, key.as_ref().unwrap_or(cert), "")),
+            (None, None) => Ok(Files::trust_only("")),
+            (None, Some(key)) => {
+                Err(setting("a key is named, but no certificate", "name it too (--cert)").at(key))
+            }
+        }
+    }
+
+    /// Whether both get their identity from the same files, or the same request to Vault.
+    #[cfg(feature = "routes")]
+    pub(crate) fn has_same_source_as(&self, other: &Self) -> bool {
+        fn source(it: &ClientSettings) -> impl PartialEq {
+            (
+                [&it.cert, &it.key, &it.key_password_file, &it.ca, &it.token_file],
+                (&it.ca_pem, &it.crls, &it.vault_pki),
+                (it.vault_login, &it.vault_login_mount, &it.vault_role),
+                [&it.vault_role_id_file, &it.vault_secret_id_file, &it.vault_jwt_file],
+            )
+        }
+        source(self) == source(other)
     }
 
     /// Every file that is named.

@@ -49,11 +49,7 @@ impl Settings {
         name: &str,
         settings: &ClientSettings,
     ) -> Result<Keyloader, Error> {
-        if settings.vault_login.is_some() && !settings.is_issued() {
-            return Err(Error::invalid(
-                "a login to Vault is of use only for calls to Vault, or for an identity from its PKI engine (--vault-pki)",
-            ));
-        }
+        settings.check_source()?;
         if !settings.uses_tls() {
             if settings.names_tls_files() {
                 tracing::warn!(
@@ -64,39 +60,43 @@ impl Settings {
         }
         #[cfg(feature = "vault-pki")]
         if let Some(pki) = &settings.vault_pki {
-            return self.issue(name, settings, pki).await;
+            return self.issue(&self.issuing_vault(settings).await?, name, settings, pki).await;
         }
         let mut builder = Keyloader::builder(Files::try_from(settings)?).name(name);
         builder.following = self.following.clone();
         Ok(builder.start().await?)
     }
 
+    /// The Vault that issues this identity, once we have logged in to it.
     #[cfg(feature = "vault-pki")]
-    async fn issue(
+    pub(crate) async fn issuing_vault(
         &self,
+        identity: &ClientSettings,
+    ) -> Result<crate::hashicorp::vault::client::Vault, Error> {
+        let sources =
+            self.clone().explicit(super::client_settings::Product::Vault, identity.bootstrap());
+        let vault = Box::pin(sources.vault()).await?;
+        if vault.token().is_none() && vault.keyloader().current().leaf().is_some() {
+            return Ok(vault.with_token(vault.cert_login().start().await?));
+        }
+        Ok(vault)
+    }
+
+    #[cfg(feature = "vault-pki")]
+    pub(crate) async fn issue(
+        &self,
+        vault: &crate::hashicorp::vault::client::Vault,
         name: &str,
         settings: &ClientSettings,
         asked: &super::pki::PkiSettings,
     ) -> Result<Keyloader, Error> {
-        if !settings.crls.is_empty() {
-            return Err(Error::invalid(
-                "revocation lists go with identities from files, not with one from Vault's PKI",
-            ));
-        }
         if settings.ca_pem.is_some() && settings.ca.is_none() {
             tracing::warn!(
                 "a CA that is given as text is not trusted by {name}, whose identity comes from \
                  Vault's PKI. Fix: name its file as the CA"
             );
         }
-        asked.validate()?;
-        let sources =
-            self.clone().explicit(super::client_settings::Product::Vault, settings.bootstrap());
-        let mut vault = Box::pin(sources.vault()).await?;
-        if vault.token().is_none() && vault.keyloader().current().leaf().is_some() {
-            vault = vault.with_token(vault.cert_login().start().await?);
-        }
-        let mut pki = asked.request(&vault)?.name(name);
+        let mut pki = asked.request(vault)?.name(name);
         if self.following.sighup {
             pki = pki.reload_on_sighup();
         }
@@ -104,5 +104,30 @@ impl Settings {
             pki = pki.also_trust(ca);
         }
         pki.start().await
+    }
+}
+
+impl ClientSettings {
+    /// Finds the mistakes in where the identity comes from. It reads no file.
+    pub(crate) fn check_source(&self) -> Result<(), Error> {
+        #[cfg(feature = "vault-pki")]
+        if let Some(asked) = &self.vault_pki {
+            if !self.crls.is_empty() {
+                return Err(Error::invalid(
+                    "revocation lists go with identities from files, not with one from Vault's PKI",
+                ));
+            }
+            asked.validate()?;
+            return super::login::check_login(self);
+        }
+        if self.vault_login.is_some() {
+            return Err(Error::invalid(
+                "a login to Vault is of use only for calls to Vault, or for an identity from its PKI engine (--vault-pki)",
+            ));
+        }
+        if self.uses_tls() {
+            self.pair().map_err(|finding| LoadError::new("the identity", finding))?;
+        }
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ use crate::error::call::Error;
 use crate::error::finding::{Fault, LoadError};
 use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
-use crate::refresh::read::read_file;
+use crate::refresh::read::read_config;
 use crate::util::encoding::to_utf8;
 
 /// What puts the proxy between a Nomad agent and its Consul and Vault.
@@ -166,7 +166,7 @@ impl Cure {
     /// # Errors
     /// When the file has a mistake or cannot be written, or lacks a route that Nomad points at.
     pub fn save(&self, path: &Path) -> Result<bool, Error> {
-        let old = match read_file(path) {
+        let old = match read_config(path) {
             Ok(content) => String::from_utf8_lossy(&to_utf8(&content.bytes)).into_owned(),
             Err(finding) if finding.fault() == Fault::Missing => String::new(),
             Err(finding) => return Err(LoadError::new("the route file", finding).into()),

@@ -7,12 +7,10 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::client_settings::ClientSettings;
-use super::settings::Settings;
 use super::socket::{Checked, Group, Mode, User};
 use super::values::one_or_many;
 use crate::error::call::Error;
 use crate::error::redact::Redacted;
-use crate::identity::keyloader::Keyloader;
 use crate::net::address::Unparsed;
 
 /// One route of the proxy, as flags or a route file give it.
@@ -77,7 +75,7 @@ pub struct RouteSettings {
     #[cfg_attr(feature = "commands", arg(long, value_name = "NAME"))]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub(crate) allow_peer: Vec<String>,
-    /// Pass only such requests, as in 'GET /v1/status' or 'GET /v1/kv/*' (repeatable)
+    /// Pass only such requests, as in 'GET /v1/status' or 'GET /v1/kv/*'. End one in `?` to pass no query (repeatable)
     #[cfg_attr(feature = "commands", arg(long, value_name = "METHOD PATH"))]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub(crate) allow_request: Vec<String>,
@@ -131,36 +129,22 @@ impl RouteSettings {
         }
     }
 
-    pub(crate) async fn load_identity(&self, sources: &Settings) -> Result<Keyloader, Error> {
-        self.check_form()?;
-        sources.keyloader(self.name(), &self.identity).await.map_err(|error| self.placed(error))
-    }
-
+    #[cfg(feature = "commands")]
     pub(crate) fn is_inbound(&self) -> bool {
         self.listen
             .as_ref()
             .is_some_and(|listen| listen.starts_with("https://") || listen.starts_with("tls://"))
     }
 
-    pub(crate) fn check_form(&self) -> Result<(), Error> {
-        let ClientSettings { ca, ca_pem, vault_pki, .. } = &self.identity;
-        self.ends()?;
-        // The system's roots would let in anybody with a public certificate.
-        if self.is_inbound() && ca.is_none() && ca_pem.is_none() && vault_pki.is_none() {
-            return Err(
-                self.placed(Error::invalid("a TLS listener needs the CA of its clients (--ca)"))
-            );
-        }
-        Ok(())
-    }
-
     /// Whether both say the same, on whichever line.
+    #[cfg(feature = "commands")]
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         are_written_alike(self, other) && self.has_same_identity_as(other)
     }
 
     pub(crate) fn has_same_identity_as(&self, other: &Self) -> bool {
-        are_written_alike(&self.identity, &other.identity)
+        self.identity.has_same_source_as(&other.identity)
+            && self.identity.server_name == other.identity.server_name
     }
 
     fn placed(&self, error: Error) -> Error {
@@ -182,6 +166,7 @@ impl fmt::Debug for RouteSettings {
     }
 }
 
+#[cfg(feature = "commands")]
 fn are_written_alike<T: Serialize>(a: &T, b: &T) -> bool {
     toml::to_string(a).ok() == toml::to_string(b).ok()
 }

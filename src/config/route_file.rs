@@ -1,6 +1,6 @@
 //! The route file: TOML with one `[[route]]` table for each route.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::Serialize;
@@ -9,6 +9,8 @@ use super::client_settings::ClientSettings;
 use super::route::RouteSettings;
 use super::toml_file::{Mistake, Table, keys_of, read_tables};
 use crate::error::call::Error;
+use crate::error::finding::LoadError;
+use crate::refresh::read::read_config;
 
 /// The routes of a proxy, and the address of its metrics.
 #[derive(Clone, Debug, Default)]
@@ -18,16 +20,24 @@ pub struct RouteFile {
 }
 
 impl RouteFile {
+    /// Blocks.
+    pub(crate) fn read(path: &Path) -> Result<Self, Error> {
+        let file =
+            read_config(path).map_err(|finding| LoadError::new("the route file", finding))?;
+        Self::parse(&file.bytes, path)
+    }
+
     /// Reads the routes in `content`, which is that of the file at `path`. Relative file names
     /// start at that file's directory.
     ///
     /// # Errors
     /// When there is a mistake, or no route. The message names the line.
     pub fn parse(content: &[u8], path: &Path) -> Result<Self, Error> {
-        let mut routes: Vec<RouteSettings> = Vec::new();
+        let mut routes = Vec::new();
+        let mut names = BTreeSet::new();
         let metrics = read_tables(content, path, "route", |table| {
             let mut route = parse_route(&table)?;
-            if routes.iter().any(|other| other.name() == route.name()) {
+            if !names.insert(route.name().to_owned()) {
                 return Err(table.mistake("each route needs a `name` of its own"));
             }
             // A service's working directory is seldom what one expects.

@@ -10,6 +10,7 @@ use toml::de::{DeTable, DeValue};
 
 use crate::error::call::Error;
 use crate::error::redact::redact_value;
+use crate::refresh::read::{MAX_CONFIG_BYTES, too_large};
 use crate::util::encoding::to_utf8;
 
 /// Has `read` take each `[[kind]]`, and returns the address of the metrics. A mistake names its line.
@@ -19,15 +20,14 @@ pub(crate) fn read_tables(
     kind: &str,
     mut read: impl FnMut(Table<'_>) -> Result<(), Mistake>,
 ) -> Result<Option<String>, Error> {
-    if content.len() as u64 > MAX_CONFIG_MIB << 20 {
-        return Err(Error::invalid(format!("{path:?} is larger than {MAX_CONFIG_MIB} MiB")));
+    if content.len() as u64 > MAX_CONFIG_BYTES {
+        return Err(Error::invalid(too_large(path, MAX_CONFIG_BYTES)));
     }
     let bytes = to_utf8(content);
     let text = String::from_utf8_lossy(&bytes);
-    let origin = |offset: usize| {
-        let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
-        format!("{path:?}, line {line}")
-    };
+    let line_ends: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset).collect();
+    let origin =
+        |offset| format!("{path:?}, line {}", 1 + line_ends.partition_point(|end| *end < offset));
     let mut read_all = || {
         let (metrics, tables) = top_level(&text, kind)?;
         for table in tables {
@@ -157,5 +157,3 @@ pub(crate) fn keys_of<T: DeserializeOwned>() -> &'static [&'static str] {
     let _ = T::deserialize(Probe(&mut keys));
     keys
 }
-
-pub(crate) const MAX_CONFIG_MIB: u64 = 32;

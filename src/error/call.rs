@@ -183,7 +183,7 @@ impl Error {
         self
     }
 
-    #[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
+    #[cfg(any(feature = "consul", feature = "nomad", feature = "proxy", feature = "vault"))]
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self

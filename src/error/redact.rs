@@ -25,7 +25,7 @@ pub(crate) fn holds_secret(text: &str) -> bool {
 }
 
 /// Shows a setting in `Debug` output, but not a secret that was given in its place.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct Redacted<T>(pub(crate) T);
 
 impl<T: Debug> Debug for Redacted<T> {

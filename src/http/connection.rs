@@ -24,7 +24,7 @@ use crate::net::address::Endpoint;
 use crate::net::dialer::Dialer;
 use crate::net::options::Options;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
-use crate::net::tcp::{connect_tcp, connect_unix};
+use crate::net::tcp::connect_tcp;
 use crate::tls::stream::ClientStream;
 
 pub(crate) struct Http;
@@ -40,7 +40,7 @@ impl Protocol for Http {
     async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
         let (address, options) = (&dialer.address, &dialer.options);
         if let Endpoint::Unix(path) = &address.endpoint {
-            let stream = connect_unix(path).await?;
+            let stream = dialer.connect_unix(path).await?;
             return open_http1(stream, address.host(), None).await;
         }
         let authority = address.to_string();

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::time::Duration;
 
-use hyper::header::{CONNECTION, HOST};
+use hyper::header::{CONNECTION, HOST, HeaderValue, ORIGIN};
 use hyper::http::request::Parts;
 use hyper::http::uri::{PathAndQuery, Scheme};
 use hyper::{Request, Response, StatusCode, Uri, Version};
@@ -17,6 +17,11 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::net::pool::Checkout;
 use crate::util::sync::lock;
+
+/// Marks a request whose `Origin` is to name the server that it goes to, whichever that is.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "proxy"), expect(dead_code, reason = "only browsers send one"))]
+pub(crate) struct SameOrigin;
 
 /// Sends one request for `uri`, and returns with the head of its response.
 pub(crate) async fn exchange(
@@ -44,6 +49,15 @@ pub(crate) async fn exchange(
     let mut request = Request::new(body);
     *request.method_mut() = head.method.clone();
     request.headers_mut().clone_from(&head.headers);
+    if head.extensions.get::<SameOrigin>().is_some() {
+        let host = match checkout.sender() {
+            Sender::Http1(_, host) => host.as_bytes(),
+            Sender::Http2(_, authority) => authority.as_str().as_bytes(),
+        };
+        let origin =
+            HeaderValue::from_bytes(&[b"https://", host].concat()).map_err(Error::invalid)?;
+        request.headers_mut().insert(ORIGIN, origin);
+    }
     let sent = match checkout.sender() {
         Sender::Http1(sender, host) => {
             *request.uri_mut() = target.into();

@@ -152,7 +152,7 @@ fn quotable(text: &str) -> Option<&str> {
 }
 
 /// Addresses as a user gave them, so `Debug` must expect secrets in them.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct Unparsed(pub(crate) Vec<String>);
 
 impl fmt::Debug for Unparsed {

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::address::Address;
@@ -49,6 +50,9 @@ pub(crate) struct Dialer {
     choosing: SingleFlight<Result<Arc<Generation>, Error>>,
     /// Alive while a task keeps trying the current certificate.
     retrying: Mutex<Weak<()>>,
+    /// Bounds the threads that a dead mount under a Unix socket can hold.
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only HTTP has URLs"))]
+    unix_turns: Arc<Semaphore>,
 }
 
 impl Dialer {
@@ -61,7 +65,26 @@ impl Dialer {
         let standing = store.acceptance().standing(address.to_string(), options.fall_back);
         let (choosing, retrying) = Default::default();
         let calls = store.call_counter(address.to_string());
-        Arc::new(Self { address, options, store, calls, tls, standing, choosing, retrying })
+        let unix_turns = Arc::new(Semaphore::new(4));
+        Arc::new(Self {
+            address,
+            options,
+            store,
+            calls,
+            tls,
+            standing,
+            choosing,
+            retrying,
+            unix_turns,
+        })
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) async fn connect_unix(
+        &self,
+        path: &std::path::Path,
+    ) -> Result<tokio::net::UnixStream, Error> {
+        super::tcp::connect_unix(path, &self.unix_turns, &self.options).await
     }
 
     pub(crate) async fn connect_tls(self: &Arc<Self>) -> Result<ClientStream<TcpStream>, Error> {

@@ -14,7 +14,7 @@ use crate::tls::handshake::HANDSHAKE_TIMEOUT;
 /// | [`drain_deadline`](Self::drain_deadline) | none |
 /// | [`fall_back`](Self::fall_back) | none |
 /// | [`max_reply_bytes`](Self::max_reply_bytes) | 64 MiB |
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Options {
     pub(crate) timeout: Option<Duration>,

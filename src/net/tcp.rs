@@ -52,12 +52,28 @@ pub(crate) async fn connect_tcp(address: &Address, options: &Options) -> Result<
     Ok(stream)
 }
 
+/// Finding the path hangs on a dead mount, so it has a thread, which holds one of `turns`.
 #[cfg(feature = "http")]
-pub(crate) async fn connect_unix(path: &std::path::Path) -> Result<tokio::net::UnixStream, Error> {
-    let failed = |error| {
-        Error::new(ErrorKind::Unreachable, format!("cannot connect: {error}")).caused_by(error)
+pub(super) async fn connect_unix(
+    path: &std::path::Path,
+    turns: &std::sync::Arc<tokio::sync::Semaphore>,
+    options: &Options,
+) -> Result<tokio::net::UnixStream, Error> {
+    let path = path.to_owned();
+    let connect = async {
+        let turn = turns.clone().acquire_owned().await;
+        let socket = crate::util::task::blocking(move || {
+            let _turn = turn;
+            let socket = Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None)?;
+            socket.set_nonblocking(true)?;
+            socket.connect(&socket2::SockAddr::unix(path)?).map(|()| socket)
+        });
+        tokio::net::UnixStream::from_std(socket.await?.into())
     };
-    tokio::net::UnixStream::connect(path).await.map_err(failed)
+    let hung = |_| io::Error::new(io::ErrorKind::TimedOut, "its file system does not answer");
+    timeout(options.connect_timeout, connect).await.map_err(hung).flatten().map_err(|error| {
+        Error::new(ErrorKind::Unreachable, format!("cannot connect: {error}")).caused_by(error)
+    })
 }
 
 /// Starts the next address when one fails or is slow, so that a dead one hides no other.

@@ -1,11 +1,14 @@
-//! Makes a route from its settings.
+//! Checks the settings of a route, as flags or the route file give them.
 
-use super::route::Route;
+use std::sync::Arc;
+
+use super::route::{Route, RouteConfig, SocketAccess};
+use super::spec::RouteSpec;
 use crate::config::route::RouteSettings;
+use crate::config::route_file::RouteFile;
 use crate::config::settings::Settings;
 use crate::error::call::Error;
 use crate::error::redact::Redacted;
-use crate::identity::keyloader::Keyloader;
 use crate::net::address::Unparsed;
 use crate::net::options::Options;
 
@@ -14,49 +17,91 @@ impl Route {
     /// where the route sets none.
     ///
     /// # Errors
-    /// When a setting is missing, or the identity is not usable. For a route from a file, the
-    /// message names its line.
+    /// When a setting is missing or wrong, or the identity is not usable. For a route from a file,
+    /// the message names its line.
     pub async fn from_settings(
         settings: &RouteSettings,
         sources: &Settings,
     ) -> Result<Self, Error> {
-        Self::with_keys(settings, &settings.load_identity(sources).await?, sources)
+        let spec = RouteSpec::of(settings, &sources.options)?;
+        let keys = sources.keyloader(settings.name(), &settings.identity).await;
+        let keys = keys.map_err(|error| spec.placed(error))?;
+        Ok(Self { config: spec.config.clone(), origin: settings.origin.clone(), keys })
+    }
+}
+
+impl RouteFile {
+    /// Finds each mistake that a start or a reload would find in the text. It reads no other file
+    /// and looks at no socket, so a missing key or a port that is taken is not among them.
+    ///
+    /// # Errors
+    /// With the first mistake. The message names its line.
+    pub fn check(&self) -> Result<(), Error> {
+        self.specs(&Options::new()).map(drop)
     }
 
-    pub(super) fn with_keys(
-        settings: &RouteSettings,
-        keys: &Keyloader,
-        sources: &Settings,
-    ) -> Result<Self, Error> {
-        let (listen, first) = settings.ends()?;
-        let defaults =
-            Self::new(settings.name(), keys, listen, first).options(sources.options.clone());
-        let settings = settings.clone();
-        Ok(Self {
-            origin: settings.origin,
-            upstreams: Unparsed(settings.to),
-            server_name: Redacted(settings.identity.server_name),
-            alpn: settings.alpn,
-            http1_only: settings.http1_only,
-            max_age: settings.max_age,
-            socket_mode: settings.socket_mode.map(|mode| mode.value.0),
-            socket_owner: settings.socket_owner.map(|user| user.value.0),
-            socket_group: settings.socket_group.map(|group| group.value.0),
-            allow_remote: settings.allow_remote,
-            hosts: settings.allow_host,
-            origins: settings.allow_origin,
-            redirects: Unparsed(settings.allow_redirect),
-            peers: settings.allow_peer,
-            requests: settings.allow_request,
-            access_log: settings.access_log,
-            header_timeout: settings.header_timeout.unwrap_or(defaults.header_timeout),
-            options: Options {
-                timeout: settings.timeout.or(sources.options.timeout),
-                fall_back: settings.fall_back.unwrap_or(sources.options.fall_back),
-                ..defaults.options
-            },
-            ..defaults
+    /// One for each route, in order.
+    pub(super) fn specs(&self, options: &Options) -> Result<Vec<Arc<RouteSpec>>, Error> {
+        let mut specs = Vec::new();
+        for route in &self.routes {
+            specs.push(RouteSpec::of(route, options)?);
         }
-        .max_connections(settings.max_connections.map_or(defaults.max_connections, Into::into)))
+        RouteSpec::check_together(specs.iter().map(|spec| &**spec))?;
+        Ok(specs)
     }
+}
+
+impl RouteSpec {
+    /// `options` apply where the route sets none.
+    pub(crate) fn of(settings: &RouteSettings, options: &Options) -> Result<Arc<Self>, Error> {
+        let identity = &settings.identity;
+        let has_certificate = identity.cert.is_some() || identity.vault_pki.is_some();
+        let config = config_of(settings, options)?;
+        let spec = Self::check(config, settings.origin.clone(), has_certificate)?;
+        let has_ca =
+            identity.ca.is_some() || identity.ca_pem.is_some() || identity.vault_pki.is_some();
+        // The system's roots would let in anybody with a public certificate.
+        if spec.kind.is_inbound && !has_ca {
+            return Err(
+                spec.placed(Error::invalid("a TLS listener needs the CA of its clients (--ca)"))
+            );
+        }
+        identity.check_source().map_err(|error| spec.placed(error))?;
+        Ok(spec)
+    }
+}
+
+fn config_of(settings: &RouteSettings, options: &Options) -> Result<RouteConfig, Error> {
+    let (listen, first) = settings.ends()?;
+    let mut config = RouteConfig::new(settings.name(), listen.into(), first.into());
+    config.set_options(Options {
+        timeout: settings.timeout.or(options.timeout),
+        fall_back: settings.fall_back.unwrap_or(options.fall_back),
+        ..options.clone()
+    });
+    if let Some(limit) = settings.max_connections {
+        config.set_max_connections(limit.get());
+    }
+    let settings = settings.clone();
+    Ok(RouteConfig {
+        upstreams: Unparsed(settings.to),
+        server_name: Redacted(settings.identity.server_name),
+        alpn: settings.alpn,
+        http1_only: settings.http1_only,
+        max_age: settings.max_age,
+        socket: SocketAccess {
+            mode: settings.socket_mode.map(|mode| mode.value.0),
+            owner: settings.socket_owner.map(|user| user.value.0),
+            group: settings.socket_group.map(|group| group.value.0),
+        },
+        allow_remote: settings.allow_remote,
+        hosts: settings.allow_host,
+        origins: settings.allow_origin,
+        redirects: Unparsed(settings.allow_redirect),
+        peers: settings.allow_peer,
+        requests: settings.allow_request,
+        access_log: settings.access_log,
+        header_timeout: settings.header_timeout.unwrap_or(config.header_timeout),
+        ..config
+    })
 }

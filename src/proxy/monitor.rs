@@ -1,6 +1,8 @@
 //! What a running proxy tells of itself.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -12,8 +14,10 @@ use prometheus_client::registry::Registry;
 use tokio_util::sync::CancellationToken;
 
 use super::ingress::slots::Slots;
-use super::route::Route;
+use super::spec::{Listen, RouteSpec};
 use crate::error::call::Error;
+use crate::error::printable::printable;
+use crate::identity::keyloader::Keyloader;
 use crate::identity::status::Status;
 use crate::metrics::collector::{Collector, encode};
 use crate::metrics::families::{Families, Series};
@@ -28,12 +32,18 @@ pub struct Monitor {
     pub(super) draining: CancellationToken,
 }
 
-#[derive(Clone, Debug, Default)]
-pub(super) struct View {
-    pub(super) routes: Vec<Arc<RouteState>>,
-    /// The name of each route that has not started, and why.
-    pub(super) waiting: Vec<(String, String)>,
-    pub(super) file_error: Option<String>,
+#[derive(Debug, Default)]
+struct View {
+    /// By name, each with its place in the settings.
+    routes: BTreeMap<String, (usize, RouteView)>,
+    file_error: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum RouteView {
+    Serves(Arc<RouteState>),
+    /// And why.
+    Waits(String),
 }
 
 /// A snapshot of one route.
@@ -57,17 +67,41 @@ pub struct RouteStatus {
 }
 
 impl Monitor {
-    pub(super) fn new(draining: CancellationToken) -> Self {
-        Self { view: Arc::default(), draining }
+    pub(super) fn new() -> Self {
+        Self { view: Arc::default(), draining: CancellationToken::new() }
     }
 
-    pub(super) fn update<T>(&self, change: impl FnOnce(&mut View) -> T) -> T {
-        change(&mut lock(&self.view))
+    /// `None` keeps what was known of that route.
+    pub(super) fn replace_routes(&self, routes: Vec<(String, Option<RouteView>)>) {
+        let mut view = lock(&self.view);
+        let mut earlier = std::mem::take(&mut view.routes);
+        for (place, (name, route)) in routes.into_iter().enumerate() {
+            let route = route.or_else(|| Some(earlier.remove(&name)?.1));
+            view.routes.extend(route.map(|route| (name, (place, route))));
+        }
     }
 
-    /// The name of each route that is waiting for its identity, and why it cannot be loaded.
+    #[cfg(feature = "routes")]
+    pub(super) fn set_route(&self, name: &str, route: RouteView) {
+        if let Some((_, known)) = lock(&self.view).routes.get_mut(name) {
+            *known = route;
+        }
+    }
+
+    #[cfg(feature = "routes")]
+    pub(super) fn serves(&self, name: &str) -> bool {
+        matches!(lock(&self.view).routes.get(name), Some((_, RouteView::Serves(_))))
+    }
+
+    /// Returns the earlier one.
+    #[cfg(feature = "routes")]
+    pub(super) fn set_file_error(&self, error: Option<String>) -> Option<String> {
+        std::mem::replace(&mut lock(&self.view).file_error, error)
+    }
+
+    /// The name of each route that is waiting for its identity or its socket, and why.
     pub fn waiting_routes(&self) -> Vec<(String, String)> {
-        lock(&self.view).waiting.clone()
+        self.in_order().1
     }
 
     /// Why the route file is not the one in use, or `None` if it is.
@@ -78,26 +112,25 @@ impl Monitor {
     /// Every route that runs.
     pub fn routes(&self) -> Vec<RouteStatus> {
         let status = |state: &Arc<RouteState>| RouteStatus {
-            name: state.route.name.clone(),
+            name: state.spec.name().into(),
             listen: state.listen.clone(),
-            upstreams: state.route.upstreams.to_vec(),
-            identity: state.route.keys.status(),
+            upstreams: state.spec.config.upstreams.to_vec(),
+            identity: state.keys.status(),
             connections: state.slots.open(),
             requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
             upstream_error: state.failure.load().as_deref().cloned(),
         };
-        let routes = lock(&self.view).routes.clone();
-        routes.iter().map(status).collect()
+        self.in_order().0.iter().map(status).collect()
     }
 
-    /// Why the proxy should get no clients: it is draining, or an identity is missing or has expired. An
+    /// Why the proxy should get no clients: it is draining, a route waits, or an identity has expired. An
     /// upstream's outage does not count, since restarting the proxy would not cure it.
     pub fn unhealthy(&self) -> Option<String> {
         if self.draining.is_cancelled() {
             return Some("draining".into());
         }
-        if let Some((name, _)) = self.waiting_routes().first() {
-            return Some(format!("route {name} is waiting for its identity"));
+        if let Some((name, why)) = self.waiting_routes().first() {
+            return Some(format!("route {name} is waiting: {why}"));
         }
         let expired =
             self.routes().into_iter().find(|route| route.identity.expires_in_seconds() <= 0)?;
@@ -110,15 +143,35 @@ impl Monitor {
         registry.register_collector(Box::new(self.clone()));
         encode(&registry)
     }
+
+    /// The routes that serve, and those that wait.
+    fn in_order(&self) -> (Vec<Arc<RouteState>>, Vec<(String, String)>) {
+        let mut routes = Vec::from_iter(lock(&self.view).routes.clone());
+        routes.sort_by_key(|(_, (place, _))| *place);
+        let (mut serving, mut waiting) = (Vec::new(), Vec::new());
+        for (name, (_, route)) in routes {
+            match route {
+                RouteView::Serves(state) => serving.push(state),
+                RouteView::Waits(why) => waiting.push((name, why)),
+            }
+        }
+        (serving, waiting)
+    }
+}
+
+impl RouteView {
+    pub(super) fn starting() -> Self {
+        Self::Waits("its first attempt has not ended".into())
+    }
 }
 
 impl prometheus_client::collector::Collector for Monitor {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut out = Families(&mut encoder);
         let mut identities = Collector::new();
-        let view = lock(&self.view).clone();
-        for state in &view.routes {
-            identities = identities.keyloader(&state.route.keys);
+        let (serving, waiting) = self.in_order();
+        for state in &serving {
+            identities = identities.keyloader(&state.keys);
         }
         identities.encode_identities(&mut out)?;
         let routes = self.routes();
@@ -136,14 +189,12 @@ impl prometheus_client::collector::Collector for Monitor {
             by_class.collect(),
         )?;
         let mut up: Vec<_> = routes.iter().map(|route| series(route, 1)).collect();
-        up.extend(
-            view.waiting.iter().map(|(name, _)| Series::new(0).of(name).label("route", name)),
-        );
-        out.gauge("proxy_route_up", "Whether the route runs, or is waiting for its identity.", up)?;
+        up.extend(waiting.iter().map(|(name, _)| Series::new(0).of(name).label("route", name)));
+        out.gauge("proxy_route_up", "Whether the route runs, or is waiting.", up)?;
         out.gauge(
             "proxy_last_reload_successful",
             "Whether the route file is the one in use.",
-            vec![Series::new(u8::from(view.file_error.is_none()))],
+            vec![Series::new(u8::from(self.file_error().is_none()))],
         )?;
         out.gauge(
             "proxy_connections",
@@ -155,7 +206,8 @@ impl prometheus_client::collector::Collector for Monitor {
 
 #[derive(Debug)]
 pub(crate) struct RouteState {
-    pub(crate) route: Route,
+    pub(crate) spec: Arc<RouteSpec>,
+    pub(crate) keys: Keyloader,
     listen: String,
     pub(crate) slots: Arc<Slots>,
     requests: [AtomicU64; 5],
@@ -165,15 +217,34 @@ pub(crate) struct RouteState {
 }
 
 impl RouteState {
-    pub(crate) fn new(route: Route, listen: String, slots: Arc<Slots>) -> Arc<Self> {
+    /// `address` is that of its socket, if that is a TCP one.
+    pub(crate) fn new(
+        spec: Arc<RouteSpec>,
+        keys: Keyloader,
+        address: Option<SocketAddr>,
+        slots: Arc<Slots>,
+    ) -> Arc<Self> {
+        let listen = match (&spec.listen, address, spec.config.listen.split_once("://")) {
+            (Listen::Unix(path), ..) => format!("unix:{}", printable(path.display())),
+            (_, Some(address), Some((scheme, _))) => format!("{scheme}://{address}"),
+            (_, Some(address), None) => address.to_string(),
+            (_, None, _) => printable(&spec.config.listen),
+        };
         Arc::new(Self {
-            route,
+            spec,
+            keys,
             listen,
             slots,
             requests: Default::default(),
             failure: ArcSwapOption::empty(),
             warnings: Throttle::seconds(5),
         })
+    }
+
+    #[cfg(feature = "routes")]
+    pub(crate) fn announce(&self) {
+        let (name, upstreams) = (self.spec.name(), self.spec.config.upstreams.join(", "));
+        tracing::info!("route {name} listens on {} and leads to {upstreams}", self.listen);
     }
 
     pub(crate) fn count(&self, status: StatusCode) {
@@ -183,7 +254,7 @@ impl RouteState {
     pub(crate) fn upstream_failed(&self, error: &Error) {
         self.failure.store(Some(Arc::new(error.to_string())));
         if self.warnings.allows() {
-            tracing::warn!(route = self.route.name, "{error}");
+            tracing::warn!(route = self.spec.name(), "{error}");
         }
     }
 

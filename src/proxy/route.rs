@@ -10,19 +10,23 @@ use crate::net::options::Options;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Route {
-    pub(crate) name: String,
+    pub(crate) config: RouteConfig,
     /// The file and line that it comes from.
     pub(crate) origin: Option<String>,
     pub(crate) keys: Keyloader,
+}
+
+/// All of a route but its identity, not yet checked.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct RouteConfig {
+    pub(crate) name: String,
     pub(crate) listen: String,
     pub(crate) upstreams: Unparsed,
     pub(crate) server_name: Redacted<Option<String>>,
     pub(crate) alpn: Vec<String>,
     pub(crate) http1_only: bool,
     pub(crate) max_age: Option<Duration>,
-    pub(crate) socket_mode: Option<u32>,
-    pub(crate) socket_owner: Option<u32>,
-    pub(crate) socket_group: Option<u32>,
+    pub(crate) socket: SocketAccess,
     pub(crate) allow_remote: bool,
     pub(crate) hosts: Vec<String>,
     pub(crate) origins: Vec<String>,
@@ -33,6 +37,14 @@ pub struct Route {
     pub(crate) max_connections: u32,
     pub(crate) header_timeout: Duration,
     pub(crate) options: Options,
+}
+
+/// Who may connect to a Unix socket.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct SocketAccess {
+    pub(crate) mode: Option<u32>,
+    pub(crate) owner: Option<u32>,
+    pub(crate) group: Option<u32>,
 }
 
 impl Route {
@@ -50,19 +62,141 @@ impl Route {
         listen: impl Into<String>,
         upstream: impl Into<String>,
     ) -> Self {
+        let config = RouteConfig::new(name, listen.into(), upstream.into());
+        Self { config, origin: None, keys: keys.clone() }
+    }
+
+    /// Adds a server to fail over to, with the same scheme.
+    pub fn upstream(mut self, upstream: impl Into<String>) -> Self {
+        self.config.upstreams.push(upstream.into());
+        self
+    }
+
+    /// The name to verify servers as. Default: each upstream's host.
+    pub fn server_name(mut self, name: impl Into<String>) -> Self {
+        self.config.server_name = Redacted(Some(name.into()));
+        self
+    }
+
+    /// Adds a protocol that a tunnel offers, such as `h2` for gRPC. Default: none, as a tunnel
+    /// cannot know what its client speaks.
+    pub fn alpn(mut self, protocol: impl Into<String>) -> Self {
+        self.config.alpn.push(protocol.into());
+        self
+    }
+
+    /// Does not offer HTTP/2 to an `https://` upstream. Each request in flight then has a
+    /// connection of its own, so none can harm another.
+    pub fn http1_only(mut self) -> Self {
+        self.config.http1_only = true;
+        self
+    }
+
+    /// Cuts each tunnel at this age, which bounds how long it keeps an old certificate.
+    /// Default: never.
+    pub fn max_age(mut self, age: Duration) -> Self {
+        self.config.max_age = Some(age);
+        self
+    }
+
+    /// A Unix socket's permissions. Default: `0o600`.
+    pub fn socket_mode(mut self, mode: u32) -> Self {
+        self.config.socket.mode = Some(mode);
+        self
+    }
+
+    /// A Unix socket's owner. Default: the process's user.
+    pub fn socket_owner(mut self, uid: u32) -> Self {
+        self.config.socket.owner = Some(uid);
+        self
+    }
+
+    /// A Unix socket's group. Default: the process's group.
+    pub fn socket_group(mut self, gid: u32) -> Self {
+        self.config.socket.group = Some(gid);
+        self
+    }
+
+    /// Allows a TCP address that is not loopback, and so lends the identity to the network. On an
+    /// inbound route, it allows a backend that is not on this machine.
+    pub fn allow_remote(mut self) -> Self {
+        self.config.allow_remote = true;
+        self
+    }
+
+    /// On TCP, allows this `Host` besides `localhost` and the listener's own address.
+    pub fn allow_host(mut self, host: impl Into<String>) -> Self {
+        self.config.hosts.push(host.into());
+        self
+    }
+
+    /// On TCP, allows requests from web pages of this origin, such as `https://ui.example`.
+    pub fn allow_origin(mut self, origin: impl Into<String>) -> Self {
+        self.config.origins.push(origin.into());
+        self
+    }
+
+    /// Follows a standby's redirect to this origin. The upstreams are always allowed.
+    pub fn allow_redirect(mut self, origin: impl Into<String>) -> Self {
+        self.config.redirects.push(origin.into());
+        self
+    }
+
+    /// On an inbound route, lets in clients with this DNS name or URI, such as a SPIFFE ID. `*` or
+    /// `any` lets in every client with a valid chain.
+    pub fn allow_peer(mut self, name: impl Into<String>) -> Self {
+        self.config.peers.push(name.into());
+        self
+    }
+
+    /// Passes only the requests that are listed, each as `GET /path`. A path that ends in `/*` stands
+    /// for all below it. Default: every request passes.
+    ///
+    /// Such a rule passes any query, and a query can ask for more, as Consul's `?keys` does. A rule
+    /// that ends in `?` passes none. One such as `GET /v1/kv/app?raw&index=*` passes just those
+    /// parameters, of which each with the value `*` may have any value or be left out.
+    pub fn allow_request(mut self, request: impl Into<String>) -> Self {
+        self.config.requests.push(request.into());
+        self
+    }
+
+    /// Logs a line for each request or tunnel, with no query, header or body.
+    pub fn access_log(mut self) -> Self {
+        self.config.access_log = true;
+        self
+    }
+
+    /// How many local connections may be open. Further ones wait. Default: 10,000; at most a
+    /// million. The limit on open files may allow fewer, and then idle ones make room.
+    pub fn max_connections(mut self, limit: u32) -> Self {
+        self.config.set_max_connections(limit);
+        self
+    }
+
+    /// How long a local client may take over the head of a request. Default: 10 s.
+    pub fn header_timeout(mut self, header_timeout: Duration) -> Self {
+        self.config.header_timeout = header_timeout;
+        self
+    }
+
+    /// Timeouts and limits towards the upstreams. A blocking query gets its wait on top of a timeout.
+    pub fn options(mut self, options: Options) -> Self {
+        self.config.set_options(options);
+        self
+    }
+}
+
+impl RouteConfig {
+    pub(crate) fn new(name: &str, listen: String, upstream: String) -> Self {
         Self {
             name: printable(name),
-            origin: None,
-            keys: keys.clone(),
-            listen: listen.into(),
-            upstreams: Unparsed(vec![upstream.into()]),
+            listen,
+            upstreams: Unparsed(vec![upstream]),
             server_name: Redacted(None),
             alpn: Vec::new(),
             http1_only: false,
             max_age: None,
-            socket_mode: None,
-            socket_owner: None,
-            socket_group: None,
+            socket: SocketAccess::default(),
             allow_remote: false,
             hosts: Vec::new(),
             origins: Vec::new(),
@@ -76,114 +210,13 @@ impl Route {
         }
     }
 
-    /// Adds a server to fail over to, with the same scheme.
-    pub fn upstream(mut self, upstream: impl Into<String>) -> Self {
-        self.upstreams.push(upstream.into());
-        self
+    pub(crate) fn set_max_connections(&mut self, limit: u32) {
+        self.max_connections = limit.clamp(1, 1_000_000);
     }
 
-    /// The name to verify servers as. Default: each upstream's host.
-    pub fn server_name(self, name: impl Into<String>) -> Self {
-        Self { server_name: Redacted(Some(name.into())), ..self }
-    }
-
-    /// Adds a protocol that a tunnel offers, such as `h2` for gRPC. Default: none, as a tunnel
-    /// cannot know what its client speaks.
-    pub fn alpn(mut self, protocol: impl Into<String>) -> Self {
-        self.alpn.push(protocol.into());
-        self
-    }
-
-    /// Does not offer HTTP/2 to an `https://` upstream. Each request in flight then has a
-    /// connection of its own, so none can harm another.
-    pub fn http1_only(self) -> Self {
-        Self { http1_only: true, ..self }
-    }
-
-    /// Cuts each tunnel at this age, which bounds how long it keeps an old certificate.
-    /// Default: never.
-    pub fn max_age(self, age: Duration) -> Self {
-        Self { max_age: Some(age), ..self }
-    }
-
-    /// A Unix socket's permissions. Default: `0o600`.
-    pub fn socket_mode(self, mode: u32) -> Self {
-        Self { socket_mode: Some(mode), ..self }
-    }
-
-    /// A Unix socket's owner. Default: the process's user.
-    pub fn socket_owner(self, uid: u32) -> Self {
-        Self { socket_owner: Some(uid), ..self }
-    }
-
-    /// A Unix socket's group. Default: the process's group.
-    pub fn socket_group(self, gid: u32) -> Self {
-        Self { socket_group: Some(gid), ..self }
-    }
-
-    /// Allows a TCP address that is not loopback, and so lends the identity to the network. On an
-    /// inbound route, it allows a backend that is not on this machine.
-    pub fn allow_remote(self) -> Self {
-        Self { allow_remote: true, ..self }
-    }
-
-    /// On TCP, allows this `Host` besides `localhost` and the listener's own address.
-    pub fn allow_host(mut self, host: impl Into<String>) -> Self {
-        self.hosts.push(host.into());
-        self
-    }
-
-    /// On TCP, allows requests from web pages of this origin, such as `https://ui.example`.
-    pub fn allow_origin(mut self, origin: impl Into<String>) -> Self {
-        self.origins.push(origin.into());
-        self
-    }
-
-    /// Follows a standby's redirect to this origin. The upstreams are always allowed.
-    pub fn allow_redirect(mut self, origin: impl Into<String>) -> Self {
-        self.redirects.push(origin.into());
-        self
-    }
-
-    /// On an inbound route, lets in clients with this DNS name or URI, such as a SPIFFE ID. `*` or
-    /// `any` lets in every client with a valid chain.
-    pub fn allow_peer(mut self, name: impl Into<String>) -> Self {
-        self.peers.push(name.into());
-        self
-    }
-
-    /// Passes only the requests that are listed, each as `GET /path`. A path that ends in `/*` stands
-    /// for all below it. The query does not count. Default: every request passes.
-    pub fn allow_request(mut self, request: impl Into<String>) -> Self {
-        self.requests.push(request.into());
-        self
-    }
-
-    /// Logs a line for each request or tunnel, with no query, header or body.
-    pub fn access_log(self) -> Self {
-        Self { access_log: true, ..self }
-    }
-
-    /// How many local connections may be open. Further ones wait. Default: 10,000; at most a
-    /// million. The limit on open files may allow fewer, and then idle ones make room.
-    pub fn max_connections(self, limit: u32) -> Self {
-        Self { max_connections: limit.clamp(1, 1_000_000), ..self }
-    }
-
-    /// How long a local client may take over the head of a request. Default: 10 s.
-    pub fn header_timeout(self, header_timeout: Duration) -> Self {
-        Self { header_timeout, ..self }
-    }
-
-    /// Timeouts and limits towards the upstreams. A blocking query gets its wait on top of a timeout.
-    pub fn options(self, options: Options) -> Self {
-        Self {
-            options: Options {
-                retry_window: options.retry_window.or(Some(RETRY_WINDOW)),
-                ..options
-            },
-            ..self
-        }
+    pub(crate) fn set_options(&mut self, options: Options) {
+        self.options =
+            Options { retry_window: options.retry_window.or(Some(RETRY_WINDOW)), ..options };
     }
 }
 

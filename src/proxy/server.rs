@@ -2,9 +2,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::ingress::sockets::SocketDeadline;
 use super::monitor::Monitor;
 use super::route::Route;
-use super::table::Table;
+use super::spec::RouteSpec;
+use super::table::{Change, Table};
 use crate::error::call::Error;
 use crate::refresh::requests::Reloader;
 
@@ -24,10 +26,23 @@ impl Proxy {
     /// # Errors
     /// When a route is not valid, or its address is taken or not allowed.
     pub async fn bind(routes: impl IntoIterator<Item = Route>) -> Result<Self, Error> {
-        let (routes, table) = (Vec::from_iter(routes), Arc::new(Table::new(Vec::new())));
-        let total = routes.len();
-        table.replace(&[], routes, total).await?;
-        Ok(Self { table, _supervision: None })
+        let mut checked = Vec::new();
+        for Route { config, origin, keys } in routes {
+            checked
+                .push((RouteSpec::check(config, origin, keys.current().leaf().is_some())?, keys));
+        }
+        RouteSpec::check_together(checked.iter().map(|(spec, _)| &**spec))?;
+        let table = Arc::new(Table::new(Vec::new(), Monitor::new()));
+        let proxy = Self { table, _supervision: None };
+        let mut changes = Vec::new();
+        for (spec, keys) in checked {
+            let deadline = Arc::new(SocketDeadline::default());
+            let location = proxy.table.sockets.locate(&spec, &deadline).await?;
+            let entry = proxy.table.prepare(&spec, &keys, &location, &deadline).await?;
+            changes.push((spec, Change::Serves(entry)));
+        }
+        proxy.table.replace(changes).await?;
+        Ok(proxy)
     }
 
     /// A view of the routes, for status and metrics.
@@ -49,6 +64,8 @@ impl Drop for Proxy {
     fn drop(&mut self) {
         drop(self.table.stop());
         self.table.shutdown.cut.cancel();
+        // It takes a moment, unless a mount is dead, and by now there is no route to hold up.
+        self.table.sockets.removals.wait_for(|_| true);
     }
 }
 

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::egress::forward::Forwarder;
+use super::egress::headers::Peer;
 use super::egress::tunnel::Tunneller;
 use super::ingress::guard::Guard;
 use super::ingress::local::serve_local;
 use super::ingress::slots::Slot;
-use super::ingress::stream::Stream;
+use super::ingress::stream::{Stream, as_tcp};
 use super::ingress::tls::TlsFront;
 use super::monitor::RouteState;
-use super::shape::Shape;
 use crate::error::call::Error;
 use crate::tls::serve_http::serve_http;
 
@@ -29,24 +29,21 @@ impl Service {
     /// `listening_on` is `None` for a Unix socket.
     pub(super) fn new(
         state: &Arc<RouteState>,
-        shape: Shape,
         listening_on: Option<IpAddr>,
     ) -> Result<Self, Error> {
-        let (route, state) = (&state.route, state.clone());
-        Ok(match (shape.is_inbound, shape.is_tunnel) {
+        let (spec, keys, state) = (&state.spec, &state.keys, state.clone());
+        Ok(match (spec.kind.is_inbound, spec.kind.is_tunnel) {
             (false, false) => {
-                let (hosts, origins) = (route.hosts.clone(), route.origins.clone());
+                let (hosts, origins) = (spec.config.hosts.clone(), spec.config.origins.clone());
                 let guard = listening_on.map(|listening_on| Guard { listening_on, hosts, origins });
-                Self::Requests(Forwarder::new(state, shape, guard)?)
+                Self::Requests(Forwarder::new(state, guard)?)
             }
-            (false, true) => Self::Bytes(Tunneller::new(state, shape)?),
+            (false, true) => Self::Bytes(Tunneller::new(state)?),
             (true, false) => Self::InboundRequests(
-                TlsFront::new(route, shape)?,
-                Arc::new(Forwarder::new(state, shape, None)?),
+                TlsFront::new(spec, keys),
+                Arc::new(Forwarder::new(state, None)?),
             ),
-            (true, true) => {
-                Self::InboundBytes(TlsFront::new(route, shape)?, Tunneller::new(state, shape)?)
-            }
+            (true, true) => Self::InboundBytes(TlsFront::new(spec, keys), Tunneller::new(state)?),
         })
     }
 
@@ -78,8 +75,11 @@ async fn serve_inbound(
     stream: Stream,
     slot: Slot,
 ) -> Option<()> {
+    // A client that has no address any more has left.
+    let address = as_tcp(&stream)?.peer_addr().ok()?.ip().to_canonical();
     let (stream, slot) = front.accept(stream, slot).await?;
-    let shared = (forwarder.clone(), slot.clone(), stream.peer().certificate.clone());
+    let peer = Peer { certificate: stream.peer().certificate.clone(), address };
+    let shared = (forwarder.clone(), slot.clone(), peer);
     let handler = hyper::service::service_fn(move |request| {
         let (forwarder, slot, peer) = shared.clone();
         async move { Ok::<_, Infallible>(forwarder.forward(request, &slot, Some(&peer)).await) }

@@ -1,24 +1,22 @@
-//! The routes that are running.
-//!
-//! A listener is apart from what lies behind it, so a route that changes keeps its socket, and no
-//! client is refused meanwhile.
+//! The routes of a proxy: which of them serve, and on which sockets.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use tokio::task::coop::unconstrained;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::timeout;
 
-use super::ingress::listener::{Listener, LocalAddress};
-use super::ingress::slots::{Budget, Shutdown, Slots};
-use super::monitor::{Monitor, RouteState};
-use super::route::Route;
+use super::ingress::budget::Budget;
+use super::ingress::listener::Listener;
+use super::ingress::slots::{Shutdown, Slots};
+use super::ingress::sockets::{Location, SocketDeadline, SocketId, Sockets};
+use super::monitor::{Monitor, RouteState, RouteView};
 use super::service::Service;
-use super::shape::Shape;
+use super::spec::RouteSpec;
 use crate::error::call::Error;
-use crate::error::kind::ErrorKind;
+use crate::identity::keyloader::Keyloader;
 use crate::util::accept::next_connection;
 use crate::util::sync::lock;
 use crate::util::task::spawn_logged;
@@ -26,182 +24,269 @@ use crate::util::throttle::Throttle;
 
 pub(super) struct Table {
     state: Mutex<State>,
-    budget: Budget,
+    pub(super) sockets: Sockets,
+    budget: Arc<Budget>,
     pub(super) shutdown: Shutdown,
     pub(super) monitor: Monitor,
 }
 
 struct State {
-    running: Vec<Entry>,
-    /// They stay open even while no route uses them.
-    inherited: Vec<Arc<Listener>>,
+    routes: BTreeMap<String, Row>,
+    /// The route that has each socket, even while it waits.
+    owners: BTreeMap<SocketId, String>,
     /// Routes that were changed or removed, and still have connections.
     draining: JoinSet<()>,
     drain_timeout: Duration,
     is_serving: bool,
 }
 
+struct Row {
+    spec: Arc<RouteSpec>,
+    socket: Option<SocketId>,
+    /// `None` while it waits.
+    entry: Option<Entry>,
+}
+
 /// A route that is ready to run, or running.
 pub(super) struct Entry {
+    socket: SocketId,
     listener: Arc<Listener>,
+    deadline: Arc<SocketDeadline>,
     service: Arc<Service>,
     route: Arc<RouteState>,
     shutdown: Shutdown,
     accepting: Option<JoinHandle<()>>,
 }
 
+/// What is to become of a route.
+#[cfg_attr(not(feature = "routes"), expect(dead_code, reason = "only a supervisor's routes wait"))]
+pub(super) enum Change {
+    Stays,
+    Serves(Entry),
+    /// With its socket, if that is known.
+    Waits(Option<SocketId>),
+}
+
 impl Table {
-    pub(super) fn new(inherited: Vec<Listener>) -> Self {
-        let shutdown = Shutdown::default();
+    pub(super) fn new(inherited: Vec<Listener>, monitor: Monitor) -> Self {
         let state = State {
-            running: Vec::new(),
-            inherited: inherited.into_iter().map(Arc::new).collect(),
+            routes: BTreeMap::new(),
+            owners: BTreeMap::new(),
             draining: JoinSet::new(),
             drain_timeout: Duration::from_secs(30),
             is_serving: false,
         };
-        let monitor = Monitor::new(shutdown.draining.clone());
-        Self { state: Mutex::new(state), budget: Budget::new(), shutdown, monitor }
+        let shutdown = Shutdown { draining: monitor.draining.clone(), ..Shutdown::default() };
+        let sockets = Sockets::new(inherited);
+        Self { state: Mutex::new(state), sockets, budget: Budget::new(), shutdown, monitor }
     }
 
-    /// Makes the `new` routes run in place of those that are named in `leaving`, or else changes
-    /// nothing. `total` is how many routes share the descriptors.
-    pub(super) async fn replace(
+    /// Opens the route's socket, or finds it open. No other route notices.
+    pub(super) async fn prepare(
         &self,
-        leaving: &[String],
-        new: Vec<Route>,
-        total: usize,
-    ) -> Result<(), Error> {
-        let mut entries: Vec<Entry> = Vec::new();
-        for route in new {
-            let context = context(&route);
-            let entry = self.prepare(route, leaving, &entries, total).await;
-            entries.push(entry.map_err(|error| error.within(context))?);
-        }
-        let mut state = lock(&self.state);
-        if self.shutdown.draining.is_cancelled() {
-            return Ok(());
-        }
-        state.restrict(&entries)?;
-        let (gone, kept) = std::mem::take(&mut state.running)
-            .into_iter()
-            .partition(|entry| leaving.contains(&entry.route.route.name));
-        state.running = kept;
-        state.drain(gone);
-        state.running.extend(entries);
-        state.start_accepting();
-        self.monitor.update(|view| {
-            view.routes = state.running.iter().map(|entry| entry.route.clone()).collect()
-        });
-        Ok(())
-    }
-
-    async fn prepare(
-        &self,
-        route: Route,
-        leaving: &[String],
-        others: &[Entry],
-        total: usize,
+        spec: &Arc<RouteSpec>,
+        keys: &Keyloader,
+        location: &Location,
+        deadline: &Arc<SocketDeadline>,
     ) -> Result<Entry, Error> {
-        if others.iter().any(|other| other.route.route.name == route.name) {
-            return Err(Error::invalid("two routes have that name"));
-        }
-        let shape = Shape::of(&route)?;
-        let failed = |why| cannot_listen(&route, why);
-        let address = LocalAddress::of(&route, shape).await.map_err(failed)?;
-        let listener = self.listener_for(&route, address, leaving, others).map_err(failed)?;
-        let listen = match route.listen.split_once("://") {
-            Some((scheme, _)) if shape.is_inbound => format!("{scheme}://{}", listener.address()),
-            _ => listener.address(),
-        };
-        let slots = Slots::new(&route, &self.budget, total);
-        let route = RouteState::new(route, listen, slots);
-        let service = Arc::new(Service::new(&route, shape, listener.ip())?);
-        Ok(Entry { listener, service, route, shutdown: self.shutdown.child(), accepting: None })
+        let listener = self.sockets.open(spec, location, deadline).await?;
+        let address = listener.tcp_address();
+        let slots = Slots::new(&spec.config, &self.budget);
+        let route = RouteState::new(spec.clone(), keys.clone(), address, slots);
+        let service = Service::new(&route, address.map(|address| address.ip()));
+        Ok(Entry {
+            socket: location.id.clone(),
+            listener,
+            deadline: deadline.clone(),
+            service: Arc::new(service.map_err(|error| spec.placed(error))?),
+            route,
+            shutdown: self.shutdown.child(),
+            accepting: None,
+        })
     }
 
-    /// The socket of a route that is leaving, or an inherited one, or else a new one.
-    fn listener_for(
-        &self,
-        route: &Route,
-        address: LocalAddress,
-        leaving: &[String],
-        others: &[Entry],
-    ) -> Result<Arc<Listener>, String> {
-        let state = lock(&self.state);
-        let is_there = |entry: &&Entry| {
-            entry.listener.asked == address
-                && (!address.is_any_port() || entry.route.route.name == route.name)
-        };
-        let staying =
-            state.running.iter().filter(|entry| !leaving.contains(&entry.route.route.name));
-        if let Some(owner) = staying.chain(others).find(is_there) {
-            return Err(format!(
-                "route \"{}\" listens there. Fix: choose another address",
-                owner.route.route.name
-            ));
+    /// Makes these the routes, or else changes nothing.
+    pub(super) async fn replace(&self, routes: Vec<(Arc<RouteSpec>, Change)>) -> Result<(), Error> {
+        let mut outcome = lock(&self.state).owners_with(&routes).map(drop);
+        let mut touched = Vec::new();
+        for (spec, change) in &routes {
+            if let (Change::Serves(entry), Ok(())) = (change, &outcome) {
+                touched.push(entry.socket.clone());
+                outcome = entry.deadline.restrict(spec, &entry.listener).await;
+            }
         }
-        let vacated = state.running.iter().find(is_there).map(|entry| &entry.listener);
-        let known =
-            vacated.or(state.inherited.iter().find(|listener| listener.asked == address)).cloned();
-        drop(state);
-        match known {
-            Some(listener) => Ok(listener),
-            None => Listener::bind(address, route).map(Arc::new),
+        match outcome {
+            Ok(()) => outcome = self.commit(routes),
+            Err(_) => drop(routes),
         }
+        if outcome.is_err() {
+            self.restore_access(&touched).await;
+        }
+        outcome
+    }
+
+    /// Waits for the files of sockets that were just closed to go, though not for a dead mount.
+    #[cfg(feature = "routes")]
+    pub(super) async fn settle(&self) {
+        let removals = self.sockets.removals.clone();
+        crate::util::task::blocking(move || removals.wait_for(|_| true)).await;
     }
 
     pub(super) fn serve(&self, drain_timeout: Option<Duration>) {
         let mut state = lock(&self.state);
         state.drain_timeout = drain_timeout.unwrap_or(state.drain_timeout);
         state.is_serving = true;
-        state.start_accepting();
+        for entry in state.routes.values_mut().filter_map(|row| row.entry.as_mut()) {
+            entry.start_accepting();
+        }
     }
 
     /// Closes the listeners, and returns the tasks that wait for the connections.
     pub(super) fn stop(&self) -> JoinSet<()> {
         let mut state = lock(&self.state);
         self.shutdown.draining.cancel();
-        state.inherited.clear();
-        let all = std::mem::take(&mut state.running);
-        state.drain(all);
+        self.sockets.close_inherited();
+        let all = std::mem::take(&mut state.routes);
+        state.drain(all.into_values());
         std::mem::take(&mut state.draining)
     }
 
-    /// The addresses of inherited sockets that no route uses.
-    #[cfg(feature = "routes")]
-    pub(super) fn unused_sockets(&self) -> Vec<String> {
-        let state = lock(&self.state);
-        let is_unused = |listener: &&Arc<Listener>| {
-            !state.running.iter().any(|entry| Arc::ptr_eq(&entry.listener, listener))
+    fn commit(&self, routes: Vec<(Arc<RouteSpec>, Change)>) -> Result<(), Error> {
+        let mut state = lock(&self.state);
+        if self.shutdown.draining.is_cancelled() {
+            return Ok(());
+        }
+        // A waiting route may have found its socket since this was last looked at.
+        state.owners = state.owners_with(&routes)?;
+        self.budget.share_among(routes.len());
+        let mut earlier = std::mem::take(&mut state.routes);
+        let mut views = Vec::new();
+        for (spec, change) in routes {
+            let name = spec.name().to_owned();
+            let (row, view) = match change {
+                Change::Stays => (earlier.remove(&name), None),
+                Change::Waits(socket) => {
+                    (Some(Row { spec, socket, entry: None }), Some(RouteView::starting()))
+                }
+                Change::Serves(mut entry) => {
+                    if state.is_serving {
+                        entry.start_accepting();
+                    }
+                    let view = RouteView::Serves(entry.route.clone());
+                    (
+                        Some(Row { spec, socket: Some(entry.socket.clone()), entry: Some(entry) }),
+                        Some(view),
+                    )
+                }
+            };
+            views.push((name.clone(), view));
+            state.routes.extend(row.map(|row| (name, row)));
+        }
+        state.drain(earlier.into_values());
+        self.monitor.replace_routes(views);
+        self.sockets.forget_closed();
+        Ok(())
+    }
+
+    /// Gives these sockets back the access of the routes that serve them.
+    async fn restore_access(&self, sockets: &[SocketId]) {
+        let mut running = Vec::new();
+        for row in lock(&self.state).routes.values() {
+            if let Some(entry) = row.entry.as_ref().filter(|entry| sockets.contains(&entry.socket))
+            {
+                running.push((row.spec.clone(), entry.listener.clone(), entry.deadline.clone()));
+            }
+        }
+        for (spec, listener, deadline) in running {
+            if let Err(error) = deadline.restrict(&spec, &listener).await {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+}
+
+/// What the task of a waiting route asks for. Once a reload has replaced its `spec`, nothing happens.
+#[cfg(feature = "routes")]
+impl Table {
+    /// Reserves the socket, which keeps two routes from sharing one.
+    pub(super) fn claim(&self, spec: &Arc<RouteSpec>, socket: &SocketId) -> Result<(), Error> {
+        let mut state = lock(&self.state);
+        let State { routes, owners, .. } = &mut *state;
+        let Some(row) = routes.get_mut(spec.name()).filter(|row| Arc::ptr_eq(&row.spec, spec))
+        else {
+            return Err(spec.cannot_listen("the route has been replaced"));
         };
-        state.inherited.iter().filter(is_unused).map(|listener| listener.address()).collect()
+        if let Some(owner) = owners.get(socket).filter(|owner| *owner != spec.name()) {
+            return Err(spec.taken_by(owner));
+        }
+        if let Some(earlier) = row.socket.replace(socket.clone()) {
+            owners.remove(&earlier);
+        }
+        owners.insert(socket.clone(), spec.name().into());
+        Ok(())
+    }
+
+    pub(super) fn report_waiting(&self, spec: &Arc<RouteSpec>, error: &Error) {
+        let state = lock(&self.state);
+        if state.routes.get(spec.name()).is_some_and(|row| Arc::ptr_eq(&row.spec, spec)) {
+            self.monitor.set_route(spec.name(), RouteView::Waits(error.to_string()));
+        }
+    }
+
+    pub(super) async fn start_route(&self, mut entry: Entry) -> Result<(), Error> {
+        let spec = entry.route.spec.clone();
+        entry.deadline.restrict(&spec, &entry.listener).await?;
+        let mut state = lock(&self.state);
+        if let Some(row) =
+            state.routes.get_mut(spec.name()).filter(|it| Arc::ptr_eq(&it.spec, &spec))
+        {
+            self.monitor.set_route(spec.name(), RouteView::Serves(entry.route.clone()));
+            entry.route.announce();
+            entry.start_accepting();
+            row.entry = Some(entry);
+        }
+        Ok(())
+    }
+
+    /// The addresses of inherited sockets that no route uses or waits for.
+    pub(super) fn unused_sockets(&self) -> Vec<String> {
+        let mut unused = Vec::new();
+        for listener in self.sockets.inherited() {
+            // This copy and the list's own are all that there are.
+            if Arc::strong_count(&listener) == 2 {
+                unused.extend(listener.tcp_address().map(|address| address.to_string()));
+                unused.extend(listener.path().map(|path| format!("unix:{}", path.display())));
+            }
+        }
+        unused
     }
 }
 
 impl State {
-    /// Gives each socket the access that its new route asks for, or else leaves all as they were.
-    fn restrict(&self, new: &[Entry]) -> Result<(), Error> {
-        let outcome = new.iter().try_for_each(Entry::restrict);
-        if outcome.is_err() {
-            for entry in &self.running {
-                let _ = entry.restrict();
+    /// Who would have each socket, unless two routes would have the same one.
+    fn owners_with(
+        &self,
+        routes: &[(Arc<RouteSpec>, Change)],
+    ) -> Result<BTreeMap<SocketId, String>, Error> {
+        let mut owners = BTreeMap::new();
+        for (spec, change) in routes {
+            let socket = match change {
+                Change::Stays => self.routes.get(spec.name()).and_then(|row| row.socket.as_ref()),
+                Change::Serves(entry) => Some(&entry.socket),
+                Change::Waits(socket) => socket.as_ref(),
+            };
+            if let Some(owner) =
+                socket.and_then(|it| owners.insert(it.clone(), spec.name().to_owned()))
+            {
+                return Err(spec.taken_by(&owner));
             }
         }
-        outcome
+        Ok(owners)
     }
 
-    fn start_accepting(&mut self) {
-        for entry in &mut self.running {
-            if self.is_serving && entry.accepting.is_none() {
-                entry.accepting = Some(spawn_logged(entry.accept()));
-            }
-        }
-    }
-
-    fn drain(&mut self, entries: Vec<Entry>) {
+    fn drain(&mut self, rows: impl Iterator<Item = Row>) {
         while self.draining.try_join_next().is_some() {}
-        for Entry { route, shutdown, accepting, .. } in entries {
+        for Entry { route, shutdown, accepting, .. } in rows.filter_map(|row| row.entry) {
             // One that has never accepted has no connections.
             let (Some(accepting), limit) = (accepting, self.drain_timeout) else { continue };
             shutdown.draining.cancel();
@@ -211,7 +296,7 @@ impl State {
                 let _cut = shutdown.cut.drop_guard();
                 let _ = accepting.await;
                 if timeout(limit, route.slots.all_free()).await.is_err() {
-                    let (open, route) = (route.slots.open(), &route.route.name);
+                    let (open, route) = (route.slots.open(), route.spec.name());
                     tracing::warn!(
                         route,
                         "cutting {open} connections that are still busy after the drain timeout"
@@ -224,14 +309,15 @@ impl State {
 }
 
 impl Entry {
-    fn restrict(&self) -> Result<(), Error> {
-        let route = &self.route.route;
-        self.listener
-            .restrict(route)
-            .map_err(|why| cannot_listen(route, why).within(context(route)))
+    #[cfg(feature = "routes")]
+    pub(super) fn route(&self) -> &Arc<RouteState> {
+        &self.route
     }
 
-    fn accept(&self) -> impl Future<Output = ()> + use<> {
+    fn start_accepting(&mut self) {
+        if self.accepting.is_some() {
+            return;
+        }
         let (listener, service) = (self.listener.clone(), self.service.clone());
         let (slots, shutdown) = (self.route.slots.clone(), self.shutdown.clone());
         let accept = self.shutdown.draining.clone().run_until_cancelled_owned(async move {
@@ -239,20 +325,13 @@ impl Entry {
             loop {
                 let stream = next_connection(|| listener.accept(), &warnings, || ()).await;
                 // It must not yield while a slot is free, or a drain could drop this client.
-                let Some(slot) = unconstrained(slots.acquire(&shutdown)).await else { return };
+                let slot = unconstrained(slots.acquire(&shutdown)).await;
                 let service = service.clone();
                 tokio::spawn(async move { service.serve(stream, slot).await });
             }
         });
-        accept.map(drop)
+        self.accepting = Some(spawn_logged(async move {
+            accept.await;
+        }));
     }
-}
-
-fn context(route: &Route) -> String {
-    let origin = route.origin.clone().map(|origin| origin + ": ").unwrap_or_default();
-    format!("{origin}route \"{}\"", route.name)
-}
-
-fn cannot_listen(route: &Route, why: String) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot listen on {}: {why}", route.listen))
 }

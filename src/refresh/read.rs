@@ -14,32 +14,37 @@ use crate::error::finding::{Fault, Finding};
 use crate::util::named_bytes::NamedBytes;
 
 pub(crate) fn read_file(path: &Path) -> Result<NamedBytes, Finding> {
-    read_file_up_to(path, MAX_FILE_MIB)
+    read_file_up_to(path, MAX_FILE_MIB << 20)
 }
 
-pub(crate) fn read_file_up_to(path: &Path, limit_mib: u64) -> Result<NamedBytes, Finding> {
-    let limit = limit_mib << 20;
+/// A file of settings.
+#[cfg(feature = "consul")]
+pub(crate) fn read_config(path: &Path) -> Result<NamedBytes, Finding> {
+    read_file_up_to(path, MAX_CONFIG_BYTES)
+}
+
+pub(crate) fn read_file_up_to(path: &Path, limit: u64) -> Result<NamedBytes, Finding> {
     let explain = |error| explain(path, &error);
     // Looked at before opening, since opening a device can have effects, and again after.
-    check_kind(path, &fs::metadata(path).map_err(explain)?, limit_mib)?;
+    check_kind(path, &fs::metadata(path).map_err(explain)?, limit)?;
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
     let file = File::from(
         rustix::fs::open(path, flags, Mode::empty()).map_err(|errno| explain(errno.into()))?,
     );
     let metadata = file.metadata().map_err(explain)?;
-    check_kind(path, &metadata, limit_mib)?;
+    check_kind(path, &metadata, limit)?;
     // Sized up front, so that growing leaves no copy of a key behind.
     let mut source = NamedBytes::new(path, Vec::with_capacity(metadata.len() as usize + 1));
     if file.take(limit + 1).read_to_end(&mut source.bytes).map_err(explain)? as u64 > limit {
-        return Err(too_large(path, limit_mib));
+        return Err(too_large(path, limit));
     }
     Ok(source)
 }
 
-fn check_kind(path: &Path, metadata: &Metadata, limit_mib: u64) -> Result<(), Finding> {
+fn check_kind(path: &Path, metadata: &Metadata, limit: u64) -> Result<(), Finding> {
     let kind = match metadata.file_type() {
-        kind if kind.is_file() && metadata.len() > limit_mib << 20 => {
-            return Err(too_large(path, limit_mib));
+        kind if kind.is_file() && metadata.len() > limit => {
+            return Err(too_large(path, limit));
         }
         kind if kind.is_file() => return Ok(()),
         kind if kind.is_dir() => "a directory",
@@ -51,10 +56,14 @@ fn check_kind(path: &Path, metadata: &Metadata, limit_mib: u64) -> Result<(), Fi
     Err(Finding::critical(Fault::Unreadable, format!("this is {kind}, not a file"), fix).at(path))
 }
 
-fn too_large(path: &Path, limit_mib: u64) -> Finding {
+pub(crate) fn too_large(path: &Path, limit: u64) -> Finding {
+    let limit = if limit < 1 << 20 {
+        format!("{} KiB", limit >> 10)
+    } else {
+        format!("{} MiB", limit >> 20)
+    };
     let fix = "check the path, and that the writer replaces the file rather than appending to it";
-    Finding::critical(Fault::Unreadable, format!("the file is larger than {limit_mib} MiB"), fix)
-        .at(path)
+    Finding::critical(Fault::Unreadable, format!("the file is larger than {limit}"), fix).at(path)
 }
 
 pub(crate) fn explain(path: &Path, error: &io::Error) -> Finding {
@@ -138,3 +147,6 @@ fn denied(path: &Path) -> Finding {
 }
 
 pub(crate) const MAX_FILE_MIB: u64 = 4;
+/// A parser's tree can be hundreds of times the size of its text.
+#[cfg(feature = "consul")]
+pub(crate) const MAX_CONFIG_BYTES: u64 = 256 << 10;

@@ -13,12 +13,12 @@ use crate::config::client_settings::ClientSettings;
 use crate::config::login::check_login;
 use crate::config::pki::PkiSettings;
 use crate::config::socket::{Checked, Group, Mode, Parse, User};
-use crate::config::toml_file::{MAX_CONFIG_MIB, Mistake, Table, keys_of, read_tables};
+use crate::config::toml_file::{Mistake, Table, keys_of, read_tables};
 use crate::config::values::{one_or_many, positive_duration};
 use crate::error::call::Error;
 use crate::error::finding::LoadError;
 use crate::hashicorp::vault::dialect::KeyType;
-use crate::refresh::read::read_file_up_to;
+use crate::refresh::read::read_config;
 
 /// One certificate of `renew`.
 #[derive(Clone, Default, Deserialize, clap::Args)]
@@ -200,7 +200,7 @@ pub struct RenewFile {
 impl RenewFile {
     /// Blocks.
     pub(super) fn read(path: &Path) -> Result<Self, Error> {
-        let file = read_file_up_to(path, MAX_CONFIG_MIB);
+        let file = read_config(path);
         Self::parse(&file.map_err(|it| LoadError::new("the config file", it))?.bytes, path)
     }
 

@@ -1,5 +1,6 @@
 //! The flags that several commands share.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -66,10 +67,22 @@ pub(crate) async fn serve_metrics(
     address: Option<&str>,
     add: impl FnOnce(Admin) -> Admin,
 ) -> Result<(), Failure> {
-    if let Some(address) = address {
-        let admin = add(Admin::bind(address).await?).metrics(DroppedLines);
-        tracing::info!("metrics are at http://{}/metrics", admin.local_addr());
-        tokio::spawn(admin.serve());
-    }
+    bind_metrics(address, add).await?.inspect(announce_metrics);
     Ok(())
+}
+
+/// The same, with no word in the log. Returns where it listens.
+pub(crate) async fn bind_metrics(
+    address: Option<&str>,
+    add: impl FnOnce(Admin) -> Admin,
+) -> Result<Option<SocketAddr>, Failure> {
+    let Some(address) = address else { return Ok(None) };
+    let admin = add(Admin::bind(address).await?).metrics(DroppedLines);
+    let address = admin.local_addr();
+    tokio::spawn(admin.serve());
+    Ok(Some(address))
+}
+
+pub(crate) fn announce_metrics(address: &SocketAddr) {
+    tracing::info!("metrics are at http://{address}/metrics");
 }

@@ -13,7 +13,7 @@ use listenfd::ListenFd;
 use sd_notify::NotifyState;
 use tokio_util::sync::CancellationToken;
 
-use crate::args::{Identity, Operation, serve_metrics};
+use crate::args::{Identity, Operation, announce_metrics, bind_metrics};
 use crate::process::{
     Failure, print_line, print_line_aside, raise_open_files_limit, read_input, stop_signal,
     tell_systemd,
@@ -31,7 +31,7 @@ pub(crate) struct Arguments {
     /// With --nomad-config: Nomad's environment, as NAME=value lines or /proc/PID/environ
     #[arg(long, value_name = "FILE", conflicts_with_all = ["config", "listen"])]
     nomad_env: Option<PathBuf>,
-    /// Print the routes as a file for --config, and exit. With --config, this checks that file's form
+    /// Print the routes as a file for --config, and exit. It checks them as a start would, but opens no other file and no socket
     #[arg(long)]
     print_config: bool,
     /// With --nomad-config --print-config: add the routes that this file lacks, which is safe to repeat
@@ -74,18 +74,26 @@ pub(crate) async fn run(
         (cure.routes()?, Some(cure.instructions()))
     };
     if arguments.print_config {
+        routes.check()?;
         print_line(routes.to_toml()?.trim_end())?;
         return Ok(ExitCode::SUCCESS);
     }
 
     arguments.operation.metrics = arguments.operation.metrics.or(routes.metrics().map(Into::into));
     raise_open_files_limit();
+    let supervisor = arguments.supervisor(settings, sockets);
+    let admin = bind_metrics(arguments.operation.metrics.as_deref(), |admin| {
+        admin.proxy(supervisor.monitor())
+    })
+    .await?;
+    // If the start may take long, it is then that the status is wanted.
+    let is_early = !arguments.operation.wait_for_files.is_zero();
+    admin.filter(|_| is_early).inspect(announce_metrics);
     let proxy = tokio::select! {
-        proxy = arguments.supervisor(settings, sockets).start(routes) => proxy?,
+        proxy = supervisor.start(routes) => proxy?,
         () = &mut stop => return Ok(ExitCode::SUCCESS),
     };
-    serve_metrics(arguments.operation.metrics.as_deref(), |admin| admin.proxy(proxy.monitor()))
-        .await?;
+    admin.filter(|_| !is_early).inspect(announce_metrics);
     if let Some(instructions) = instructions {
         tokio::spawn(print_line_aside(instructions));
     }

@@ -9,7 +9,7 @@ use super::definition::ServiceDefinition;
 use crate::error::finding::{Fault, Finding, LoadError};
 use crate::refresh::follow::{FollowOptions, Followed, Follower, Judgement};
 use crate::refresh::health::HealthRecord;
-use crate::refresh::read::read_file;
+use crate::refresh::read::read_config;
 use crate::refresh::requests::{Reload, Reloader};
 use crate::util::named_bytes::NamedBytes;
 
@@ -66,7 +66,7 @@ impl Followed for ServiceFile {
     }
 
     fn read(&self) -> Result<NamedBytes, Finding> {
-        read_file(&self.path)
+        read_config(&self.path)
     }
 
     fn apply(&self, file: &NamedBytes, judgement: Judgement) -> Result<Reload, Finding> {

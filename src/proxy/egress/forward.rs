@@ -10,21 +10,20 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 
-use super::headers::{ask_upgrade, prepare_request, remove_hop_by_hop, upgrade_protocol};
+use super::headers::{Peer, ask_upgrade, prepare_request, remove_hop_by_hop, upgrade_protocol};
 use super::splice::splice;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::http::client::{Client, DEFAULT_TIMEOUT};
+use crate::http::exchange::SameOrigin;
 use crate::http::long_poll::{blocking_wait, with_wait};
 use crate::http::response_body::ResponseBody;
-use crate::identity::certificate::Certificate;
 use crate::net::retry::longest_hold;
 use crate::proxy::access_log::AccessEntry;
-use crate::proxy::ingress::allow_list::AllowList;
 use crate::proxy::ingress::guard::Guard;
 use crate::proxy::ingress::slots::Slot;
 use crate::proxy::monitor::RouteState;
-use crate::proxy::shape::{Shape, unix_path};
+use crate::proxy::spec::unix_path;
 
 pub(crate) type ReplyBody = Either<ResponseBody, Full<Bytes>>;
 
@@ -34,24 +33,18 @@ pub(crate) struct Forwarder {
     upgrade_client: Client,
     /// `None` on a Unix socket, which no browser reaches, and on an inbound route.
     guard: Option<Guard>,
-    allowed: Option<AllowList>,
     state: Arc<RouteState>,
     pub(crate) header_timeout: Duration,
 }
 
 impl Forwarder {
-    pub(crate) fn new(
-        state: Arc<RouteState>,
-        shape: Shape,
-        guard: Option<Guard>,
-    ) -> Result<Self, Error> {
-        let route = &state.route;
-        shape.upstreams(route)?;
+    pub(crate) fn new(state: Arc<RouteState>, guard: Option<Guard>) -> Result<Self, Error> {
+        let route = &state.spec.config;
         let url =
             |text: &String| unix_path(text).map_or(text.clone(), |path| format!("unix://{path}"));
         let mut builder =
-            Client::builder(&route.keys, url(&route.upstreams[0])).options(route.options.clone());
-        builder.follows_redirects = !shape.is_inbound;
+            Client::builder(&state.keys, url(&route.upstreams[0])).options(route.options.clone());
+        builder.follows_redirects = !state.spec.kind.is_inbound;
         for upstream in &route.upstreams[1..] {
             builder = builder.address(url(upstream));
         }
@@ -69,7 +62,6 @@ impl Forwarder {
             client: builder.build()?,
             upgrade_client,
             guard,
-            allowed: AllowList::parse(&route.requests)?,
             header_timeout: route.header_timeout,
             state,
         })
@@ -80,9 +72,9 @@ impl Forwarder {
         &self,
         request: Request<impl Body<Data = Bytes, Error = hyper::Error> + Send + 'static>,
         slot: &Slot,
-        peer: Option<&Certificate>,
+        peer: Option<&Peer>,
     ) -> Response<ReplyBody> {
-        let entry = self.state.route.access_log.then(|| AccessEntry::request(&request));
+        let entry = self.state.spec.config.access_log.then(|| AccessEntry::request(&request));
         let response = match self.objection(&request) {
             Some((status, why)) => own_reply(status, why),
             None => {
@@ -91,7 +83,11 @@ impl Forwarder {
         };
         self.state.count(response.status());
         if let Some(entry) = entry {
-            entry.log(&self.state.route.name, peer, response.status().as_str());
+            entry.log(
+                self.state.spec.name(),
+                peer.map(|peer| &peer.certificate),
+                response.status().as_str(),
+            );
         }
         response
     }
@@ -104,7 +100,7 @@ impl Forwarder {
                 StatusCode::METHOD_NOT_ALLOWED,
                 "this proxy has fixed upstreams, and does not take CONNECT",
             ))
-        } else if self.allowed.as_ref().is_some_and(|list| !list.allows(request)) {
+        } else if self.state.spec.allowed.as_ref().is_some_and(|list| !list.allows(request)) {
             Some((
                 StatusCode::FORBIDDEN,
                 "this route does not pass that request. Fix: list it with --allow-request",
@@ -129,15 +125,22 @@ impl Forwarder {
         &self,
         mut request: Request<impl Body<Data = Bytes, Error = hyper::Error> + Send + 'static>,
         slot: &Slot,
-        peer: Option<&Certificate>,
+        peer: Option<&Peer>,
     ) -> Result<Response<ReplyBody>, Error> {
         let upgrade = upgrade_protocol(request.headers())
             .map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
+        // The guard has accepted it, and servers compare it with the Host that we set.
+        let origin =
+            self.guard.as_ref().and_then(|_| request.headers().get(header::ORIGIN).cloned());
         prepare_request(&mut request, peer);
+        if origin.is_some() {
+            request.extensions_mut().insert(SameOrigin);
+        }
         let wait = blocking_wait(request.uri());
         let limit = self
             .state
-            .route
+            .spec
+            .config
             .options
             .timeout
             .map_or(DEFAULT_TIMEOUT, |limit| limit.saturating_add(longest_hold(wait)));
@@ -156,6 +159,10 @@ impl Forwarder {
         let agreed = upgrade_protocol(response.headers())
             .filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
         remove_hop_by_hop(response.headers_mut());
+        let allowed = response.headers_mut().get_mut(header::ACCESS_CONTROL_ALLOW_ORIGIN);
+        if let Some((allowed, origin)) = allowed.filter(|allowed| *allowed != "*").zip(origin) {
+            *allowed = origin;
+        }
         *response.version_mut() = Version::HTTP_11;
         if let Some(((_, local), protocol)) = upgrade.zip(agreed) {
             ask_upgrade(response.headers_mut(), protocol);
@@ -186,7 +193,7 @@ impl Forwarder {
     }
 }
 
-fn own_reply(status: StatusCode, text: impl std::fmt::Display) -> Response<ReplyBody> {
+pub(crate) fn own_reply(status: StatusCode, text: impl std::fmt::Display) -> Response<ReplyBody> {
     let mut response = Response::new(Either::Right(format!("freshtls: {text}\n").into()));
     *response.status_mut() = status;
     response

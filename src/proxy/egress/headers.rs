@@ -1,13 +1,22 @@
 //! Which headers pass a route, and which it sets.
 
+use std::net::IpAddr;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::Request;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 
 use crate::identity::certificate::Certificate;
 
+/// The verified client of an inbound route.
+#[derive(Clone)]
+pub(crate) struct Peer {
+    pub(crate) certificate: Certificate,
+    pub(crate) address: IpAddr,
+}
+
 /// Makes a request fit for the next hop. With a `peer`, it has come in through an inbound route.
-pub(super) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&Certificate>) {
+pub(super) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&Peer>) {
     let authority = request.uri().authority().and_then(|authority| authority.as_str().parse().ok());
     // The upstream is never taken from the request, be it from Host or from an absolute target.
     if request.uri().authority().is_some() {
@@ -35,20 +44,29 @@ pub(super) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&Certifi
     }
 }
 
-/// RFC 9440. Nothing that a backend might take for it passes from the client.
-fn name_client(headers: &mut HeaderMap, client: &Certificate) {
+/// By RFC 9440 and RFC 7239, and as is the custom. A backend believes these from loopback, so
+/// nothing that it might take for them passes from the client.
+fn name_client(headers: &mut HeaderMap, client: &Peer) {
     // Some servers read an underscore as a hyphen.
-    let is_forged = |name: &&HeaderName| {
-        let name = name.as_str().replace('_', "-");
-        ["client-cert", "client-cert-chain", "x-forwarded-client-cert"].contains(&name.as_str())
-    };
+    let is_forged =
+        |name: &&HeaderName| ABOUT_THE_CLIENT.contains(&&*name.as_str().replace('_', "-"));
     while let Some(name) = headers.keys().find(is_forged).cloned() {
         headers.remove(name);
     }
     // hyper passes on only the trailers that are declared here.
     headers.remove(header::TRAILER);
-    let value = format!(":{}:", BASE64_STANDARD.encode(client.der()));
-    headers.extend(value.parse().ok().map(|value| (HeaderName::from_static("client-cert"), value)));
+    let node = match client.address {
+        IpAddr::V4(address) => address.to_string(),
+        IpAddr::V6(address) => format!("\"[{address}]\""),
+    };
+    for (name, value) in [
+        ("client-cert", format!(":{}:", BASE64_STANDARD.encode(client.certificate.der()))),
+        ("forwarded", format!("for={node};proto=https")),
+        ("x-forwarded-for", client.address.to_string()),
+        ("x-forwarded-proto", "https".into()),
+    ] {
+        headers.extend(value.parse().ok().map(|value| (HeaderName::from_static(name), value)));
+    }
 }
 
 /// HTTP/2 may split them, and HTTP/1.1 may not.
@@ -120,3 +138,20 @@ fn is_hop_by_hop(name: &HeaderName) -> bool {
             | "proxy-authorization"
     )
 }
+
+const ABOUT_THE_CLIENT: [&str; 14] = [
+    "client-cert",
+    "client-cert-chain",
+    "forwarded",
+    "true-client-ip",
+    "x-client-ip",
+    "x-forwarded-client-cert",
+    "x-forwarded-for",
+    "x-forwarded-host",
+    "x-forwarded-port",
+    "x-forwarded-proto",
+    "x-forwarded-protocol",
+    "x-forwarded-scheme",
+    "x-forwarded-ssl",
+    "x-real-ip",
+];

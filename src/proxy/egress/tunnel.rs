@@ -22,11 +22,10 @@ use crate::net::pool::Checkout;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
 use crate::net::retry::Call;
 use crate::net::servers::Servers;
-use crate::net::tcp::{connect_tcp, connect_unix};
+use crate::net::tcp::connect_tcp;
 use crate::proxy::access_log::AccessEntry;
 use crate::proxy::ingress::stream::{Stream, all_sent, as_tcp, reset_on_close};
 use crate::proxy::monitor::RouteState;
-use crate::proxy::shape::Shape;
 use crate::tls::connector::Connector;
 use crate::tls::server_stream::ServerStream;
 use crate::tls::stream::ClientStream;
@@ -39,24 +38,24 @@ pub(crate) struct Tunneller {
 }
 
 impl Tunneller {
-    pub(crate) fn new(state: Arc<RouteState>, shape: Shape) -> Result<Self, Error> {
-        let route = &state.route;
-        let addresses = shape.upstreams(route)?;
-        let connector = Connector::new(&route.keys)
+    pub(crate) fn new(state: Arc<RouteState>) -> Result<Self, Error> {
+        let route = &state.spec.config;
+        let addresses = state.spec.upstreams.clone();
+        let connector = Connector::new(&state.keys)
             .alpn(route.alpn.clone())
             .handshake_timeout(route.options.handshake_timeout);
         let tls =
             TlsSettings { connector, server_name: route.server_name.0.clone(), preamble: &[] };
-        let servers = Servers::new(&route.keys, tls, addresses, None, route.options.clone())?;
+        let servers = Servers::new(&state.keys, tls, addresses, None, route.options.clone())?;
         Ok(Self { servers, max_age: route.max_age.unwrap_or(Duration::MAX), state })
     }
 
     /// `peer` is the verified client of an inbound route.
     pub(crate) async fn serve(&self, client: impl TunnelEnd, peer: Option<&Certificate>) {
-        let entry = self.state.route.access_log.then(AccessEntry::tunnel);
+        let entry = self.state.spec.config.access_log.then(AccessEntry::tunnel);
         let outcome = self.carry(client).await;
         if let Some(entry) = entry {
-            entry.log(&self.state.route.name, peer, outcome);
+            entry.log(self.state.spec.name(), peer, outcome);
         }
     }
 
@@ -167,7 +166,9 @@ impl Protocol for RawStream {
 
     async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
         let (stream, info) = match &dialer.address.endpoint {
-            Endpoint::Unix(path) => (Either::Right(Either::Right(connect_unix(path).await?)), None),
+            Endpoint::Unix(path) => {
+                (Either::Right(Either::Right(dialer.connect_unix(path).await?)), None)
+            }
             _ if !dialer.address.tls => (
                 Either::Right(Either::Left(connect_tcp(&dialer.address, &dialer.options).await?)),
                 None,

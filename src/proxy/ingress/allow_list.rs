@@ -6,13 +6,17 @@ use percent_encoding::percent_decode_str;
 
 use crate::error::call::Error;
 
+#[derive(Debug)]
 pub(crate) struct AllowList(Vec<Rule>);
 
+#[derive(Debug)]
 struct Rule {
     method: Method,
     path: String,
     /// It stands for everything below `path`, which then ends in a slash.
     is_prefix: bool,
+    /// The parameters as they are written, such as `raw` or `index=*`. `None` passes any query.
+    query: Option<Vec<String>>,
 }
 
 impl AllowList {
@@ -21,8 +25,8 @@ impl AllowList {
         let rules = rules.iter().map(|text| {
             Rule::parse(text).ok_or_else(|| {
                 Error::invalid(format!(
-                    "\"{text}\" is not a request to allow. Fix: give a method and a plain path with no query, \
-                     as in 'GET /v1/status' or 'GET /v1/kv/*'"
+                    "\"{text}\" is not a request to allow. Fix: give a method and a plain path, as in \
+                     'GET /v1/status', 'GET /v1/kv/*' or 'GET /v1/kv/app?raw&index=*'"
                 ))
             })
         });
@@ -42,6 +46,7 @@ impl AllowList {
         let is_listed = |rule: &Rule| {
             rule.method == method
                 && if rule.is_prefix { path.starts_with(&rule.path) } else { path == rule.path }
+                && rule.allows_query(request.uri().query().unwrap_or_default())
         };
         is_plain(path)
             && self.0.iter().any(is_listed)
@@ -52,15 +57,41 @@ impl AllowList {
 impl Rule {
     fn parse(text: &str) -> Option<Self> {
         let [method, path] = text.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+        let (path, query) = match path.split_once('?') {
+            Some((path, query)) => {
+                (path, Some(parameters(query).map(String::from).collect::<Vec<_>>()))
+            }
+            None => (path, None),
+        };
         let is_prefix = path.ends_with("/*");
         let path = if is_prefix { &path[..path.len() - 1] } else { path };
         let method = method.to_ascii_uppercase().parse().ok().filter(|_| !method.contains('*'))?;
-        (is_plain(path) && !path.contains(['*', '?', '#'])).then(|| Self {
-            method,
-            path: path.into(),
-            is_prefix,
-        })
+        let is_parameter =
+            |text: &String| !text.strip_suffix("=*").unwrap_or(text).contains(['*', '?', '#', ';']);
+        let is_valid = is_plain(path)
+            && !path.contains(['*', '#'])
+            && query.iter().flatten().all(is_parameter);
+        is_valid.then(|| Self { method, path: path.into(), is_prefix, query })
     }
+
+    /// Nothing is decoded, so another spelling is another parameter.
+    fn allows_query(&self, query: &str) -> bool {
+        let Some(listed) = &self.query else { return true };
+        let is_listed = |given: &str| {
+            listed.iter().any(|rule| match rule.strip_suffix('*') {
+                Some(start) => given.starts_with(start),
+                None => given == rule,
+            })
+        };
+        let is_given =
+            |rule: &String| rule.ends_with('*') || parameters(query).any(|it| it == rule);
+        // Some servers split at a semicolon too.
+        !query.contains(';') && parameters(query).all(is_listed) && listed.iter().all(is_given)
+    }
+}
+
+fn parameters(query: &str) -> impl Iterator<Item = &str> {
+    query.split('&').filter(|parameter| !parameter.is_empty())
 }
 
 /// Whether every server takes this path for what it looks like.

@@ -3,8 +3,9 @@
 
 use std::net::IpAddr;
 
-use hyper::Request;
 use hyper::header::{HOST, ORIGIN};
+use hyper::{Method, Request};
+use percent_encoding::percent_decode_str;
 
 pub(crate) struct Guard {
     pub(crate) listening_on: IpAddr,
@@ -32,15 +33,18 @@ impl Guard {
         // A page that the upstream served through this proxy, such as Consul's UI.
         let own_page =
             |origin: &str| texts(HOST).any(|host| origin.strip_prefix("http://") == Some(host));
-        let foreign = match request.headers().get(ORIGIN) {
-            Some(_) => !texts(ORIGIN).all(|origin| listed(origin) || own_page(origin)),
-            // Images and scripts are fetched without an Origin.
-            None => request
-                .headers()
-                .get("sec-fetch-site")
-                .is_some_and(|site| site != "same-origin" && site != "none"),
-        };
-        foreign.then_some("this request comes from a web page of another Origin. Fix: allow it with --allow-origin")
+        if request.headers().contains_key(ORIGIN) {
+            let is_foreign = !texts(ORIGIN).all(|origin| listed(origin) || own_page(origin));
+            return is_foreign.then_some(
+                "this request comes from a web page of another Origin. Fix: allow it with --allow-origin",
+            );
+        }
+        // Images and scripts are fetched without an Origin, and so are links followed.
+        let site = request.headers().get("sec-fetch-site");
+        let is_foreign = site.is_some_and(|site| site != "same-origin" && site != "none");
+        (is_foreign && !opens_the_ui(request)).then_some(
+            "another site may link to /ui/, but to nothing else here. Fix: type this address into the browser",
+        )
     }
 
     fn is_ours(&self, authority: &str) -> bool {
@@ -59,4 +63,20 @@ impl Guard {
                 allowed.eq_ignore_ascii_case(host) || allowed.eq_ignore_ascii_case(authority)
             })
     }
+}
+
+/// A link to the UI, or the return from a sign-in. Only pages pass, since Vault's API has GETs that
+/// make credentials.
+fn opens_the_ui<B>(request: &Request<B>) -> bool {
+    let (headers, path) = (request.headers(), request.uri().path());
+    request.method() == Method::GET
+        && headers.get("sec-fetch-mode").is_some_and(|mode| mode == "navigate")
+        && headers.get("sec-fetch-dest").is_none_or(|place| place == "document")
+        && (path == "/" || path == "/ui" || path.starts_with("/ui/"))
+        && stays_below(path)
+}
+
+/// Nomad's pages have escaped slashes in their paths, so only a way up is refused.
+fn stays_below(path: &str) -> bool {
+    !percent_decode_str(path).decode_utf8_lossy().contains("..")
 }

@@ -1,11 +1,16 @@
 //! The side of a route that local clients connect to.
 
 pub(crate) mod allow_list;
+pub(crate) mod budget;
 pub(crate) mod guard;
 pub(crate) mod listener;
 pub(crate) mod local;
 pub(crate) mod local_bodies;
 pub(crate) mod local_io;
 pub(crate) mod slots;
+pub(crate) mod socket_file;
+pub(crate) mod sockets;
 pub(crate) mod stream;
 pub(crate) mod tls;
+#[cfg(feature = "routes")]
+pub(crate) mod unavailable;

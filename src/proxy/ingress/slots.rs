@@ -1,7 +1,4 @@
-//! How many local connections a route may have, by its own limit and by the descriptors.
-//!
-//! A connection may need a second descriptor for its upstream. Each route has a share of them to
-//! itself, so that a crowd on one route locks out neither another route nor the reloads.
+//! A local connection's place in its route's limits, and what ends it.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,31 +7,12 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, pending};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::proxy::route::Route;
+use super::budget::{Budget, Shortage};
+use crate::proxy::route::RouteConfig;
 use crate::util::task::spawn_logged;
-
-/// The connections that the process's descriptors allow. Half are shared out, and half are for
-/// whichever route needs them.
-pub(crate) struct Budget {
-    connections: usize,
-    common: Arc<Semaphore>,
-}
-
-impl Budget {
-    pub(crate) fn new() -> Self {
-        let connections = (crate::util::descriptors::available().min(MAX_DESCRIPTORS) / 2) as usize;
-        Self { connections, common: Arc::new(Semaphore::new(connections)) }
-    }
-
-    /// Takes out the share of one among so many `routes`. It comes back when it is dropped.
-    fn share(&self, routes: usize) -> Option<OwnedSemaphorePermit> {
-        let share = (self.connections / 2 / routes.max(1)).min(self.common.available_permits() / 2);
-        self.common.clone().try_acquire_many_owned(share as u32).ok()
-    }
-}
 
 /// The two steps of a route's end.
 #[derive(Clone, Debug, Default)]
@@ -51,31 +29,21 @@ impl Shutdown {
 
 #[derive(Debug)]
 pub(crate) struct Slots {
-    route: String,
-    max_connections: u32,
-    allowed: Arc<Semaphore>,
-    own: Arc<Semaphore>,
-    _share: Option<OwnedSemaphorePermit>,
-    common: Arc<Semaphore>,
-    /// The descriptors can run out before the route's own limit is reached.
-    may_run_short: bool,
+    route: Arc<str>,
+    max_connections: usize,
+    budget: Arc<Budget>,
     make_room: Notify,
     warned: Once,
+    /// Those of these settings alone, which a drain waits for.
     open: AtomicUsize,
 }
 
 impl Slots {
-    pub(crate) fn new(route: &Route, budget: &Budget, routes: usize) -> Arc<Self> {
-        let share = budget.share(routes);
-        let own = share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits).max(1);
+    pub(crate) fn new(config: &RouteConfig, budget: &Arc<Budget>) -> Arc<Self> {
         Arc::new(Self {
-            route: route.name.clone(),
-            max_connections: route.max_connections,
-            allowed: Arc::new(Semaphore::new(route.max_connections as usize)),
-            own: Arc::new(Semaphore::new(own)),
-            _share: share,
-            common: budget.common.clone(),
-            may_run_short: own < route.max_connections as usize,
+            route: config.name.as_str().into(),
+            max_connections: config.max_connections as usize,
+            budget: budget.clone(),
             make_room: Notify::new(),
             warned: Once::new(),
             open: AtomicUsize::new(0),
@@ -87,37 +55,46 @@ impl Slots {
     }
 
     /// Waits for a slot for a client that has connected.
-    pub(crate) async fn acquire(self: &Arc<Self>, shutdown: &Shutdown) -> Option<Slot> {
-        let allowed = self.allowed.clone().acquire_owned().await.ok()?;
-        if self.own.available_permits() + self.common.available_permits() == 0 {
-            self.warned.call_once(|| {
-                tracing::warn!(
-                    route = self.route,
-                    "{} connections are all that the limit on open files allows, so idle ones \
-                     are closed and new ones may wait. Fix: raise that limit (LimitNOFILE)",
-                    self.open()
-                );
-            });
-            self.make_room.notify_one();
+    pub(crate) async fn acquire(self: &Arc<Self>, shutdown: &Shutdown) -> Slot {
+        let mut has_asked_for_room = false;
+        loop {
+            // Made first, so that no change falls between the look and the wait.
+            let changed = self.budget.changed.notified();
+            match self.budget.take(&self.route, self.max_connections) {
+                Ok(()) => break,
+                Err(Shortage::Descriptors) if !has_asked_for_room => {
+                    has_asked_for_room = true;
+                    self.ask_for_room();
+                }
+                Err(Shortage::Descriptors | Shortage::OwnLimit) => {}
+            }
+            changed.await;
         }
-        let descriptors = tokio::select! {
-            biased;
-            own = self.own.clone().acquire_owned() => own.ok()?,
-            common = self.common.clone().acquire_owned() => common.ok()?,
-        };
         self.open.fetch_add(1, Relaxed);
-        let (slots, shutdown) = (self.clone(), shutdown.clone());
-        Some(Slot(Arc::new(Held {
-            _permits: [allowed, descriptors],
-            slots,
-            shutdown,
-            ends_watch: None,
-        })))
+        Slot(Arc::new(Held { slots: self.clone(), shutdown: shutdown.clone(), ends_watch: None }))
     }
 
     /// Waits until every connection has ended.
     pub(crate) async fn all_free(&self) {
-        let _ = self.allowed.acquire_many(self.max_connections).await;
+        loop {
+            let changed = self.budget.changed.notified();
+            if self.open() == 0 {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    fn ask_for_room(&self) {
+        self.warned.call_once(|| {
+            tracing::warn!(
+                route = &*self.route,
+                "{} connections are all that the limit on open files allows, so idle ones are \
+                 closed and new ones may wait. Fix: raise that limit (LimitNOFILE)",
+                self.open()
+            );
+        });
+        self.make_room.notify_one();
     }
 }
 
@@ -126,7 +103,6 @@ impl Slots {
 pub(crate) struct Slot(Arc<Held>);
 
 struct Held {
-    _permits: [OwnedSemaphorePermit; 2],
     slots: Arc<Slots>,
     shutdown: Shutdown,
     ends_watch: Option<DropGuard>,
@@ -157,7 +133,7 @@ impl Slot {
     /// For a connection that is idle: ends when another client needs its descriptors.
     pub(crate) fn evicted(&self) -> BoxFuture<'_, ()> {
         let slots = &self.0.slots;
-        if !slots.may_run_short {
+        if slots.budget.share() >= slots.max_connections {
             return pending().boxed();
         }
         async {
@@ -171,9 +147,9 @@ impl Slot {
 impl Drop for Held {
     fn drop(&mut self) {
         self.slots.open.fetch_sub(1, Relaxed);
+        self.slots.budget.give_back(&self.slots.route);
     }
 }
 
 /// A client that is busy could lose a request to the close.
 const MIN_IDLE: Duration = Duration::from_secs(1);
-const MAX_DESCRIPTORS: u64 = 1 << 26;

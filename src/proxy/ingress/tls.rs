@@ -2,12 +2,10 @@
 
 use super::slots::Slot;
 use super::stream::{Stream, as_tcp};
-use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::proxy::route::Route;
-use crate::proxy::shape::Shape;
+use crate::identity::keyloader::Keyloader;
+use crate::proxy::spec::RouteSpec;
 use crate::tls::acceptor::Acceptor;
-use crate::tls::names::Peers;
 use crate::tls::server_stream::ServerStream;
 use crate::util::throttle::Throttle;
 
@@ -18,28 +16,16 @@ pub(crate) struct TlsFront {
 }
 
 impl TlsFront {
-    pub(crate) fn new(route: &Route, shape: Shape) -> Result<Self, Error> {
-        let peers = match &route.peers[..] {
-            [only] if is_anybody(only) => Peers::any(),
-            names
-                if names
-                    .iter()
-                    .any(|name| is_anybody(name) || name.contains('*') || name.is_empty()) =>
-            {
-                return Err(Error::invalid(
-                    "a peer is one whole DNS name or URI, or else `any` alone",
-                ));
-            }
-            names => Peers::named(names),
-        };
-        let acceptor =
-            Acceptor::new(&route.keys, peers).handshake_timeout(route.options.handshake_timeout);
-        let acceptor = match (shape.is_tunnel, route.http1_only) {
+    pub(crate) fn new(spec: &RouteSpec, keys: &Keyloader) -> Self {
+        let route = &spec.config;
+        let acceptor = Acceptor::new(keys, spec.peers.clone())
+            .handshake_timeout(route.options.handshake_timeout);
+        let acceptor = match (spec.kind.is_tunnel, route.http1_only) {
             (true, _) => acceptor.alpn(route.alpn.clone()),
             (false, true) => acceptor.alpn(["http/1.1"]),
             (false, false) => acceptor.alpn(["h2", "http/1.1"]),
         };
-        Ok(Self { acceptor, route: route.name.clone(), warnings: Throttle::seconds(1) })
+        Self { acceptor, route: route.name.clone(), warnings: Throttle::seconds(1) }
     }
 
     /// Shakes hands. The slot that comes back is cut if the client is later revoked or distrusted.
@@ -74,8 +60,4 @@ impl TlsFront {
             }
         }
     }
-}
-
-fn is_anybody(name: &str) -> bool {
-    name == "*" || name == "any"
 }

@@ -68,7 +68,7 @@ impl CrlCache {
 
 /// Blocks.
 pub(super) fn read_crl(path: &Path) -> Result<Arc<CrlFile>, Finding> {
-    Ok(Arc::new(CrlFile::new(read_file_up_to(path, MAX_CRL_MIB)?)))
+    Ok(Arc::new(CrlFile::new(read_file_up_to(path, MAX_CRL_MIB << 20)?)))
 }
 
 /// A file that has just changed could change again within the same tick of its clock.

@@ -1,0 +1,64 @@
+//! Answers for a route that waits, on a socket that is open whether or not the route serves.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use super::listener::Listener;
+use super::stream::{as_tcp, reset_on_close};
+use crate::error::call::Error;
+use crate::proxy::egress::forward::own_reply;
+use crate::proxy::spec::RouteSpec;
+use crate::util::accept::next_connection;
+use crate::util::throttle::Throttle;
+
+/// From the first failure on, until it is dropped. Before that, clients stay in the socket's queue,
+/// which is what lets a restart fail no request.
+pub(crate) async fn turn_clients_away(
+    spec: &RouteSpec,
+    listener: &Listener,
+    mut failure: watch::Receiver<Option<Error>>,
+) -> Infallible {
+    let _ = failure.wait_for(Option::is_some).await;
+    let warnings = Throttle::seconds(5);
+    let mut answering = std::collections::VecDeque::new();
+    loop {
+        let stream = next_connection(|| listener.accept(), &warnings, || ()).await;
+        // Without an identity there is no handshake, and a tunnel has no words.
+        if spec.kind.is_inbound || spec.kind.is_tunnel {
+            as_tcp(&stream).inspect(|tcp| reset_on_close(tcp, true));
+            continue;
+        }
+        let why = failure.borrow().as_ref().map(Error::to_string).unwrap_or_default();
+        let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+            let reply = own_reply(StatusCode::SERVICE_UNAVAILABLE, format_args!("waiting: {why}"));
+            async move {
+                // A close with a body unread is a reset, which can overtake the reply.
+                let mut body = request.into_body();
+                let _ =
+                    timeout(PATIENCE / 2, async { while let Some(Ok(_)) = body.frame().await {} })
+                        .await;
+                Ok::<_, Infallible>(reply)
+            }
+        });
+        let connection =
+            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+        answering.push_back(tokio::spawn(timeout(PATIENCE, connection)));
+        if answering.len() > MAX_CONNECTIONS
+            && let Some(oldest) = answering.pop_front()
+        {
+            let _ = oldest.await;
+        }
+    }
+}
+
+/// They come out of the descriptors that reloads need too.
+const MAX_CONNECTIONS: usize = 16;
+const PATIENCE: Duration = Duration::from_secs(2);

@@ -1,0 +1,288 @@
+//! The one check of a route's settings. It needs no keys, and does no I/O.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use socket2::SockAddr;
+
+use super::ingress::allow_list::AllowList;
+use super::route::RouteConfig;
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
+use crate::net::address::Address;
+use crate::tls::names::{Peers, server_name};
+
+/// Settings that have passed. Whatever can still go wrong is up to files, sockets and servers.
+#[derive(Debug)]
+pub(crate) struct RouteSpec {
+    pub(crate) config: RouteConfig,
+    /// The file and line that it comes from.
+    origin: Option<String>,
+    pub(crate) kind: RouteKind,
+    pub(crate) listen: Listen,
+    pub(crate) upstreams: Vec<Address>,
+    /// Only an inbound route has any.
+    pub(crate) peers: Peers,
+    /// `None` passes every request.
+    pub(crate) allowed: Option<AllowList>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RouteKind {
+    /// TLS comes in and goes out plain, and not the other way round.
+    pub(crate) is_inbound: bool,
+    /// It passes bytes, and sees no requests.
+    pub(crate) is_tunnel: bool,
+}
+
+/// Where a route asks to listen, as it is spelled.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Listen {
+    Unix(PathBuf),
+    Tcp { host: String, port: u16 },
+}
+
+impl RouteSpec {
+    /// `has_certificate` says whether its identity will have one.
+    pub(crate) fn check(
+        config: RouteConfig,
+        origin: Option<String>,
+        has_certificate: bool,
+    ) -> Result<Arc<Self>, Error> {
+        let context = context(&config, origin.as_deref());
+        let check = || {
+            let kind = RouteKind::of(&config)?;
+            if let Some(rule) = kind.broken_rule(&config, has_certificate) {
+                return Err(Error::invalid(rule));
+            }
+            let listen = Listen::of(&config, kind).map_err(|why| cannot_listen(&config, &why))?;
+            config.server_name.0.as_deref().map(server_name).transpose()?;
+            for origin in config.redirects.iter() {
+                Address::url(origin)?;
+            }
+            Ok(Self {
+                upstreams: upstreams(&config, kind)?,
+                peers: peers(&config.peers)?,
+                allowed: AllowList::parse(&config.requests)?,
+                config,
+                origin,
+                kind,
+                listen,
+            })
+        };
+        check().map(Arc::new).map_err(|error| error.within(context))
+    }
+
+    /// The rules between the routes of one proxy.
+    pub(crate) fn check_together<'a>(
+        specs: impl IntoIterator<Item = &'a Self>,
+    ) -> Result<(), Error> {
+        let mut names = BTreeMap::new();
+        let mut addresses = BTreeMap::new();
+        for spec in specs {
+            if names.insert(spec.name(), spec).is_some() {
+                return Err(spec.placed(Error::invalid("two routes have that name")));
+            }
+            let is_any_port = matches!(spec.listen, Listen::Tcp { port: 0, .. });
+            if let Some(owner) = addresses.insert(&spec.listen, spec).filter(|_| !is_any_port) {
+                return Err(spec.taken_by(owner.name()));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.config.name
+    }
+
+    /// An outbound route lends its identity, so it stays on loopback unless it says otherwise.
+    pub(crate) fn check_reach(&self, address: SocketAddr) -> Result<(), Error> {
+        check_reach(&self.config, self.kind, address.ip()).map_err(|why| self.cannot_listen(&why))
+    }
+
+    pub(crate) fn taken_by(&self, route: &str) -> Error {
+        self.cannot_listen(&format!("route \"{route}\" listens there. Fix: choose another address"))
+    }
+
+    pub(crate) fn cannot_listen(&self, why: &str) -> Error {
+        self.placed(cannot_listen(&self.config, why))
+    }
+
+    /// Names the route, and its place in the file.
+    pub(crate) fn placed(&self, error: Error) -> Error {
+        error.within(context(&self.config, self.origin.as_deref()))
+    }
+}
+
+impl RouteKind {
+    fn of(config: &RouteConfig) -> Result<Self, Error> {
+        let all_begin = |schemes: &[&str]| {
+            config
+                .upstreams
+                .iter()
+                .all(|upstream| schemes.iter().any(|scheme| upstream.starts_with(scheme)))
+        };
+        let (is_inbound, is_tunnel) = match config.listen.split_once("://") {
+            Some(("https", _)) if all_begin(&["http://", "unix:"]) => (true, false),
+            Some(("https", _)) => {
+                return Err(Error::invalid(
+                    "an https:// listener leads to http://HOST:PORT or unix:PATH",
+                ));
+            }
+            Some(("tls", _)) if all_begin(&["tcp://", "unix:"]) => (true, true),
+            Some(("tls", _)) => {
+                return Err(Error::invalid(
+                    "a tls:// listener leads to tcp://HOST:PORT or unix:PATH",
+                ));
+            }
+            _ if all_begin(&["https://"]) => (false, false),
+            _ if all_begin(&["tls://"]) => (false, true),
+            _ => {
+                return Err(Error::invalid(
+                    "its upstreams must all begin with https:// or all with tls://. For a plain backend, listen on \
+                     https://HOST:PORT or tls://HOST:PORT",
+                ));
+            }
+        };
+        Ok(Self { is_inbound, is_tunnel })
+    }
+
+    fn broken_rule(self, config: &RouteConfig, has_certificate: bool) -> Option<&'static str> {
+        let Self { is_inbound, is_tunnel } = self;
+        let for_local_clients =
+            !(config.hosts.is_empty() && config.origins.is_empty() && config.redirects.is_empty());
+        let rules = [
+            (
+                !is_tunnel && (config.max_age.is_some() || !config.alpn.is_empty()),
+                "ALPN and a maximum age are for tls:// tunnels",
+            ),
+            (
+                config.alpn.iter().any(|protocol| !(1..=255).contains(&protocol.len())),
+                "the name of an ALPN protocol has 1 to 255 bytes",
+            ),
+            (
+                is_tunnel && (for_local_clients || !config.requests.is_empty()),
+                "a tls:// tunnel sees no requests, so it cannot allow requests, hosts, origins or redirects",
+            ),
+            (
+                is_tunnel && config.http1_only,
+                "a tls:// tunnel passes on what its client speaks, so it cannot be HTTP/1.1 only",
+            ),
+            (
+                is_inbound && (for_local_clients || config.server_name.0.is_some()),
+                "hosts, origins, redirects and a server name are for outbound routes",
+            ),
+            (
+                is_inbound && config.peers.is_empty(),
+                "a valid certificate is not authorisation. Fix: name who may connect (--allow-peer NAME), or say \
+                 `any` (--allow-peer any)",
+            ),
+            (
+                is_inbound && !has_certificate,
+                "a TLS listener needs a certificate and its key (--cert and --key)",
+            ),
+            (
+                !is_inbound && !config.peers.is_empty(),
+                "only a route that listens on https:// or tls:// has peers to allow",
+            ),
+        ];
+        rules.into_iter().find(|(is_broken, _)| *is_broken).map(|(_, rule)| rule)
+    }
+}
+
+impl Listen {
+    /// The error says why, and what to do.
+    fn of(config: &RouteConfig, kind: RouteKind) -> Result<Self, String> {
+        let access = config.socket;
+        if let Some(path) = unix_path(&config.listen) {
+            if access.mode > Some(0o777) || path.is_empty() {
+                return Err("a Unix socket needs a path, and a mode of at most 0777".into());
+            }
+            SockAddr::unix(path)
+                .map_err(|error| format!("{error}. Fix: use a path of under 100 bytes"))?;
+            return Ok(Self::Unix(path.into()));
+        }
+        if access.mode.or(access.owner).or(access.group).is_some() {
+            return Err(
+                "a mode, owner or group protects only a Unix socket. Fix: listen on unix:PATH"
+                    .into(),
+            );
+        }
+        let host_port = match config.listen.split_once("://") {
+            Some((_, rest)) if kind.is_inbound => rest.trim_end_matches('/'),
+            Some(_) | None => &config.listen,
+        };
+        let wrong = || "it is not an address. Fix: give unix:PATH or HOST:PORT".to_owned();
+        let (host, port) = host_port.rsplit_once(':').ok_or_else(wrong)?;
+        let host = host.trim_matches(['[', ']']);
+        if host.is_empty() || host.contains('/') {
+            return Err(wrong());
+        }
+        if let Ok(ip) = host.parse() {
+            check_reach(config, kind, ip)?;
+        }
+        Ok(Self::Tcp { host: host.into(), port: port.parse().map_err(|_| wrong())? })
+    }
+}
+
+fn check_reach(config: &RouteConfig, kind: RouteKind, ip: IpAddr) -> Result<(), String> {
+    if ip.to_canonical().is_loopback() || config.allow_remote || kind.is_inbound {
+        return Ok(());
+    }
+    Err("it is not a loopback address, so anyone on the network could use our identity. \
+        Fix: use unix:PATH or 127.0.0.1, or allow that (--allow-remote)"
+        .into())
+}
+
+/// A backend must be on this machine, since it is called in the clear.
+fn upstreams(config: &RouteConfig, kind: RouteKind) -> Result<Vec<Address>, Error> {
+    let mut all = Vec::new();
+    for text in config.upstreams.iter() {
+        let address = match (unix_path(text), text.split_once("://")) {
+            (Some(path), _) => Address::url(&format!("unix://{path}"))?,
+            // Port 0 is refused, so a tunnel must name its port.
+            (_, Some((scheme @ ("tls" | "tcp"), rest))) => Address {
+                tls: scheme == "tls",
+                ..Address::host_port(rest.trim_end_matches('/'), 0)?
+            },
+            _ => Address::url(text)?,
+        };
+        let host = address.host();
+        let is_local = host == "localhost"
+            || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback());
+        if kind.is_inbound && !is_local && !config.allow_remote {
+            return Err(Error::invalid(format!(
+                "{address} is not on this machine, and would be called without TLS. Fix: use a local backend, or \
+                 allow that (--allow-remote)"
+            )));
+        }
+        all.push(address);
+    }
+    Ok(all)
+}
+
+fn peers(names: &[String]) -> Result<Peers, Error> {
+    let is_anybody = |name: &String| name == "*" || name == "any";
+    if matches!(names, [only] if is_anybody(only)) {
+        return Ok(Peers::any());
+    }
+    if names.iter().any(|name| is_anybody(name) || name.contains('*') || name.is_empty()) {
+        return Err(Error::invalid("a peer is one whole DNS name or URI, or else `any` alone"));
+    }
+    Ok(Peers::named(names))
+}
+
+pub(crate) fn unix_path(text: &str) -> Option<&str> {
+    text.strip_prefix("unix://").or_else(|| text.strip_prefix("unix:"))
+}
+
+fn context(config: &RouteConfig, origin: Option<&str>) -> String {
+    let origin = origin.map(|origin| format!("{origin}: ")).unwrap_or_default();
+    format!("{origin}route \"{}\"", config.name)
+}
+
+fn cannot_listen(config: &RouteConfig, why: &str) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot listen on {}: {why}", config.listen))
+}
