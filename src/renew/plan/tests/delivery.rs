@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::renew::plan::action::Outcome::{Done, Failed, NotDone};
 use crate::renew::plan::action::{Action, ListenerFault, Problem, Task};
 use crate::renew::plan::facts::Condition::{Refusing, Unverified, Working};
-use crate::renew::plan::facts::{Earlier, ListenerState};
+use crate::renew::plan::facts::{Earlier, ListenerState, Look};
 use crate::renew::plan::memory::ThisRun;
 use crate::renew::plan::planner::State;
 use crate::renew::plan::tests::scene::{
@@ -257,4 +257,49 @@ fn write_only_neither_signals_nor_looks() {
     assert_eq!((scene.plan().new_work, scene.plan().state), (vec![], State::Confirmed));
     scene.seen.needs_adoption = true;
     assert_eq!((scene.plan().action, scene.plan().state), (Action::Adopt, State::Unconfirmed));
+}
+
+#[test]
+fn a_look_counts_only_if_it_saw_these_files_after_the_signal_and_not_in_the_future() {
+    type Change = fn(&mut Look);
+    let changes: [(Change, bool); 4] = [
+        (|_| {}, true),
+        (|look| look.set = id(100), false),
+        (|look| look.at = at(100.0), false),
+        (|look| look.at = at(102.0), false),
+    ];
+    for (change, counts) in changes {
+        let (mut scene, _, new) = signalled();
+        scene.now = at(101.0);
+        scene.look(&[new]);
+        change(scene.seen.look.as_mut().unwrap());
+        assert_eq!(scene.plan().memory.run.tally.good_in_a_row, u32::from(counts));
+    }
+}
+
+#[test]
+fn a_later_run_gives_a_signal_its_time_and_then_takes_it_as_sent() {
+    let (mut scene, _, new) = signalled();
+    scene.memory.run = ThisRun::default();
+    scene.seen.look = None;
+    scene.seen.current.roots.push(root(NEW));
+    let action = scene.look_until_action(&[listing(new, &[OLD])], Done);
+    assert_eq!((action, scene.now), (Action::Confirm, at(110.0)));
+}
+
+#[test]
+fn a_second_signal_yields_to_a_renewal_even_when_the_watch_is_over() {
+    let (mut scene, old, _) = signalled();
+    scene.memory.stored.watch = None;
+    scene.leaf().has_wanted_names = false;
+    assert!(matches!(scene.look_until_action(&[old], Done), Action::Issue { .. }));
+}
+
+#[test]
+fn a_confirmed_listener_that_lacks_a_ca_gets_a_signal() {
+    let mut scene = Scene::at(100.0).with_new_issuer();
+    scene.poll().issuers[1].is_in_use = false;
+    let lacking = [listing(serving(scene.leaf(), Working), &[OLD])];
+    scene.look(&lacking);
+    assert_eq!(scene.look_until_action(&lacking, Done), Action::Signal);
 }

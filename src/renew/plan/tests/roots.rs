@@ -182,3 +182,12 @@ fn narrow_trust_takes_a_further_intermediate_but_no_root_or_keyless_ca() {
     };
     assert_eq!(first_roots(more), [3, 5]);
 }
+
+#[test]
+fn a_cross_signed_root_is_added_though_its_leaves_are_trusted_already() {
+    let mut scene = Scene::at(10.0);
+    let cross_signed =
+        Issuer { tops: vec![root(NEW), root(OLD)], ..issuer(&[root(NEW), root(OLD)], false) };
+    scene.poll().issuers.push(cross_signed);
+    assert_eq!(written(&scene), Some(vec![root(OLD), root(NEW)]));
+}

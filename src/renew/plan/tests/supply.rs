@@ -201,6 +201,11 @@ fn a_refused_leaf_is_tried_again_and_now_and_then_issued_again() {
         scene.seen.candidates[0].as_mut().unwrap().trial.as_mut().unwrap().at = scene.now;
         assert_eq!(reason(&scene), wanted);
     }
+    // A short leaf cannot wait for ten minutes.
+    let mut scene = Scene::at(800.0);
+    scene.leaf().ends = at(1000.0);
+    scene.offer(OLD, &[(true, Refuses)]).at = at(700.0);
+    assert_eq!(reason(&scene), Some(Reason::Due));
     // For a new issuer, it is the peer that must change.
     let mut scene = Scene::at(1000.0).with_new_issuer();
     scene.offer(NEW, &[(true, Refuses)]).at = at(0.0);
