@@ -200,7 +200,7 @@ tests:
         exp_alerts:
           - exp_labels: {route: vault, severity: critical}
             exp_annotations:
-              summary: Route vault cannot load its identity. /status says why.
+              summary: Route vault cannot load its identity or listen. /status says why.
       - eval_time: 5m
         alertname: FreshtlsRouteFileFailing
         exp_alerts:

@@ -91,7 +91,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "Route {{ $labels.route }} cannot load its identity. /status says why."
+          summary: "Route {{ $labels.route }} cannot load its identity or listen. /status says why."
 
       - alert: FreshtlsRouteFileFailing
         expr: freshtls_proxy_last_reload_successful == 0

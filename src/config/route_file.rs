@@ -35,8 +35,8 @@ impl RouteFile {
     pub fn parse(content: &[u8], path: &Path) -> Result<Self, Error> {
         let mut routes = Vec::new();
         let mut names = BTreeSet::new();
-        let metrics = read_tables(content, path, "route", |table| {
-            let mut route = parse_route(&table)?;
+        let metrics = read_tables(content, path, "route", |mut table| {
+            let mut route = parse_route(&mut table)?;
             if !names.insert(route.name().to_owned()) {
                 return Err(table.mistake("each route needs a `name` of its own"));
             }
@@ -90,7 +90,7 @@ pub(super) fn to_toml(routes: &[RouteSettings]) -> Result<String, Error> {
     toml::to_string(&BTreeMap::from([("route", tables)])).map_err(Error::invalid)
 }
 
-fn parse_route(table: &Table<'_>) -> Result<RouteSettings, Mistake> {
+fn parse_route(table: &mut Table<'_>) -> Result<RouteSettings, Mistake> {
     table.allow_only(&[keys_of::<RouteSettings>(), keys_of::<ClientSettings>()].concat())?;
     let (route, mut identity): (RouteSettings, ClientSettings) = (table.part()?, table.part()?);
     identity.vault_pki.take_if(|pki| pki.role.is_empty() && pki.common_name.is_empty());

@@ -7,6 +7,8 @@ use serde::Deserializer;
 use serde::de::{DeserializeOwned, Visitor};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use toml_parser::Source;
+use toml_parser::lexer::TokenKind;
 
 use crate::error::call::Error;
 use crate::error::redact::redact_value;
@@ -74,17 +76,11 @@ impl Table<'_> {
         }
     }
 
-    /// Reads the keys that `T` has.
-    pub(crate) fn part<T: DeserializeOwned>(&self) -> Result<T, Mistake> {
-        let own = self
-            .entries
-            .clone()
-            .into_iter()
-            .filter(|(key, _)| keys_of::<T>().contains(&key.get_ref().as_ref()));
-        Ok(T::deserialize(toml::Deserializer::from(Spanned::new(
-            self.start..self.start,
-            own.collect::<DeTable<'_>>(),
-        )))?)
+    /// Takes out the keys that `T` has.
+    pub(crate) fn part<T: DeserializeOwned>(&mut self) -> Result<T, Mistake> {
+        let own = keys_of::<T>().iter().filter_map(|key| self.entries.remove_entry(*key));
+        let own = Spanned::new(self.start..self.start, own.collect::<DeTable<'_>>());
+        Ok(T::deserialize(toml::Deserializer::from(own))?)
     }
 
     pub(crate) fn mistake(&self, problem: &str) -> Mistake {
@@ -105,6 +101,19 @@ fn top_level<'a>(
     text: &'a str,
     kind: &str,
 ) -> Result<(Option<String>, Vec<Spanned<DeValue<'a>>>), Mistake> {
+    // Two bytes can open a table, which takes a kilobyte once it is parsed.
+    let mut openers = Source::new(text).lex().filter(|token| {
+        matches!(
+            token.kind(),
+            TokenKind::Dot | TokenKind::LeftCurlyBracket | TokenKind::LeftSquareBracket
+        )
+    });
+    if let Some(token) = openers.nth(MAX_TABLES) {
+        return Err(Mistake(
+            token.span().start(),
+            format!("it has over {MAX_TABLES} tables and lists"),
+        ));
+    }
     let (mut metrics, mut tables) = (None, Vec::new());
     for (key, value) in DeTable::parse(text)?.into_inner() {
         match value.into_inner() {
@@ -157,3 +166,6 @@ pub(crate) fn keys_of<T: DeserializeOwned>() -> &'static [&'static str] {
     let _ = T::deserialize(Probe(&mut keys));
     keys
 }
+
+/// More than a file of the largest size has if it is valid.
+const MAX_TABLES: usize = 40_000;

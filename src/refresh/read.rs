@@ -149,4 +149,4 @@ fn denied(path: &Path) -> Finding {
 pub(crate) const MAX_FILE_MIB: u64 = 4;
 /// A parser's tree can be hundreds of times the size of its text.
 #[cfg(feature = "consul")]
-pub(crate) const MAX_CONFIG_BYTES: u64 = 256 << 10;
+pub(crate) const MAX_CONFIG_BYTES: u64 = 512 << 10;
