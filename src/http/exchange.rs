@@ -20,7 +20,6 @@ use crate::util::sync::lock;
 
 /// Marks a request whose `Origin` is to name the server that it goes to, whichever that is.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "proxy"), expect(dead_code, reason = "only browsers send one"))]
 pub(crate) struct SameOrigin;
 
 /// Sends one request for `uri`, and returns with the head of its response.

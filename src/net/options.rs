@@ -25,10 +25,6 @@ pub struct Options {
     pub(crate) max_connection_age: Duration,
     pub(crate) drain_deadline: Option<Duration>,
     pub(crate) fall_back: Duration,
-    #[cfg_attr(
-        not(any(feature = "consul", feature = "nomad", feature = "vault")),
-        expect(dead_code, reason = "only they read whole replies")
-    )]
     pub(crate) max_reply_bytes: usize,
 }
 
