@@ -32,6 +32,7 @@ impl<'de, T: Parse> Deserialize<'de> for Checked<T> {
         match toml::Value::deserialize(deserializer)? {
             toml::Value::String(text) => text.parse(),
             toml::Value::Integer(number) if T::NUMERIC => number.to_string().parse(),
+            _ if T::NUMERIC => Err("expected a string in quotes".into()),
             _ => Err("expected a string in quotes, or for a mode a number such as 0o640".into()),
         }
         .map_err(D::Error::custom)

@@ -28,6 +28,8 @@ pub(super) struct Actor<'a> {
     pub(super) progress: &'a Progress,
     /// For `--ca`.
     pub(super) deadline: &'a mut ReadDeadline,
+    /// The last attempt at this action has failed.
+    pub(super) is_retry: bool,
 }
 
 impl<'a> Actor<'a> {
@@ -61,7 +63,7 @@ impl<'a> Actor<'a> {
             Action::Signal => {
                 // With none, the process is only given its time to notice the files.
                 if let Some(signal) = &self.job.signal {
-                    self.progress.record_done(Step::Signal, signal.send().await?);
+                    self.progress.record_done(Step::Signal, signal.send(self.is_retry).await?);
                 }
             }
             Action::Confirm => self.confirm().await?,
@@ -78,12 +80,11 @@ impl<'a> Actor<'a> {
             digest: Some(sets.current.id),
             ..sets.current.metadata.clone()
         });
-        let settings = self.job.settings.clone();
         let files = self.own_files()?;
         files
             .write(move |directory| {
                 directory.adopt(metadata.as_ref())?;
-                directory.apply_access(&settings)
+                directory.apply_access()
             })
             .await?;
         tracing::info!(

@@ -39,7 +39,9 @@ impl CommandLine {
         if words.first().is_none_or(String::is_empty) {
             return Err("it is empty");
         }
-        if words.iter().any(|word| ["&&", "||", "|", ">", "&"].contains(&word.as_str())) {
+        if words.iter().any(|word| {
+            ["&&", "||", "|", ">", "&"].contains(&word.as_str()) || word.starts_with("$(")
+        }) {
             return Err(NO_SHELL);
         }
         Ok(Self(words))

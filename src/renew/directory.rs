@@ -8,7 +8,9 @@ use std::os::unix::fs::{
     DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown, symlink,
 };
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
+use rustix::process::geteuid;
 use zeroize::Zeroizing;
 
 use super::set::{FILE_NAMES, SetFiles, SetMetadata};
@@ -17,12 +19,16 @@ use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding};
 use crate::error::kind::ErrorKind;
 use crate::refresh::read::read_file;
+use crate::util::sync::lock;
+use crate::util::time::Timestamp;
 
 pub(super) struct Directory {
     pub(super) path: PathBuf,
-    key_mode: u32,
+    key_mode: Option<u32>,
     owner: Option<u32>,
     group: Option<u32>,
+    /// The owner and the group of the files as they were seen last, in case all of them are removed.
+    found: Mutex<Option<(u32, u32)>>,
 }
 
 #[derive(Clone, Copy)]
@@ -51,24 +57,11 @@ pub(super) struct Contents {
 impl Directory {
     /// Changes nothing.
     pub(super) fn new(path: &Path, settings: &RenewSettings) -> Self {
-        // With no key to be seen, the files are our own.
-        let key = path.join(FILE_NAMES[1]).metadata().ok();
         let (owner, group) = settings.owner_and_group();
-        if let Some(key) = &key
-            && settings.key_mode.is_none()
-            && key.mode() & 0o044 != 0
-        {
-            tracing::warn!(
-                "the key in {path:?} has mode {:04o}, and the next will have 0600. Fix: if others read it, say so (--key-mode)",
-                key.mode() & 0o777
-            );
-        }
-        Self {
-            path: path.into(),
-            key_mode: settings.key_mode.as_ref().map_or(0o600, |mode| mode.value.0),
-            owner: owner.or(key.as_ref().map(MetadataExt::uid)),
-            group: group.or(key.as_ref().map(MetadataExt::gid)),
-        }
+        let key_mode = settings.key_mode.as_ref().map(|mode| mode.value.0);
+        let directory = Self { path: path.into(), key_mode, owner, group, found: Mutex::default() };
+        directory.ownership();
+        directory
     }
 
     pub(super) fn create(&self) -> Result<(), Error> {
@@ -105,9 +98,21 @@ impl Directory {
 
     /// The names appear only now, so a run that has failed leaves no link to nothing.
     pub(super) fn write(&self, files: &[&[u8]; 3], metadata: &SetMetadata) -> Result<(), Error> {
+        let old_key = self.path.join(FILE_NAMES[1]).metadata();
+        if let Ok(key) = old_key
+            && self.key_mode.is_none()
+            && key.mode() & 0o044 != 0
+        {
+            tracing::warn!(
+                "the key in {:?} has mode {:04o}, and the next has 0600. Fix: if others read it, say so (--key-mode)",
+                self.path,
+                key.mode() & 0o777
+            );
+        }
         let written = self.add_set(metadata, |directory| {
             for (name, content) in FILE_NAMES.iter().zip(files) {
-                let mode = if *name == FILE_NAMES[1] { self.key_mode } else { 0o644 };
+                let mode =
+                    if *name == FILE_NAMES[1] { self.key_mode.unwrap_or(0o600) } else { 0o644 };
                 self.write_file(&directory.join(name), content, mode)?;
             }
             Ok(())
@@ -162,13 +167,13 @@ impl Directory {
     }
 
     /// A mode or an owner that has been asked for does not wait for the next renewal.
-    pub(super) fn apply_access(&self, settings: &RenewSettings) -> Result<(), Error> {
+    pub(super) fn apply_access(&self) -> Result<(), Error> {
         let apply = |file: &Path| {
-            if settings.owner.is_some() || settings.group.is_some() {
+            if self.owner.is_some() || self.group.is_some() {
                 chown(file, self.owner, self.group)?;
             }
-            if settings.key_mode.is_some() && file.ends_with(FILE_NAMES[1]) {
-                fs::set_permissions(file, Permissions::from_mode(self.key_mode))?;
+            if let Some(mode) = self.key_mode.filter(|_| file.ends_with(FILE_NAMES[1])) {
+                fs::set_permissions(file, Permissions::from_mode(mode))?;
             }
             Ok(())
         };
@@ -176,6 +181,24 @@ impl Directory {
             apply(&self.path.join(name)).map_err(|error| cannot_write(&self.path, &error))?;
         }
         Ok(())
+    }
+
+    /// Those of the settings, or else of the key, or else of the certificate. `None` is our own.
+    fn ownership(&self) -> (Option<u32>, Option<u32>) {
+        let [cert, key, _] = FILE_NAMES;
+        let confirmed_key = Path::new(Link::Confirmed.name()).join(key);
+        let mut found = lock(&self.found).to_owned();
+        // Only root could give a key to the owner of a certificate that somebody else has put here.
+        let cert = geteuid().is_root().then_some(Path::new(cert));
+        for name in [Path::new(key), &confirmed_key].into_iter().chain(cert) {
+            if let Ok(file) = self.path.join(name).metadata() {
+                found = Some((file.uid(), file.gid()));
+                break;
+            }
+        }
+        *lock(&self.found) = found;
+        let (owner, group) = found.unzip();
+        (self.owner.or(owner), self.group.or(group))
     }
 
     /// `None` if there is no such link, or its set is gone.
@@ -245,12 +268,15 @@ impl Directory {
             match self.path.join(link.name()).read_link() {
                 Ok(target) => used.push(target),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                // It is there, and no link.
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
                 Err(error) => return Err(error),
             }
         }
         for entry in fs::read_dir(self.path.join(SETS))? {
             let entry = entry?;
-            if !used.contains(&Path::new(SETS).join(entry.file_name())) {
+            let is_used = used.contains(&Path::new(SETS).join(entry.file_name()));
+            if !is_used && entry.file_type()?.is_dir() {
                 fs::remove_dir_all(entry.path())?;
             }
         }
@@ -259,7 +285,8 @@ impl Directory {
 
     fn write_file(&self, path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-        fchown(&file, self.owner, self.group)?;
+        let (owner, group) = self.ownership();
+        fchown(&file, owner, group)?;
         file.set_permissions(Permissions::from_mode(mode))?;
         file.write_all(content)?;
         file.sync_all()
@@ -269,7 +296,16 @@ impl Directory {
         let temporary = self.path.join(".link");
         let _ = fs::remove_file(&temporary);
         symlink(target, &temporary)?;
-        fs::rename(&temporary, self.path.join(name))?;
+        let link = self.path.join(name);
+        // As after a restore by `cp -rL`. No link can replace a directory.
+        if link.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+            let aside = self.path.join(format!("{name}.{}", Timestamp::now().unix()));
+            fs::rename(&link, &aside)?;
+            tracing::warn!(
+                "{link:?} must be a link, so the directory of that name is now {aside:?}"
+            );
+        }
+        fs::rename(&temporary, link)?;
         File::open(&self.path)?.sync_all()
     }
 }
@@ -309,6 +345,9 @@ fn make_directory(path: &Path) -> io::Result<()> {
 pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Error {
     let fix = match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space there",
+        io::ErrorKind::AlreadyExists | io::ErrorKind::NotADirectory => {
+            "name a directory, and not a file"
+        }
         _ => "let this user write there, and give files to their owner and group",
     };
     Error::new(

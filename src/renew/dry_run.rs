@@ -1,15 +1,22 @@
 //! Says what the planner would do. Of its actions, only those that observe are taken.
 
+use std::path::Path;
 use std::time::SystemTime;
 
+use rustix::fs::{Access, access};
+
 use super::explain::{Explainer, reason_text};
+use super::job::Job;
 use super::plan::action::{Action, LeafSource};
 use super::plan::facts::RoleAccess;
 use super::plan::planner::Plan;
 use super::plan::time::Time;
+use super::signal::Signal;
 use super::worker::Worker;
 use crate::error::call::Error;
 use crate::hashicorp::vault::anchors::has;
+use crate::refresh::read::read_file;
+use crate::util::task::blocking;
 use crate::util::time::Timestamp;
 
 impl Worker {
@@ -19,6 +26,10 @@ impl Worker {
             Ok(plan) => self.describe(&plan),
             Err(error) => (vec![format!("fault: {error}")], false),
         };
+        let job = self.job.clone();
+        let local = blocking(move || local_faults(&job)).await;
+        let is_fine = is_fine && local.is_empty();
+        lines.extend(local.into_iter().map(|fault| format!("fault: {fault}")));
         for line in &mut lines {
             line.insert_str(0, &format!("{}: ", self.job.name));
         }
@@ -74,6 +85,36 @@ impl Worker {
         }
         (lines, view.faults.is_empty())
     }
+}
+
+/// What a real run would meet only when it acts. Blocks.
+fn local_faults(job: &Job) -> Vec<String> {
+    let mut faults = Vec::new();
+    for file in job.settings.identity.bootstrap().paths_mut() {
+        faults.extend(read_file(file).err().map(|finding| finding.to_string()));
+    }
+    if let Some(Signal::Command { words, .. }) = &job.signal {
+        let program = Path::new(&words[0]);
+        let search = std::env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
+        let is_found = if words[0].contains('/') {
+            program.is_file()
+        } else {
+            std::env::split_paths(&search).any(|directory| directory.join(program).is_file())
+        };
+        if !is_found {
+            faults.push(format!("there is no program {program:?}. Fix: correct the command"));
+        }
+    }
+    if let Some(out) = job.issuing.as_ref().map(|issuing| &issuing.out) {
+        let nearest = out.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+        if !nearest.is_dir() || access(nearest, Access::WRITE_OK).is_err() {
+            faults.push(format!("{nearest:?} is not a directory that this user may write to"));
+        }
+    }
+    if !job.sources.refused_logins.list().is_empty() {
+        faults.push("Vault has refused a login within the last 15 minutes".into());
+    }
+    faults
 }
 
 fn intent(explainer: &Explainer<'_>, action: &Action) -> Option<String> {

@@ -193,6 +193,7 @@ fn look(report: &LookReport, current: &CertificateSet, pool: &CaPool) -> Look {
         let served = seen.chain.first().map(|leaf| Served {
             leaf: Digest::of(leaf.der()),
             has_intermediates: path.iter().all(|issuer| seen.chain.contains(issuer)),
+            is_unfit: Profile::of(leaf).usage.is_some_and(|usage| !usage.server && !usage.any),
             expires: leaf.not_after().into(),
             anchors: pool.anchors_of(&seen.chain),
         });

@@ -176,7 +176,14 @@ impl Explainer<'_> {
                 return format!("the process does worse with the new files: {trouble}");
             }
             ListenerFault::Silent => {
-                return format!("the reload has not taken: {}", trouble().unwrap_or_default());
+                return format!("a listener gives no answer: {}", trouble().unwrap_or_default());
+            }
+            ListenerFault::UnfitLeaf => {
+                return format!(
+                    "{} serves a certificate that is not for servers, so its clients refuse it. Fix: \
+                     issue another, with server_flag=true on the role",
+                    seen.target.address
+                );
             }
             ListenerFault::OldLeaf => {
                 let serial = seen.chain.first().map_or("", |leaf| leaf.serial());

@@ -51,6 +51,11 @@ impl RenewMonitor {
         line
     }
 
+    /// Whether a step has a standing failure, even one that leaves the files good.
+    pub fn has_faults(&self) -> bool {
+        self.overview().certificates.iter().any(|progress| !progress.view().faults.is_empty())
+    }
+
     pub(super) fn overview(&self) -> Overview {
         lock(&self.0).clone()
     }

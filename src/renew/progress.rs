@@ -113,25 +113,23 @@ impl Progress {
     pub(super) fn publish(&self, mut view: View, is_under_way: bool) {
         let earlier = self.view();
         for fault in view.faults.iter().filter(|fault| !fault.is_among(&earlier.faults)) {
-            if fault.cause == Cause::TokenRenewal {
-                continue;
+            // A failed issuance says it all, if it has failed in the same way.
+            let is_echo = !fault.step.is_essential()
+                && view.faults.iter().any(|it| it.step == Step::Issue && it.cause == fault.cause);
+            if fault.cause != Cause::TokenRenewal && !is_echo {
+                tracing::error!(identity = self.name, step = fault.step.name(), "{}", fault.text);
             }
-            tracing::error!(identity = self.name, step = fault.step.name(), "{}", fault.text);
             // A failed action has been counted as it ended.
             if !matches!(fault.cause, Cause::Error(..) | Cause::Stopgap(_)) {
                 self.record_failure(fault.step);
             }
         }
+        if view.faults.is_empty() && !earlier.faults.is_empty() && !is_under_way {
+            tracing::info!(identity = self.name, "the faults that were logged are over");
+        }
         for fault in earlier.faults {
-            let has_successor = view.faults.iter().any(|it| it.step == fault.step);
             if is_under_way && !fault.is_among(&view.faults) {
                 view.faults.push(fault);
-            } else if !has_successor {
-                tracing::info!(
-                    identity = self.name,
-                    step = fault.step.name(),
-                    "this step fails no longer"
-                );
             }
         }
         if is_under_way {

@@ -32,11 +32,8 @@ pub struct Renewer {
     hangups: (Reloader, Requests),
 }
 
-/// A loop that runs until this is dropped.
-struct Running {
-    progress: Arc<Progress>,
-    jobs: watch::Sender<Arc<Job>>,
-}
+/// What a loop works on. It runs until this is dropped.
+type Running = watch::Sender<(Arc<Job>, Arc<Progress>)>;
 
 impl Renewer {
     /// Takes each directory. With `force`, each certificate is issued anew once.
@@ -118,8 +115,8 @@ impl Renewer {
         let mut loops = FuturesUnordered::new();
         let mut running = Vec::new();
         for worker in std::mem::take(&mut self.workers) {
-            let (jobs, receiver) = watch::channel(worker.job.clone());
-            running.push(Running { progress: worker.progress.clone(), jobs });
+            let (jobs, receiver) = watch::channel((worker.job.clone(), worker.progress.clone()));
+            running.push(jobs);
             loops.push(worker.run(receiver));
         }
         let mut deadline = ReadDeadline::default();
@@ -144,29 +141,12 @@ impl Renewer {
             let metrics = config.as_ref().and_then(|(_, metrics)| metrics.as_deref());
             let jobs = file.and_then(|file| self.jobs_of(file, metrics));
             let jobs =
-                jobs.unwrap_or_else(|| running.iter().map(|it| it.jobs.borrow().clone()).collect());
-            let mut earlier = std::mem::take(&mut running);
-            for job in jobs {
-                if let Some(place) = earlier.iter().position(|it| it.progress.name == job.name) {
-                    let kept = earlier.swap_remove(place);
-                    kept.jobs.send_replace(job);
-                    running.push(kept);
-                    continue;
-                }
-                tracing::info!(identity = job.name, "this certificate is new in the config");
-                let progress = Progress::new(job.name.clone());
-                let (jobs, receiver) = watch::channel(job.clone());
-                loops.push(Worker::new(job, progress.clone()).run(receiver));
-                running.push(Running { progress, jobs });
-            }
-            for gone in earlier {
-                tracing::info!(
-                    identity = gone.progress.name,
-                    "this certificate is no longer renewed"
-                );
+                jobs.unwrap_or_else(|| running.iter().map(|it| it.borrow().0.clone()).collect());
+            for (worker, receiver) in reassign(&mut running, jobs) {
+                loops.push(worker.run(receiver));
             }
             lock(&self.monitor.0).certificates =
-                running.iter().map(|it| it.progress.clone()).collect();
+                running.iter().map(|it| it.borrow().1.clone()).collect();
         }
     }
 
@@ -201,4 +181,37 @@ impl Renewer {
             }
         }
     }
+}
+
+type NewLoop = (Worker, watch::Receiver<(Arc<Job>, Arc<Progress>)>);
+
+/// Gives each job to the loop that has its files, which ends the other loops. Returns those that are new.
+fn reassign(running: &mut Vec<Running>, jobs: Vec<Arc<Job>>) -> Vec<NewLoop> {
+    let mut earlier = std::mem::take(running);
+    let known: Vec<_> = earlier.iter().map(|it| it.borrow().1.clone()).collect();
+    let mut new = Vec::new();
+    for job in jobs {
+        let progress = known.iter().find(|progress| progress.name == job.name).cloned();
+        let progress = progress.unwrap_or_else(|| {
+            tracing::info!(identity = job.name, "this certificate is new in the config");
+            Progress::new(job.name.clone())
+        });
+        match earlier.iter().position(|it| it.borrow().0.has_same_files_as(&job)) {
+            Some(place) => {
+                earlier[place].send_replace((job, progress));
+                running.push(earlier.remove(place));
+            }
+            None => {
+                let (jobs, receiver) = watch::channel((job.clone(), progress.clone()));
+                new.push((Worker::new(job, progress), receiver));
+                running.push(jobs);
+            }
+        }
+    }
+    for progress in known {
+        if running.iter().all(|it| it.borrow().1.name != progress.name) {
+            tracing::info!(identity = progress.name, "this certificate is no longer renewed");
+        }
+    }
+    new
 }

@@ -100,7 +100,8 @@ impl RenewSettings {
             server_name: target.server_name.clone().or(self.identity.server_name.clone()),
             ..target
         };
-        urls.iter().map(|url| Target::new(url).map(named)).collect()
+        let target = |url| Target::new(url).map_err(|error| error.within("`verify` or `try_on`"));
+        urls.iter().map(|url| target(url).map(named)).collect()
     }
 
     pub(super) fn owner_and_group(&self) -> (Option<u32>, Option<u32>) {
@@ -158,8 +159,12 @@ impl RenewSettings {
                 "name the directory to write to (--out)",
             ),
             (
-                out.as_ref().is_some_and(|out| out.starts_with(['~', '$']) || out.contains("{{")),
+                self.out.as_deref().is_some_and(needs_expanding),
                 "`~`, variables and templates are not expanded. Write the directory's path in full (--out)",
+            ),
+            (
+                self.pid_file.as_deref().is_some_and(needs_expanding),
+                "`~`, variables and templates are not expanded. Write the pid file's path in full (--pid-file)",
             ),
             (
                 self.group.is_some() && self.owner.as_ref().is_some_and(|it| it.value.1.is_some()),
@@ -233,6 +238,11 @@ fn parse_certificate(table: &mut Table<'_>) -> Result<RenewSettings, Mistake> {
         [keys_of::<RenewSettings>(), keys_of::<ClientSettings>(), keys_of::<PkiSettings>()]
             .concat();
     known.retain(|key| *key != "role");
+    for (theirs, ours) in CONSUL_TEMPLATE_KEYS {
+        if table.entries.contains_key(theirs) {
+            return Err(table.mistake(&format!("unknown key `{theirs}`; here that is `{ours}`")));
+        }
+    }
     table.allow_only(&known)?;
     // As with the flag, `vault_pki` is the role.
     let role = table.entries.remove("vault_pki");
@@ -243,6 +253,11 @@ fn parse_certificate(table: &mut Table<'_>) -> Result<RenewSettings, Mistake> {
     let settings = table.part::<RenewSettings>()?.identity(identity);
     settings.validate().map_err(|error| table.mistake(error.message()))?;
     Ok(settings)
+}
+
+fn needs_expanding(path: &Path) -> bool {
+    let text = path.to_string_lossy();
+    text.starts_with(['~', '$']) || text.contains("{{")
 }
 
 /// `USER`, or `USER:GROUP` as `chown` takes it.
@@ -289,3 +304,13 @@ impl Parse for Turn {
             .ok_or("write it as 2/3, for the second of three servers; at most 100".into())
     }
 }
+
+const CONSUL_TEMPLATE_KEYS: [(&str, &str); 7] = [
+    ("alt_names", "alt_name"),
+    ("command", "exec"),
+    ("destination", "out"),
+    ("ip_sans", "alt_name"),
+    ("perms", "key_mode"),
+    ("uri_sans", "alt_name"),
+    ("user", "owner"),
+];

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use rustix::process::{Pid, Signal as Number, kill_process, test_kill_process};
+use rustix::process::{Pid, Signal as Number, kill_process, kill_process_group, test_kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::timeout;
@@ -33,9 +33,10 @@ impl Signal {
     }
 
     /// Returns what was done. An error that says "not processed" has disturbed nobody.
-    pub(super) async fn send(&self) -> Result<String, Error> {
+    /// A command's output is logged unless this `is_retry`.
+    pub(super) async fn send(&self, is_retry: bool) -> Result<String, Error> {
         match self {
-            Self::Command { words, limit } => run(words, *limit).await,
+            Self::Command { words, limit } => run(words, *limit, is_retry).await,
             Self::PidFile(path) => {
                 let path = path.clone();
                 blocking(move || hang_up(&path)).await.map_err(Error::unprocessed)
@@ -44,7 +45,7 @@ impl Signal {
     }
 }
 
-async fn run(words: &[String], limit: Duration) -> Result<String, Error> {
+async fn run(words: &[String], limit: Duration, is_retry: bool) -> Result<String, Error> {
     // Its arguments may hold a secret.
     let program = &words[0];
     let failed = |why: String| {
@@ -54,7 +55,13 @@ async fn run(words: &[String], limit: Duration) -> Result<String, Error> {
         )
     };
     let mut command = Command::new(program);
-    command.args(&words[1..]).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let output = || if is_retry { Stdio::null() } else { Stdio::piped() };
+    command
+        .args(&words[1..])
+        .stdin(Stdio::null())
+        .stdout(output())
+        .stderr(output())
+        .process_group(0);
     // `systemctl` and others would report to our service manager in our name.
     let child = command.env_remove("NOTIFY_SOCKET").kill_on_drop(true).spawn();
     let mut child =
@@ -63,6 +70,12 @@ async fn run(words: &[String], limit: Duration) -> Result<String, Error> {
     relays.extend(child.stdout.take().map(|out| spawn_logged(relay(out, program.clone()))));
     relays.extend(child.stderr.take().map(|out| spawn_logged(relay(out, program.clone()))));
     let ended = timeout(limit, child.wait()).await;
+    // Its children too, or they would pile up, or reload the process out of turn.
+    if ended.is_err()
+        && let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed()))
+    {
+        let _ = kill_process_group(group, Number::KILL);
+    }
     // A daemon that it has started may keep the pipes open.
     let _ = timeout(LAST_WORDS, join_all(relays)).await;
     match ended {

@@ -153,7 +153,7 @@ impl OwnFiles {
         let paths = [out.clone()];
         let renew = move || {
             let directory = Directory::new(&out, &settings);
-            directory.apply_access(&settings).map(|()| directory)
+            directory.apply_access().map(|()| directory)
         };
         self.directory = Arc::new(in_time(&mut self.deadline, &paths, renew).await??);
         Ok(())
@@ -161,13 +161,13 @@ impl OwnFiles {
 
     async fn take_lock(&mut self, job: &Job) -> Result<(), Error> {
         self.lock = None;
-        let (directory, settings) = (self.directory.clone(), job.settings.clone());
+        let directory = self.directory.clone();
         let may_be_guest = job.mode.once && job.mode.force;
         let paths = [directory.path.clone()];
         let take = move || {
             directory.create()?;
             let lock = DirectoryLock::open(&directory.path, may_be_guest)?;
-            directory.apply_access(&settings).map(|()| lock)
+            directory.apply_access().map(|()| lock)
         };
         self.lock = Some(Arc::new(in_time(&mut self.deadline, &paths, take).await??));
         Ok(())
@@ -263,14 +263,24 @@ fn parse_sets(mut contents: Contents) -> Result<Sets, Error> {
     if contents.is_foreign[0] && metadata.leaf.fingerprint.is_none() {
         metadata.leaf = LeafMetadata::default();
     }
-    let current = CertificateSet::parse(&contents.current);
+    let mut current = CertificateSet::parse(&contents.current);
+    let confirmed = contents.confirmed.as_ref().map(CertificateSet::parse);
+    let previous = contents.previous.as_ref().map(CertificateSet::parse);
+    // With no copy of its own, as after `rm current`, the set before it shows what was trusted.
+    if let Some(earlier) = confirmed.as_ref().or(previous.as_ref())
+        && current.ca_fault.is_some()
+        && current.metadata.roots.is_none()
+    {
+        current.roots.extend_from_slice(&earlier.roots);
+        current.metadata.own_roots.extend_from_slice(&earlier.metadata.own_roots);
+    }
     Ok(Sets {
         needs_copy: contents.is_foreign.contains(&true) || current.was_edited(),
         needs_links: contents.has_bad_link,
         current,
         is_confirmed: contents.is_confirmed,
-        confirmed: contents.confirmed.as_ref().map(CertificateSet::parse),
-        previous: contents.previous.as_ref().map(CertificateSet::parse),
+        confirmed,
+        previous,
     })
 }
 

@@ -38,6 +38,7 @@ pub(super) struct Worker {
     deadline: ReadDeadline,
     is_force_pending: bool,
     is_vault_local: bool,
+    announced_turn: Option<Timestamp>,
 }
 
 /// What follows a step.
@@ -62,6 +63,7 @@ impl Worker {
             errors: Vec::new(),
             deadline: ReadDeadline::default(),
             is_vault_local: false,
+            announced_turn: None,
         }
     }
 
@@ -96,7 +98,7 @@ impl Worker {
     }
 
     /// Runs until the sender of `jobs` is gone. Each message on it is a SIGHUP.
-    pub(super) async fn run(mut self, mut jobs: watch::Receiver<Arc<Job>>) {
+    pub(super) async fn run(mut self, mut jobs: watch::Receiver<(Arc<Job>, Arc<Progress>)>) {
         loop {
             let pause = match self.step().await {
                 Next::Step => continue,
@@ -116,7 +118,8 @@ impl Worker {
                 biased;
                 order = jobs.changed() => match order {
                     Ok(()) => {
-                        let job = jobs.borrow_and_update().clone();
+                        let (job, progress) = jobs.borrow_and_update().clone();
+                        self.progress = progress;
                         self.reconfigure(job).await;
                     }
                     Err(_) => return,
@@ -152,8 +155,10 @@ impl Worker {
         else {
             return;
         };
+        let is_retry = action.task().is_some_and(|task| self.memory.failure(task).is_some());
         let (job, progress, deadline) = (&*self.job, &*self.progress, &mut self.deadline);
-        let result = Actor { job, storage, evidence, facts, progress, deadline }.act(action).await;
+        let result =
+            Actor { job, storage, evidence, facts, progress, deadline, is_retry }.act(action).await;
         let outcome = match &result {
             Ok(()) => Outcome::Done,
             Err(error) if error.may_have_been_processed() => Outcome::Failed,
@@ -217,10 +222,13 @@ impl Worker {
             }
             view.token = login.token;
         }
-        // A failed issuance says it all, if it has failed in the same way.
-        let issue_causes: Vec<_> =
-            view.faults.iter().filter(|it| it.step == Step::Issue).map(|it| it.cause).collect();
-        view.faults.retain(|it| it.step != Step::Compare || !issue_causes.contains(&it.cause));
+        if self.job.mode.once && !self.job.sources.refused_logins.list().is_empty() {
+            let is_refusal =
+                |it: &&mut Fault| matches!(it.cause, Cause::Error(ErrorKind::Rejected, _));
+            for fault in view.faults.iter_mut().filter(is_refusal) {
+                fault.text += ". With --once, removing .memory.json from the directory does what SIGHUP would";
+            }
+        }
         view
     }
 
@@ -256,6 +264,15 @@ impl Worker {
             let _ = self.remember().await;
         }
         Ok(match plan.action {
+            // Only the wait for a turn is this long, and new settings may end it.
+            Action::Wait { until, is_busy: true } if until - now() > TICK => {
+                let turn = Timestamp::from(until);
+                if self.job.spec.turn.is_some() && self.announced_turn != Some(turn) {
+                    tracing::info!(identity = self.job.name, "the signal waits until {turn}");
+                    self.announced_turn = Some(turn);
+                }
+                if self.job.mode.once { Next::Sleep(TICK) } else { Next::Rest(TICK) }
+            }
             Action::Wait { until, is_busy: true } => Next::Sleep(until - now()),
             Action::Wait { until, is_busy: false } => Next::Rest(until - now()),
             _ if plan.new_work.is_empty() && !self.job.mode.once => Next::Rest(Duration::ZERO),
@@ -318,10 +335,6 @@ impl Worker {
     }
 
     async fn reconfigure(&mut self, job: Arc<Job>) {
-        if !job.has_same_files_as(&self.job) {
-            *self = Self::new(job, self.progress.clone());
-            return;
-        }
         if let Some(evidence) = &mut self.evidence {
             if !job.asks_same_as(&self.job) {
                 evidence.candidates = [None, None];

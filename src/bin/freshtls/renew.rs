@@ -16,7 +16,10 @@ use crate::process::{
 
 #[derive(Args)]
 #[command(
-    after_help = "Exit status with --once: 0 if all is in place and verified, 1 if not, 2 for usage."
+    after_help = "Exit status with --once: 0 if all is in place and verified, 1 if not, 2 for usage.",
+    mut_arg("ca", |ca| ca.help(
+        "With --vault-pki, further CAs to put into ca.pem, whose holders the process will then admit. Vault's own CA is VAULT_CACERT"
+    ))
 )]
 pub(crate) struct Arguments {
     /// Take several certificates from a TOML file
@@ -77,8 +80,13 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
             if !renewer.run_once().await {
                 return Ok(ExitCode::FAILURE);
             }
-            let end =
-                if mode.write_only { "valid files are in place" } else { "nothing is left to do" };
+            let end = if renewer.monitor().has_faults() {
+                "the files are valid for now, but the next renewal may meet the errors above"
+            } else if mode.write_only {
+                "valid files are in place"
+            } else {
+                "nothing is left to do"
+            };
             tracing::info!("{end}");
             return Ok(ExitCode::SUCCESS);
         }

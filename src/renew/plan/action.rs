@@ -123,6 +123,8 @@ pub(crate) enum ListenerFault {
     Silent,
     OldLeaf,
     NoIntermediates,
+    /// It serves the leaf, which no client takes from a server.
+    UnfitLeaf,
     /// By the CA's ID.
     LacksCa(Digest),
     /// By the CA's subject, since its certificate may be gone.

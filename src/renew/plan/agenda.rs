@@ -23,7 +23,7 @@ pub(super) struct Agenda<'a> {
     pub(super) kept_roots: Vec<(Digest, Need)>,
     /// A signal or its verdict is still to come.
     pub(super) is_delivering: bool,
-    /// An earlier signal has not taken.
+    /// A signal is wanted for files that are not new.
     pub(super) wants_another_signal: bool,
     next_repeat: Option<(Time, Action)>,
     wake: Time,
@@ -35,6 +35,8 @@ impl<'a> Agenda<'a> {
         let interval = Duration::from_millis((lifetime / 10).clamp(1_000, 60_000) as u64);
         let mut memory = memory.clone();
         memory.advance_to(now, interval * ISSUANCE_BURST);
+        let revoked = seen.poll.as_ref().and_then(|poll| poll.revoked);
+        memory.stored.revoked = revoked.or(memory.stored.revoked);
         Self {
             spec,
             seen,

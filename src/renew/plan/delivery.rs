@@ -24,11 +24,20 @@ impl<'a> Agenda<'a> {
         if self.spec.listeners.is_empty() {
             if self.needs_signal(leaf) {
                 self.is_delivering = true;
-                self.signal(leaf, None);
+                self.wants_another_signal = seen.is_confirmed;
+                if !seen.is_confirmed {
+                    self.signal(leaf, None);
+                }
             } else if !seen.is_confirmed {
                 self.attempt(Action::Confirm);
             }
             return;
+        }
+        // A retry that fails when the first try's time is up leaves nothing to watch.
+        if let Some(failure) = self.memory.failure(Task::Signal)
+            && !failure.first_at.is_within(self.spec.verify_timeout, failure.at)
+        {
+            self.memory.stored.watch.take_if(|watch| watch.at == failure.first_at);
         }
         let Some(look) = self.current_look() else {
             self.is_delivering = true;
@@ -110,7 +119,9 @@ impl<'a> Agenda<'a> {
 
     /// Whether only a signal, and no look, can show that the process has the files.
     fn needs_signal(&self, leaf: &Leaf) -> bool {
-        if self.memory.stored.rollback.is_some() {
+        let stored = &self.memory.stored;
+        let is_blind = self.spec.signals && self.spec.listeners.is_empty();
+        if stored.rollback.is_some() || (is_blind && stored.untold == Some(self.seen.current.id)) {
             return true;
         }
         let is_told = self.memory.run.signals.is_some_and(|signals| signals.is_told);
@@ -313,6 +324,8 @@ impl<'a> Agenda<'a> {
                 (3, fault)
             } else if listener.served.is_none() {
                 (2, ListenerFault::Silent)
+            } else if listener.served.as_ref().is_some_and(|served| served.is_unfit) {
+                (2, ListenerFault::UnfitLeaf)
             } else if let Some(fault) = self.ca_fault(listener) {
                 (1, fault)
             } else {

@@ -203,6 +203,9 @@ pub(crate) struct Served {
     pub(crate) leaf: Digest,
     /// It presents the intermediates of the set too.
     pub(crate) has_intermediates: bool,
+    /// The leaf is not for servers. Our own failure to verify its name or its CA proves nothing, as
+    /// its clients may know others.
+    pub(crate) is_unfit: bool,
     pub(crate) expires: Time,
     pub(crate) anchors: Vec<Ca>,
 }

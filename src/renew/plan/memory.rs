@@ -31,6 +31,10 @@ pub(crate) struct Stored {
     pub(crate) issuances: [Vec<Time>; 2],
     /// A leaf that `--force` has asked a running `renew` to replace.
     pub(crate) replace: Option<Digest>,
+    /// A leaf that Vault has revoked. It stays so while Vault does not answer.
+    pub(crate) revoked: Option<Digest>,
+    /// A set that was confirmed by a run that had no process to tell.
+    pub(crate) untold: Option<Digest>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -209,15 +213,19 @@ impl Memory {
                 signals.count += 1;
             }
         }
-        if outcome == Outcome::NotDone && self.run.signals.is_some_and(|it| !it.is_told) {
+        let is_told = self.run.signals.is_some_and(|signals| signals.is_told);
+        if outcome == Outcome::NotDone && !is_told {
             self.stored.watch = None;
         }
-        // The time for a reload runs from the end of the command.
+        // The time for a reload runs from the end of the command. One that keeps failing gets it only
+        // once, or whatever befell the process from then on would count as harm.
+        let first_failure = self.failure(Task::Signal).map(|failure| failure.first_at);
         if let Some(watch) = &mut self.stored.watch {
-            watch.at = now;
+            watch.at = first_failure.unwrap_or(now);
         }
         if outcome == Outcome::Done {
             self.stored.rollback = None;
+            self.stored.untold = None;
         } else if let Some(rollback) = &mut self.stored.rollback {
             rollback.was_tried = true;
         }

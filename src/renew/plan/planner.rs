@@ -81,6 +81,9 @@ fn finish(mut agenda: Agenda<'_>) -> Plan {
     match action {
         Action::Issue { slot, .. } => agenda.memory.stored.issuances[slot as usize].push(now),
         Action::Signal => agenda.before_signalling(),
+        Action::Confirm if !spec.signals && spec.listeners.is_empty() => {
+            agenda.memory.stored.untold = Some(seen.current.id);
+        }
         Action::RollBack(to) => agenda.before_rolling_back(to),
         _ => {}
     }

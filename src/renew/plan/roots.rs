@@ -15,7 +15,7 @@ impl Agenda<'_> {
         let mut issuers = Vec::new();
         if let Some(poll) = &self.seen.poll {
             roots.extend_from_slice(poll.extra_roots.as_deref().unwrap_or_default());
-            issuers.extend(&poll.issuers);
+            issuers.extend(poll.issuers.iter().filter(|_| self.is_our_mount(candidate)));
         }
         issuers.extend(candidate.map(|candidate| &candidate.issuer));
         let ours = current.leaf.as_ref().map_or(&[][..], |leaf| &leaf.anchors);
@@ -37,7 +37,10 @@ impl Agenda<'_> {
         candidate: Option<&Candidate>,
     ) -> Option<Action> {
         let seen = self.seen;
-        let poll = seen.poll.as_ref().filter(|poll| poll.has_all_issuers)?;
+        let poll = seen
+            .poll
+            .as_ref()
+            .filter(|poll| poll.has_all_issuers && self.is_our_mount(candidate))?;
         poll.extra_roots.as_ref()?;
         let wanted = roots.len();
         for root in &seen.current.roots {
@@ -88,6 +91,19 @@ impl Agenda<'_> {
             }
         }
         own
+    }
+
+    /// Anybody may list a mount's issuers, so one that was named by mistake must first have signed
+    /// for us, or share a CA with what we hold.
+    fn is_our_mount(&self, candidate: Option<&Candidate>) -> bool {
+        let current = &self.seen.current;
+        let is_known = |issuer: &Issuer| {
+            let has_signed =
+                |leaf: &Leaf| issuer.chain.iter().take(1).any(|ca| leaf.issuers.contains(&ca.id));
+            has_any(&current.roots, &issuer.anchors)
+                || current.leaf.as_ref().is_some_and(has_signed)
+        };
+        candidate.is_some() || self.seen.poll.iter().flat_map(|poll| &poll.issuers).any(is_known)
     }
 
     /// Whether Vault or `--ca` has this CA now.

@@ -64,7 +64,7 @@ impl<'a> Agenda<'a> {
     }
 
     pub(super) fn is_revoked(&self, leaf: &Leaf) -> bool {
-        self.seen.poll.as_ref().is_some_and(|poll| poll.revoked == Some(leaf.id))
+        self.memory.stored.revoked == Some(leaf.id)
     }
 
     fn reissue_reason(&self) -> Option<Reason> {

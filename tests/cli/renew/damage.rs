@@ -1,8 +1,10 @@
 //! A directory that somebody else has changed, or that is not whole.
 
 use std::fs;
+use std::os::unix::fs::{MetadataExt, chown};
 
 use freshtls::testing::{Authority, Speaks, StandIn};
+use rustix::process::geteuid;
 
 use super::rig::{DUE, Rig, Service};
 use crate::support::until;
@@ -115,6 +117,48 @@ async fn foreign_roots_stay_when_another_tools_files_are_not_whole() {
         }
         assert_a_run_mends(&rig, &foreign).await;
     }
+}
+
+#[tokio::test]
+async fn foreign_roots_stay_when_the_link_to_the_set_is_removed() {
+    let (rig, foreign) = with_foreign_root().await;
+    fs::remove_file(rig.path("out/current")).unwrap();
+    assert_a_run_mends(&rig, &foreign).await;
+}
+
+#[tokio::test]
+async fn a_copy_that_has_lost_its_links_is_taken_over_and_loses_nothing() {
+    let (rig, foreign) = with_foreign_root().await;
+    fs::rename(rig.path("out"), rig.path("backup")).unwrap();
+    let mut copy = tokio::process::Command::new("cp");
+    assert!(
+        copy.arg("-rL")
+            .args([rig.path("backup"), rig.path("out")])
+            .status()
+            .await
+            .unwrap()
+            .success()
+    );
+    rig.write("out/previous/notes", "mine");
+    rig.write("out/.sets/notes", "mine");
+    rig.once(&["--force"]).await.assert_code(0);
+    assert_a_run_mends(&rig, &foreign).await;
+    let mut entries = fs::read_dir(rig.path("out")).unwrap();
+    assert!(entries.any(|it| it.as_ref().unwrap().file_name() != ".sets"
+        && it.unwrap().path().join("notes").exists()));
+}
+
+#[tokio::test]
+async fn a_renewal_keeps_the_owner_that_the_key_was_given_meanwhile() {
+    let (rig, service) = running().await;
+    // Only root can give a file away.
+    let owner = if geteuid().is_root() { 1234 } else { geteuid().as_raw() };
+    chown(rig.path("out/key.pem"), Some(owner), None).unwrap();
+    let before = rig.on_disk();
+    rig.write("out/cert.pem", "");
+    until("it is issued anew", async || ![before.as_str(), ""].contains(&&*rig.on_disk())).await;
+    until_in_order(&rig, &service).await;
+    assert_eq!(rig.path("out/key.pem").metadata().unwrap().uid(), owner);
 }
 
 #[tokio::test]

@@ -172,3 +172,15 @@ async fn assert_harm_is_done_once(rig: &Rig, flags: &[&str]) {
     rig.once(&flags).await.assert_code(0);
     assert_eq!(rig.process.serves(), rig.vault.last_signed());
 }
+
+#[tokio::test]
+async fn a_command_that_takes_too_long_ends_with_its_children() {
+    let rig = Rig::new().await;
+    let exec = "/bin/sh -c '/bin/sleep 600 & echo $! > child; wait'";
+    let flags = ["--once", "--exec", exec, "--exec-timeout", "2s", "--verify-timeout", "100ms"];
+    finish(&mut rig.writing(&flags)).await.assert_code(1);
+    let status = format!("/proc/{}/stat", rig.read("child").trim().parse::<u32>().unwrap());
+    // Whoever inherits it may be slow to reap it.
+    let has_ended = || std::fs::read_to_string(&status).map_or(true, |it| it.contains(") Z "));
+    until("the child has ended", async || has_ended()).await;
+}

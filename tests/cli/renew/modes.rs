@@ -178,3 +178,19 @@ async fn until_ready(systemd: &UnixDatagram) -> String {
     }
     told
 }
+
+#[tokio::test]
+async fn a_dry_run_finds_the_files_and_the_program_that_are_not_there() {
+    let rig = Rig::new().await;
+    rig.write("out", "a file");
+    let flags = ["--dry-run", "--exec", "no-such-program", "--vault-token-file", "no-such-token"];
+    let ended = finish(&mut rig.writing(&flags)).await;
+    ended.assert_code(1);
+    fs::remove_file(rig.path("out")).unwrap();
+    let ended = finish(&mut rig.writing(&flags)).await;
+    ended.assert_code(1);
+    assert!(
+        ended.stdout.contains("no-such-program") && ended.stdout.contains("no-such-token"),
+        "{ended:?}"
+    );
+}

@@ -38,6 +38,31 @@ async fn a_table_that_is_removed_keeps_its_files_and_frees_its_directory() {
 }
 
 #[tokio::test]
+async fn a_table_that_is_renamed_keeps_its_directory_and_its_certificate() {
+    let rig = Rig::new().await;
+    let service = start(&rig, &table("a", "out = 'out'")).await;
+    reload(&rig, &service, &table("b", "out = 'out'"));
+    until("it has the new name", async || names(&service).await == ["b"]).await;
+    service.until_healthy().await;
+    assert_eq!(service.status().await["certificates"][0]["steps"]["write"]["failed"], 0);
+    assert_eq!(rig.vault.signed().len(), 1);
+}
+
+#[tokio::test]
+async fn sighup_ends_the_wait_for_a_turn_that_the_config_no_longer_has() {
+    let rig = Rig::new().await;
+    let exec = "out = 'out'\nexec = '/bin/touch told'";
+    // Half a round from now.
+    let turn = (freshtls::Timestamp::now().unix() / 10 + 50) % 100 + 1;
+    rig.write("renew.toml", &table("a", &format!("{exec}\nturn = '{turn}/100'")));
+    let mut service = Service::start(rig.bare(&["--config", "renew.toml"])).await;
+    service.running.logged_line("the signal waits until").await;
+    assert!(!rig.path("told").exists());
+    reload(&rig, &service, &table("a", exec));
+    until("it has signalled", async || rig.path("told").exists()).await;
+}
+
+#[tokio::test]
 async fn a_table_that_is_changed_gets_its_new_names_mode_and_command() {
     let rig = Rig::new().await;
     let service = start(&rig, &table("a", "out = 'out'")).await;

@@ -195,6 +195,7 @@ impl Host {
         let served = Served {
             leaf: leaf.id,
             has_intermediates: true,
+            is_unfit: false,
             expires: leaf.expires,
             anchors: leaf.anchors.clone(),
         };

@@ -303,3 +303,42 @@ fn a_confirmed_listener_that_lacks_a_ca_gets_a_signal() {
     scene.look(&lacking);
     assert_eq!(scene.look_until_action(&lacking, Done), Action::Signal);
 }
+
+#[test]
+fn a_leaf_that_is_not_for_servers_is_not_confirmed_even_if_it_is_the_first() {
+    let (mut scene, _, mut new) = renewed();
+    new.condition = Unverified;
+    assert_eq!(scene.look_until_action(std::slice::from_ref(&new), Done), Action::Confirm);
+    new.served.as_mut().unwrap().is_unfit = true;
+    scene.look(&[new]);
+    let plan = scene.plan();
+    assert_eq!(
+        (plan.problems, plan.new_work),
+        (vec![Problem::Listener(0, ListenerFault::UnfitLeaf)], vec![])
+    );
+}
+
+#[test]
+fn a_command_that_keeps_failing_does_not_make_a_later_stop_count_as_harm() {
+    let (mut scene, old, _) = renewed();
+    while scene.now < at(130.0) {
+        scene.look_until_action(std::slice::from_ref(&old), Failed);
+    }
+    while scene.look_until_action(std::slice::from_ref(&old), Failed) != Action::Signal {}
+    while scene.now < at(200.0) {
+        assert!(matches!(scene.look_until_action(&[silent()], Failed), Action::Wait { .. }));
+    }
+}
+
+#[test]
+fn files_that_no_process_was_told_of_are_signalled_once_there_is_a_way() {
+    let (mut scene, ..) = renewed();
+    scene.spec.listeners.clear();
+    scene.spec.signals = false;
+    assert_eq!(scene.step(Done), Action::Confirm);
+    scene.seen.is_confirmed = true;
+    assert_eq!(scene.plan().state, State::Confirmed);
+    scene.spec.signals = true;
+    assert_eq!(scene.step(Done), Action::Signal);
+    assert_eq!(scene.plan().state, State::Confirmed);
+}

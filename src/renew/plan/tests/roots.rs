@@ -191,3 +191,17 @@ fn a_cross_signed_root_is_added_though_its_leaves_are_trusted_already() {
     scene.poll().issuers.push(cross_signed);
     assert_eq!(written(&scene), Some(vec![root(OLD), root(NEW)]));
 }
+
+#[test]
+fn a_mount_that_we_know_nothing_of_changes_no_root_until_it_has_signed() {
+    let mut scene = Scene::at(10.0);
+    scene.poll().issuers = vec![issuer(&[root(NEW)], true)];
+    assert_eq!((written(&scene), scene.plan().kept_roots), (None, vec![]));
+    scene.offer(NEW, &[]);
+    assert_eq!(written(&scene), Some(vec![root(OLD), root(NEW)]));
+
+    let mut scene = Scene::at(10.0);
+    scene.seen.current.roots.clear();
+    scene.seen.current.ca_file = FileState::Missing;
+    assert_eq!(written(&scene), Some(vec![root(OLD)]), "it has signed the leaf in use");
+}

@@ -75,7 +75,13 @@ pub(super) fn leaf(number: u64, ca: u64, issued_at: Time) -> Leaf {
 
 pub(super) fn serving(leaf: &Leaf, condition: Condition) -> ListenerState {
     let anchors = leaf.anchors.clone();
-    let served = Served { leaf: leaf.id, has_intermediates: true, expires: leaf.expires, anchors };
+    let served = Served {
+        leaf: leaf.id,
+        has_intermediates: true,
+        is_unfit: false,
+        expires: leaf.expires,
+        anchors,
+    };
     ListenerState { condition, served: Some(served), listed_cas: Vec::new() }
 }
 

@@ -310,3 +310,12 @@ fn another_writers_files_are_only_reported_when_they_are_torn() {
         (vec![Problem::UnusableFiles], vec![])
     );
 }
+
+#[test]
+fn a_revoked_leaf_stays_so_while_vault_does_not_answer() {
+    let mut scene = Scene::at(10.0);
+    scene.poll().revoked = Some(id(10));
+    scene.memory.stored = scene.plan().memory.stored;
+    scene.poll().revoked = None;
+    assert_eq!((scene.plan().state, reason(&scene)), (State::Unusable, Some(Reason::Revoked)));
+}
