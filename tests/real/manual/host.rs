@@ -90,8 +90,15 @@ impl Host {
 
     /// Runs each command of the page. `before` does what the text between them asks of the reader.
     pub(super) async fn follow(&mut self, name: &str, before: impl AsyncFn(&mut Self, &str)) {
-        let examples = Page::read(name).examples();
-        assert!(!examples.is_empty(), "{name} has no command");
+        self.follow_examples(Page::read(name).examples(), before).await;
+    }
+
+    pub(super) async fn follow_examples(
+        &mut self,
+        examples: Vec<Example>,
+        before: impl AsyncFn(&mut Self, &str),
+    ) {
+        assert!(!examples.is_empty(), "there is no command");
         for example in examples {
             println!("$ {}", example.command);
             before(self, &example.command).await;

@@ -101,10 +101,10 @@ async fn rotating_a_ca() {
     if !in_namespace("manual::rotating_a_ca").await {
         return;
     }
-    let (mut host, new) = (Host::start().await, Authority::new("New CA"));
+    let (mut host, new) = (Host::start().await, Authority::new("Root 2"));
     host.write("new-ca.pem", &new.root_pem());
-    host.write("old.pem", &fs::read_to_string(host.ours.cert()).unwrap());
-    host.write("old-key.pem", &fs::read_to_string(host.ours.key()).unwrap());
+    let old = [host.ours.cert(), host.ours.key()].map(|path| fs::read_to_string(path).unwrap());
+    host.write("old.pem", &old.concat());
     let steps = async |host: &mut Host, command: &str| {
         let Host { nomad, consul, vault, agent, pki, .. } = host;
         let issue = |name: &str| new.issue(Leaf::new(name).name("127.0.0.1"));
@@ -133,5 +133,9 @@ async fn rotating_a_ca() {
             nomad.process.sighup();
         }
     };
-    host.follow("rotating-a-ca", steps).await;
+    // This is a root's rotation with no `renew` and a CA outside Vault. The drill runs the rest.
+    let mut examples = Page::read("rotating-a-ca").examples();
+    examples.retain(|it| it.command.contains("cluster") && !it.command.contains("int-2.pem"));
+    assert_eq!(examples.len(), 4);
+    host.follow_examples(examples, steps).await;
 }
