@@ -10,6 +10,7 @@ mod commands;
 mod consul_calls;
 mod credentials;
 mod discovery;
+mod drill;
 mod errors;
 mod fall_back;
 mod host_faults;
