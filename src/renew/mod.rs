@@ -16,6 +16,7 @@ pub(crate) mod poll;
 pub(crate) mod probes;
 pub(crate) mod progress;
 pub(crate) mod renewer;
+pub(crate) mod report;
 pub(crate) mod session;
 pub(crate) mod set;
 pub(crate) mod settings;

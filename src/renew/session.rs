@@ -239,6 +239,10 @@ impl Session {
         targets
     }
 
+    pub(super) fn has_client_certificate(&self) -> bool {
+        self.settings.cert.is_some()
+    }
+
     /// Whether we call Vault with a certificate from `out`. Blocks.
     pub(super) fn presents_certificate_of(&self, out: &Path) -> bool {
         let Some(cert) = self.settings.cert.as_deref().filter(|_| self.settings.uses_tls()) else {

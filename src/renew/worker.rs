@@ -11,14 +11,13 @@ use super::evidence::{Evidence, Facts};
 use super::explain::Explainer;
 use super::job::Job;
 use super::plan::action::{Action, Outcome, Task};
-use super::plan::facts::Verdict;
 use super::plan::memory::Memory;
 use super::plan::planner::{Plan, State, plan};
 use super::plan::time::Time;
-use super::progress::{Cause, Fault, Progress, Step, View};
+use super::progress::{Fault, Progress, Step, View};
+use super::report::report;
 use super::storage::{MemoryFile, Storage};
 use crate::error::call::Error;
-use crate::error::kind::ErrorKind;
 use crate::refresh::deadline::ReadDeadline;
 use crate::util::task::blocking;
 use crate::util::time::Timestamp;
@@ -185,51 +184,11 @@ impl Worker {
         Some(Explainer { job: &self.job, evidence, facts, errors: &self.errors })
     }
 
-    /// What `plan` and the evidence behind it come to.
     pub(super) fn view(&self, plan: &Plan) -> View {
-        let mut view = View { state: plan.state, ..View::empty() };
-        let Some(explainer) = self.explainer() else { return view };
-        let Explainer { evidence, facts, .. } = explainer;
-        view.keys = evidence.sets.current.generation().cloned();
-        if let Some(leaf) = &facts.seen.current.leaf {
-            view.due = self.job.spec.writes.then(|| leaf.due(&self.job.spec).into());
-            view.ends = Some(leaf.ends.into());
+        match self.explainer() {
+            Some(explainer) => report(&explainer, plan, self.is_vault_local),
+            None => View { state: plan.state, ..View::empty() },
         }
-        view.faults.extend(plan.problems.iter().map(|problem| explainer.fault(*problem)));
-        view.kept_roots
-            .extend(plan.kept_roots.iter().map(|(ca, need)| explainer.kept_root(*ca, *need)));
-        let poll_errors = evidence.poll.as_ref().map_or(&[][..], |poll| &poll.errors);
-        view.faults.extend(poll_errors.iter().map(|error| Fault::of_error(Step::Compare, error)));
-        let has_kind = |kind| poll_errors.iter().any(|error| error.kind() == kind);
-        view.awaits_local_vault = self.is_vault_local
-            && (has_kind(ErrorKind::Unreachable) || has_kind(ErrorKind::Sealed));
-        view.refusals = has_kind(ErrorKind::CertificateRefused).into();
-        for slot in plan.held_slots() {
-            let trial = facts.seen.candidate(slot).and_then(|it| it.trial.as_ref());
-            let verdicts = trial.map_or(&[][..], |trial| &trial.verdicts);
-            let refusals = verdicts.iter().filter(|it| it.verdict == Verdict::Refuses).count();
-            view.refusals = view.refusals.max(refusals);
-        }
-        if let Some(issuing) = &self.job.issuing {
-            let login = issuing.session.view();
-            // A Vault that is away is the poll's to report, and may be back before the next login.
-            let error = login.error.filter(|error| !error.is_transient());
-            view.faults.extend(error.map(|error| Fault::of_error(Step::Login, &error)));
-            if let Some(text) =
-                login.token.as_ref().and_then(|it| it.health().last_error().map(String::from))
-            {
-                view.faults.push(Fault { step: Step::Login, cause: Cause::TokenRenewal, text });
-            }
-            view.token = login.token;
-        }
-        if self.job.mode.once && !self.job.sources.refused_logins.list().is_empty() {
-            let is_refusal =
-                |it: &&mut Fault| matches!(it.cause, Cause::Error(ErrorKind::Rejected, _));
-            for fault in view.faults.iter_mut().filter(is_refusal) {
-                fault.text += ". With --once, removing .memory.json from the directory does what SIGHUP would";
-            }
-        }
-        view
     }
 
     async fn step(&mut self) -> Next {
