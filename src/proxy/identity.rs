@@ -8,11 +8,13 @@ use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;
 use crate::error::finding::LoadError;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::vault::client::Vault;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::store::Store;
 use crate::refresh::deadline::ReadDeadline;
 use crate::refresh::read::read_file;
+use crate::util::task::spawn_logged;
 
 /// It lasts for as long as the route has the same source, so a changed route keeps its keys, and
 /// with them those that it may fall back to.
@@ -52,7 +54,18 @@ impl RouteIdentity {
         Self { name: name.into(), source: source.clone(), session, keys, deadline }
     }
 
-    pub(super) async fn load(&self, sources: &Settings) -> Result<Keyloader, Error> {
+    /// An attempt runs to its end even if a reload drops the caller, since a login that is cut
+    /// short may have spent its secret ID.
+    pub(super) async fn load(
+        self: &Arc<Self>,
+        sources: &Arc<Settings>,
+    ) -> Result<Keyloader, Error> {
+        let (identity, sources) = (self.clone(), sources.clone());
+        let attempt = spawn_logged(async move { identity.attempt(&sources).await });
+        attempt.await.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
+    }
+
+    async fn attempt(&self, sources: &Settings) -> Result<Keyloader, Error> {
         // Also the turn to load, so that there is one keyloader.
         let mut deadline = self.deadline.lock().await;
         if let Some(keys) = self.keys.get() {

@@ -93,6 +93,11 @@ impl Monitor {
         matches!(lock(&self.view).routes.get(name), Some((_, RouteView::Serves(_))))
     }
 
+    #[cfg(feature = "routes")]
+    pub(super) fn serves_any(&self) -> bool {
+        lock(&self.view).routes.values().any(|(_, route)| matches!(route, RouteView::Serves(_)))
+    }
+
     /// Returns the earlier one.
     #[cfg(feature = "routes")]
     pub(super) fn set_file_error(&self, error: Option<String>) -> Option<String> {
@@ -145,7 +150,7 @@ impl Monitor {
     }
 
     /// The routes that serve, and those that wait.
-    fn in_order(&self) -> (Vec<Arc<RouteState>>, Vec<(String, String)>) {
+    pub(super) fn in_order(&self) -> (Vec<Arc<RouteState>>, Vec<(String, String)>) {
         let mut routes = Vec::from_iter(lock(&self.view).routes.clone());
         routes.sort_by_key(|(_, (place, _))| *place);
         let (mut serving, mut waiting) = (Vec::new(), Vec::new());

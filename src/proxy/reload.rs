@@ -144,7 +144,9 @@ impl Supervision {
                 Change::Waits(_) => {}
             }
         }
-        if !has_serving && announcements.is_empty() {
+        let is_unchanged = routes.len() == self.routes.len()
+            && changes.iter().all(|change| matches!(change, Change::Stays));
+        if !has_serving && announcements.is_empty() && !is_unchanged {
             return Err(Error::invalid("no route would serve, since each is still waiting"));
         }
         self.table
@@ -170,19 +172,30 @@ impl Supervision {
         Ok(())
     }
 
-    /// A route that is new or serving must be ready now. One that was waiting may go on waiting.
+    /// A route that is new or serving must be ready now. One that was waiting may go on waiting,
+    /// but not for what would end a start.
     async fn prepare(&self, route: &SupervisedRoute) -> Result<Change, Error> {
         let running = self.routes.get(route.spec.name());
         if running.is_some_and(|running| Arc::ptr_eq(&running.route.spec, &route.spec)) {
             return Ok(Change::Stays);
         }
         let location = self.table.sockets.locate(&route.spec, &route.socket).await?;
-        if running.is_some() && !self.table.monitor.serves(route.spec.name()) {
-            return Ok(Change::Waits(Some(location.id)));
+        let waiting = running.filter(|_| !self.table.monitor.serves(route.spec.name()));
+        if let Some(waiting) = waiting {
+            let is_same = Arc::ptr_eq(&waiting.route.identity, &route.identity);
+            let may_hang = is_same || route.identity.source.vault_pki.is_some();
+            if may_hang && !route.identity.is_loaded() {
+                return Ok(Change::Waits(Some(location.id)));
+            }
         }
         route.identity.try_early();
-        let entry = route.prepare(&self.table, &self.sources, &location).await;
-        entry.map(Change::Serves).map_err(|failure| failure.error)
+        match route.prepare(&self.table, &self.sources, &location).await {
+            Ok(entry) => Ok(Change::Serves(entry)),
+            Err(failure) if waiting.is_some() && !failure.is_lasting => {
+                Ok(Change::Waits(Some(location.id)))
+            }
+            Err(failure) => Err(failure.error),
+        }
     }
 
     fn spawn(
@@ -237,3 +250,7 @@ impl Refresh for Supervision {
 pub(super) fn unreadable(finding: Finding) -> Error {
     LoadError::new("the route file", finding).into()
 }
+
+#[cfg(test)]
+#[cfg(feature = "testing")]
+mod tests;

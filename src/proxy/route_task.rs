@@ -52,7 +52,7 @@ impl SupervisedRoute {
     pub(super) async fn prepare(
         &self,
         table: &Table,
-        sources: &Settings,
+        sources: &Arc<Settings>,
         location: &Location,
     ) -> Result<Entry, Failure> {
         let keys = self.identity.load(sources).await.map_err(|error| Failure {

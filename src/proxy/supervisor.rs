@@ -95,12 +95,15 @@ impl Supervisor {
         let mut supervision = Supervision::new(table, self.settings, self.file, self.access_log);
         let (reports, reported) = mpsc::unbounded_channel();
         let started = match supervision.start(routes, reports).await {
-            Ok(()) => await_routes(names, reported, patience).await,
+            Ok(()) => {
+                // A reload need not wait for the start, and may bring what that waits for.
+                spawn_logged(keep_fresh(supervision, requests));
+                await_routes(names, reported, patience, &proxy.table.monitor).await
+            }
             Err(error) => Err(error),
         };
         if let Err(error) = started {
             // The sockets of the routes that did start are closed before the caller hears of it.
-            drop(supervision);
             proxy.serve(std::future::ready(()), Duration::ZERO).await;
             return Err(error);
         }
@@ -108,7 +111,6 @@ impl Supervisor {
             let address = printable(address);
             tracing::warn!("no route serves the inherited socket {address}, so its clients wait");
         }
-        spawn_logged(keep_fresh(supervision, requests));
         Ok(proxy)
     }
 }
@@ -118,6 +120,7 @@ async fn await_routes(
     names: Vec<String>,
     mut reports: mpsc::UnboundedReceiver<Report>,
     patience: Duration,
+    monitor: &Monitor,
 ) -> Result<(), Error> {
     let give_up = after(patience);
     let leave_behind = give_up.max(after(FIRST_ATTEMPT));
@@ -126,8 +129,7 @@ async fn await_routes(
         names.iter().map(|it| (it.clone(), None)).collect();
     let mut untried = names.len();
     while !waiting.is_empty() {
-        let has_started = waiting.len() < names.len();
-        let end = match (untried, has_started) {
+        let end = match (untried, monitor.serves_any()) {
             (0, _) => give_up,
             (_, true) => leave_behind,
             // Each attempt has deadlines of its own.
@@ -145,10 +147,14 @@ async fn await_routes(
         }
     }
     match names.first().and_then(|first| waiting.get(first)) {
-        Some(Some(error)) if waiting.len() == names.len() => Err(error.clone()),
+        Some(Some(error)) if !monitor.serves_any() => Err(error.clone()),
         Some(_) | None => Ok(()),
     }
 }
 
 /// A route whose first attempt takes longer does not hold up the news that the others serve.
 const FIRST_ATTEMPT: Duration = Duration::from_secs(5);
+
+#[cfg(test)]
+#[cfg(feature = "testing")]
+mod tests;

@@ -95,7 +95,8 @@ impl Table {
         let route = RouteState::new(spec.clone(), keys.clone(), address, slots);
         let service = Service::new(&route, address.map(|address| address.ip()));
         Ok(Entry {
-            socket: location.id.clone(),
+            // With the real port, or another route could name that and share the socket.
+            socket: address.map_or(location.id.clone(), SocketId::Tcp),
             listener,
             deadline: deadline.clone(),
             service: Arc::new(service.map_err(|error| spec.placed(error))?),
@@ -119,9 +120,8 @@ impl Table {
             Ok(()) => outcome = self.commit(routes),
             Err(_) => drop(routes),
         }
-        if outcome.is_err() {
-            self.restore_access(&touched).await;
-        }
+        // Even after a commit, since the task of a replaced route may have set its own meanwhile.
+        self.restore_access(&touched).await;
         outcome
     }
 
@@ -235,6 +235,7 @@ impl Table {
 
     pub(super) async fn start_route(&self, mut entry: Entry) -> Result<(), Error> {
         let spec = entry.route.spec.clone();
+        self.claim(&spec, &entry.socket)?;
         entry.deadline.restrict(&spec, &entry.listener).await?;
         let mut state = lock(&self.state);
         if let Some(row) =
