@@ -194,3 +194,44 @@ async fn the_access_log_names_the_request_and_its_peer_and_no_secret() {
     }
     wire.message().await.is(418, "hunter2");
 }
+
+#[tokio::test]
+async fn a_backend_learns_the_true_address_and_scheme_whatever_the_client_claims() {
+    let inbound = Inbound::start("https", &["--allow-peer", "any"]).await;
+    let (mut wire, _) = inbound.connect(&inbound.rig.ca.issue(Leaf::client())).await;
+    wire.send(
+        "GET / HTTP/1.1\r\nHost: a\r\nX-Forwarded-For: forged\r\nX-Forwarded-For: forged\r\n\
+         x_forwarded_for: forged\r\nForwarded: for=forged\r\nX-Forwarded-Proto: forged\r\n\
+         X-Forwarded-Host: forged\r\nX-Real-IP: forged\r\nConnection: forwarded\r\n\r\n",
+    )
+    .await;
+    let seen = inbound.accept().await.message().await;
+    assert_eq!(seen.headers("x-forwarded-for"), ["127.0.0.1"]);
+    assert_eq!(seen.headers("x-forwarded-proto"), ["https"]);
+    assert_eq!(seen.headers("forwarded"), ["for=127.0.0.1;proto=https"]);
+    assert!(!format!("{seen:?}").contains("forged"), "{seen:?}");
+}
+
+#[tokio::test]
+async fn a_rule_can_forbid_or_fix_the_query() {
+    let rig = Rig::new();
+    let server = rig.server(Speaks::Http2).await;
+    for (rule, passed, refused) in [
+        ("GET /p", &["/p", "/p?keys"][..], &["/q"][..]),
+        ("GET /p?", &["/p"], &["/p?keys", "/p?a=1", "/p?;keys"]),
+        (
+            "GET /p?raw&index=*",
+            &["/p?raw", "/p?raw&index=7", "/p?index=7&raw"],
+            &["/p", "/p?index=7", "/p?raw&keys", "/p?raw=1", "/p?raw&index=7;keys", "/p?r%61w"],
+        ),
+    ] {
+        let proxy = rig.proxy(TCP, &server.url(), &["--allow-request", rule]).await;
+        for target in passed {
+            proxy.connect().await.get(target).await.is(200, "");
+        }
+        for target in refused {
+            proxy.connect().await.get(target).await.is(403, "--allow-request");
+        }
+        assert_eq!(Vec::from_iter(server.take_seen().into_iter().map(|it| it.target)), passed);
+    }
+}

@@ -1,5 +1,6 @@
 //! `freshtls proxy`, between raw local clients and upstreams that require a certificate.
 
+mod browsers;
 mod cure;
 mod endings;
 mod fall_back;
@@ -8,6 +9,7 @@ mod guards;
 mod inbound;
 mod isolation;
 mod operations;
+mod reloads;
 mod restarts;
 mod rig;
 mod rotation;
@@ -15,4 +17,5 @@ mod route_file;
 mod streams;
 mod tunnels;
 mod upstreams;
+mod waiting;
 mod wire;

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tokio::net::UnixDatagram;
 
-use super::rig::{Rig, TCP, dead_end};
+use super::rig::{Rig, TCP, dead_end, until_listening};
 use super::wire::{Wire, get, soon};
 use crate::support::{Running, finish, freshtls, plain_get, until};
 
@@ -27,7 +27,7 @@ async fn each_route_of_a_file_has_its_own_identity() {
         + &route("b", &b, format!("[{:?}]", servers.1.url()));
     fs::write(a.path("routes.toml"), text).unwrap();
     let mut running = Running::start(&mut freshtls(&["proxy", "--config", &a.path("routes.toml")]));
-    running.logged_line("route b listens").await;
+    until_listening(&mut running, 2).await;
     let (mut to_a, mut to_b) = (Wire::connect(&a.socket()).await, Wire::connect(&b.socket()).await);
     let next = b.rotate();
     until("b has rotated", async || to_b.get("/").await.body.contains(&next)).await;
@@ -77,7 +77,7 @@ async fn routes_printed_from_nomads_configuration_serve_consul_and_vault() {
     assert_eq!(printed.stdout.matches("fall_back = \"12h\"").count(), 2);
     fs::write(&routes, printed.stdout).unwrap();
     let mut running = Running::start(&mut freshtls(&["proxy", "--config", &routes]));
-    running.logged_line("route vault listens").await;
+    until_listening(&mut running, 2).await;
     for (name, server) in [("consul", consul), ("vault", vault)] {
         Wire::connect(&format!("unix:{run}/{name}.sock")).await.get("/").await.is(200, "");
         assert_eq!(server.seen().len(), 1);

@@ -1,21 +1,11 @@
 //! Inherited sockets, and blocking queries at a stop.
 
-use std::os::fd::OwnedFd;
-
 use freshtls::testing::{Answer, Speaks, StandIn};
 use rustix::process::Signal;
-use tokio::process::Command;
 
-use super::rig::{Proxy, Rig, TCP};
+use super::rig::{Proxy, Rig, TCP, with_socket};
 use super::wire::{Wire, get, post};
-use crate::support::{after, until};
-
-/// The command, with `socket` passed as systemd passes it.
-fn with_socket(command: &Command, socket: &OwnedFd) -> Command {
-    let mut command = after("exec 3<&0 </dev/null; export LISTEN_FDS=1 LISTEN_PID=$$", command);
-    command.stdin(socket.try_clone().unwrap());
-    command
-}
+use crate::support::until;
 
 #[tokio::test]
 async fn restarts_on_an_inherited_socket_fail_no_request() {

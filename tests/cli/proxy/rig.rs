@@ -1,5 +1,6 @@
 //! A CA, an identity on disk, upstreams, and the proxy itself.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use freshtls::testing::{Authority, CertDir, Issued, Leaf, Speaks, StandIn, Writer};
@@ -12,7 +13,7 @@ use tokio::process::Command;
 use tokio_rustls::TlsAcceptor;
 
 use super::wire::{Wire, soon};
-use crate::support::{Running, with_files};
+use crate::support::{Running, after, with_files};
 
 pub(super) const TCP: &str = "127.0.0.1:0";
 pub(super) const BOTH: [Speaks; 2] = [Speaks::Http1, Speaks::Http2];
@@ -133,4 +134,18 @@ pub(super) fn dead_end() -> (TcpSocket, String) {
     socket.bind(TCP.parse().unwrap()).unwrap();
     let address = socket.local_addr().unwrap().to_string();
     (socket, address)
+}
+
+/// The command, with `socket` passed as systemd passes it.
+pub(super) fn with_socket(command: &Command, socket: &OwnedFd) -> Command {
+    let mut command = after("exec 3<&0 </dev/null; export LISTEN_FDS=1 LISTEN_PID=$$", command);
+    command.stdin(socket.try_clone().unwrap());
+    command
+}
+
+/// Routes start independently, and so in any order.
+pub(super) async fn until_listening(running: &mut Running, routes: usize) {
+    for _ in 0..routes {
+        running.logged_line(" listens on ").await;
+    }
 }

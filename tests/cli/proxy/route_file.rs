@@ -10,17 +10,17 @@ use super::rig::{Rig, TCP};
 use super::wire::{Wire, get};
 use crate::support::{Running, finish, freshtls, plain_get, until};
 
-fn socket(rig: &Rig, name: &str) -> String {
+pub(super) fn socket(rig: &Rig, name: &str) -> String {
     format!("unix:{}", rig.path(&format!("{name}.sock")))
 }
 
-fn route(rig: &Rig, name: &str, to: &str) -> String {
+pub(super) fn route(rig: &Rig, name: &str, to: &str) -> String {
     let listen = socket(rig, name);
     format!("[[route]]\nname = {name:?}\nlisten = {listen:?}\nto = {to:?}\n{}", rig.toml())
 }
 
 /// The proxy, and the address of its admin port, which the file asks for.
-async fn start(rig: &Rig, routes: &str) -> (Running, String) {
+pub(super) async fn start(rig: &Rig, routes: &str) -> (Running, String) {
     save(rig, routes);
     let mut running =
         Running::start(&mut freshtls(&["proxy", "--config", &rig.path("routes.toml")]));
@@ -28,7 +28,7 @@ async fn start(rig: &Rig, routes: &str) -> (Running, String) {
     (running, admin)
 }
 
-fn save(rig: &Rig, routes: &str) {
+pub(super) fn save(rig: &Rig, routes: &str) {
     CertDir::replace(rig.path("routes.toml"), format!("metrics = {TCP:?}\n{routes}"));
 }
 
