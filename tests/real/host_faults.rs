@@ -10,7 +10,7 @@ use tokio::process::Command;
 
 use crate::support::*;
 
-async fn get(socket: &Path) -> String {
+pub(crate) async fn get(socket: &Path) -> String {
     let mut stream = UnixStream::connect(socket).await.unwrap();
     stream.write_all(b"GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n").await.unwrap();
     let mut response = String::new();
@@ -72,27 +72,32 @@ async fn a_read_that_hangs_on_a_dead_mount_is_a_failed_reload() {
     let socket = elsewhere.path().join("proxy.sock");
     let proxy = proxy(&dir, &socket, &server.url()).await;
 
-    // A file system whose daemon never answers, for as long as the shell holds its device.
-    let options = "fd=3,rootmode=40000,user_id=0,group_id=0";
-    let path = dir.path().display();
-    let line = format!(
-        "exec 3<>/dev/fuse && mount -i -t fuse -o {options} dead {path} && echo mounted >&2 && exec sleep 100"
-    );
-    let mut daemon = Running::start(Command::new("sh").args(["-c", &line]).kill_on_drop(true));
-    daemon.logged("mounted", 1).await;
+    let mut daemon = mount_dead(dir.path()).await;
     proxy.signal(rustix::process::Signal::HUP);
     proxy.logged("has hung for 10 s", 1).await;
     assert!(get(&socket).await.starts_with("HTTP/1.1 200"));
 
     daemon.child.kill().await.unwrap();
-    shell(&format!("umount --lazy --no-canonicalize {path}")).await;
+    shell(&format!("umount --lazy --no-canonicalize {:?}", dir.path())).await;
     let next = ca.issue(Leaf::client());
     dir.rotate(&next);
     until("it reloads again", async || get(&socket).await.contains(next.serial())).await;
 }
 
-fn identity() -> (Authority, CertDir) {
+pub(crate) fn identity() -> (Authority, CertDir) {
     let ca = Authority::new("ca");
     let dir = CertDir::new(Writer::Rename, &ca.issue(Leaf::client()), &ca.root_pem());
     (ca, dir)
+}
+
+/// A file system whose daemon never answers, for as long as the shell holds its device.
+pub(crate) async fn mount_dead(path: &Path) -> Running {
+    assert_isolated();
+    let options = "fd=3,rootmode=40000,user_id=0,group_id=0";
+    let line = format!(
+        "exec 3<>/dev/fuse && mount -i -t fuse -o {options} dead {path:?} && echo mounted >&2 && exec sleep 100"
+    );
+    let daemon = Running::start(Command::new("sh").args(["-c", &line]).kill_on_drop(true));
+    daemon.logged("mounted", 1).await;
+    daemon
 }

@@ -7,6 +7,6 @@ mod logins;
 mod own_client;
 mod replacing;
 mod requests;
-mod rig;
+pub(crate) mod rig;
 mod roots;
 mod trust;

@@ -18,23 +18,23 @@ pub(super) const WEB: &str = "--vault-pki pki/ec --common-name web.test --out ou
 pub(super) const APPROLE: &str =
     "--vault-login approle --vault-role-id-file role-id --vault-secret-id-file secret-id";
 /// The same as keys of a table.
-pub(super) const APPROLE_KEYS: &str = r#"vault_login = "approle"
+pub(crate) const APPROLE_KEYS: &str = r#"vault_login = "approle"
 vault_role_id_file = "role-id"
 vault_secret_id_file = "secret-id"
 "#;
 
-pub(super) struct Rig {
-    pub(super) vault: VaultServer,
+pub(crate) struct Rig {
+    pub(crate) vault: VaultServer,
     pub(super) pki: Pki,
     /// What the host calls Vault with, unless a test says otherwise.
-    pub(super) bootstrap: Identity,
+    pub(crate) bootstrap: Identity,
     /// The root of the mount's issuer `first`, in PEM.
     pub(super) first_root: String,
     dir: TempDir,
 }
 
 impl Rig {
-    pub(super) async fn new() -> Self {
+    pub(crate) async fn new() -> Self {
         let pki = Pki::new();
         Self::around(VaultServer::start(&pki).await, pki).await
     }
@@ -47,17 +47,17 @@ impl Rig {
         Self { bootstrap: pki.identity("bootstrap"), vault, pki, first_root, dir }
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
 
-    pub(super) fn write(&self, name: &str, content: &str) {
+    pub(crate) fn write(&self, name: &str, content: &str) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         CertDir::replace(self.path(name), content);
     }
 
     /// `freshtls` with Vault's root token. `line` is split at spaces.
-    pub(super) fn command(&self, line: &str) -> Command {
+    pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = freshtls(&Vec::from_iter(line.split_whitespace()));
         command.current_dir(self.dir.path());
         command.env("VAULT_ADDR", self.vault.url()).env("VAULT_CACERT", self.bootstrap.ca());
@@ -156,7 +156,7 @@ impl Rig {
     }
 
     /// Writes `role-id` and `secret-id`. The login may use `pki/sign/*` and no more.
-    pub(super) async fn allow_approle(&self, role: Value) {
+    pub(crate) async fn allow_approle(&self, role: Value) {
         allow_approle(&self.vault, self.dir.path(), role).await;
     }
 
@@ -190,7 +190,7 @@ impl Rig {
         requests
     }
 
-    pub(super) fn requests_to(&self, path: &str) -> usize {
+    pub(crate) fn requests_to(&self, path: &str) -> usize {
         self.requests().iter().filter(|entry| entry["request"]["path"] == path).count()
     }
 
