@@ -34,8 +34,7 @@ impl Service {
         let (spec, keys, state) = (&state.spec, &state.keys, state.clone());
         Ok(match (spec.kind.is_inbound, spec.kind.is_tunnel) {
             (false, false) => {
-                let (hosts, origins) = (spec.config.hosts.clone(), spec.config.origins.clone());
-                let guard = listening_on.map(|listening_on| Guard { listening_on, hosts, origins });
+                let guard = listening_on.map(|address| Guard::new(spec, address));
                 Self::Requests(Forwarder::new(state, guard)?)
             }
             (false, true) => Self::Bytes(Tunneller::new(state)?),

@@ -157,7 +157,15 @@ impl Table {
             return Ok(());
         }
         // A waiting route may have found its socket since this was last looked at.
-        state.owners = state.owners_with(&routes)?;
+        let owners = state.owners_with(&routes)?;
+        for (socket, name) in &state.owners {
+            if !owners.contains_key(socket) && self.sockets.is_inherited(socket) {
+                tracing::warn!(
+                    "no route serves the inherited socket that route {name} had, so its clients wait"
+                );
+            }
+        }
+        state.owners = owners;
         self.budget.share_among(routes.len());
         let mut earlier = std::mem::take(&mut state.routes);
         let mut views = Vec::new();

@@ -73,10 +73,8 @@ async fn a_rule_that_forbids_the_query_keeps_consul_from_listing_keys() {
 
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
-async fn with_the_units_capabilities_a_key_that_is_given_away_stays_readable() {
-    if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped: only root can give a file away");
-    }
+async fn as_root_with_the_units_capabilities_a_key_that_is_given_away_stays_readable() {
+    assert!(rustix::process::geteuid().is_root(), "only root can give a file away");
     let unit = include_str!("../../deploy/freshtls-proxy.service");
     let listed = unit.lines().find_map(|line| line.strip_prefix("CapabilityBoundingSet=")).unwrap();
     let mut set = "--bounding-set=-all".to_owned();

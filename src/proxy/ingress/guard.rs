@@ -7,13 +7,20 @@ use hyper::header::{HOST, ORIGIN};
 use hyper::{Method, Request};
 use percent_encoding::percent_decode_str;
 
+use crate::proxy::spec::RouteSpec;
+
 pub(crate) struct Guard {
-    pub(crate) listening_on: IpAddr,
-    pub(crate) hosts: Vec<String>,
-    pub(crate) origins: Vec<String>,
+    listening_on: IpAddr,
+    hosts: Vec<String>,
+    origins: Vec<String>,
 }
 
 impl Guard {
+    pub(crate) fn new(spec: &RouteSpec, listening_on: IpAddr) -> Self {
+        let (hosts, origins) = (spec.config.hosts.clone(), spec.config.origins.clone());
+        Self { listening_on, hosts, origins }
+    }
+
     /// Why the request is refused, if it is.
     pub(crate) fn objection<B>(&self, request: &Request<B>) -> Option<&'static str> {
         let texts = |name| {

@@ -1,7 +1,7 @@
 //! The proxy's open sockets, each known by what it really is. A route that changes, or is renamed,
 //! therefore finds its socket again, and no client is refused meanwhile.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
@@ -38,6 +38,8 @@ pub(crate) struct Location {
 pub(crate) struct Sockets {
     own: Mutex<BTreeMap<SocketId, Weak<Listener>>>,
     inherited: Mutex<Vec<Arc<Listener>>>,
+    /// Those of the inherited sockets that a route has named.
+    inherited_ids: Mutex<BTreeSet<SocketId>>,
     pub(crate) removals: Arc<Removals>,
 }
 
@@ -60,7 +62,7 @@ impl Sockets {
         deadline: &SocketDeadline,
     ) -> Result<Location, Error> {
         let inherited = self.inherited();
-        match &spec.listen {
+        let location = match &spec.listen {
             Listen::Tcp { host, port } => {
                 let failed =
                     |why| spec.cannot_listen(&format!("{why}. Fix: give unix:PATH or HOST:PORT"));
@@ -75,7 +77,7 @@ impl Sockets {
                     _ => SocketId::Tcp(address),
                 };
                 let inherited = inherited.into_iter().find(|it| it.tcp_address() == Some(address));
-                Ok(Location { id, inherited })
+                Location { id, inherited }
             }
             Listen::Unix(path) => {
                 let asked = path.clone();
@@ -88,9 +90,17 @@ impl Sockets {
                     let inherited = inherited.into_iter().find(|it| it.path().is_some_and(is_it));
                     Location { id: SocketId::Unix(real), inherited }
                 };
-                deadline.run(spec, path, resolve).await
+                deadline.run(spec, path, resolve).await?
             }
+        };
+        if location.inherited.is_some() {
+            lock(&self.inherited_ids).insert(location.id.clone());
         }
+        Ok(location)
+    }
+
+    pub(crate) fn is_inherited(&self, id: &SocketId) -> bool {
+        lock(&self.inherited_ids).contains(id)
     }
 
     /// The socket that is open there, or else a new one. One that is open keeps its access for now.

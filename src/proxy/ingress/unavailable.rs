@@ -11,6 +11,7 @@ use hyper_util::rt::TokioIo;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::guard::Guard;
 use super::listener::Listener;
 use super::stream::{as_tcp, reset_on_close};
 use crate::error::call::Error;
@@ -37,8 +38,12 @@ pub(crate) async fn turn_clients_away(
             continue;
         }
         let why = failure.borrow().as_ref().map(Error::to_string).unwrap_or_default();
+        let guard = listener.tcp_address().map(|address| Guard::new(spec, address.ip()));
         let service = hyper::service::service_fn(move |request: Request<Incoming>| {
-            let reply = own_reply(StatusCode::SERVICE_UNAVAILABLE, format_args!("waiting: {why}"));
+            let reply = match guard.as_ref().and_then(|guard| guard.objection(&request)) {
+                Some(objection) => own_reply(StatusCode::FORBIDDEN, objection),
+                None => own_reply(StatusCode::SERVICE_UNAVAILABLE, format_args!("waiting: {why}")),
+            };
             async move {
                 // A close with a body unread is a reset, which can overtake the reply.
                 let mut body = request.into_body();

@@ -135,6 +135,30 @@ async fn an_inherited_socket_answers_with_the_cause_until_the_files_come() {
 }
 
 #[tokio::test]
+async fn a_web_page_does_not_learn_why_a_route_waits() {
+    let (rig, inherited) = (Rig::new(), std::net::TcpListener::bind(TCP).unwrap());
+    let address = inherited.local_addr().unwrap().to_string();
+    let routes = late(&rig, "a", "https://127.0.0.1:1").replace(&socket(&rig, "a"), &address);
+    let _running = Running::start(&mut with_socket(&patient(&rig, &routes), &inherited.into()));
+    Wire::connect(&address).await.get("/").await.is(503, "late.pem");
+    let rebound = "GET / HTTP/1.1\r\nHost: site.example\r\n\r\n";
+    Wire::connect(&address).await.ask(rebound).await.is(403, "--allow-host");
+}
+
+#[tokio::test]
+async fn a_reload_warns_of_an_inherited_socket_that_it_leaves_unserved() {
+    let (rig, to) = (Rig::new(), "https://127.0.0.1:1");
+    let inherited = UnixListener::bind(rig.path("a.sock")).unwrap().into();
+    let command = patient(&rig, &route(&rig, "a", to));
+    let mut running = Running::start(&mut with_socket(&command, &inherited));
+    soon(running.logged_line("route a listens")).await;
+
+    save(&rig, &route(&rig, "b", to));
+    running.signal(Signal::HUP);
+    soon(running.logged_line("the inherited socket that route a had")).await;
+}
+
+#[tokio::test]
 async fn metrics_are_served_while_the_only_route_waits() {
     let rig = Rig::new();
     let mut running = Running::start(&mut patient(&rig, &late(&rig, "a", "https://127.0.0.1:1")));
