@@ -10,6 +10,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::identity::{RouteIdentity, Session};
+use super::ingress::sockets::Location;
 use super::route_task::{Report, RouteTask, SupervisedRoute};
 use super::table::{Change, Table};
 use crate::config::route_file::RouteFile;
@@ -132,7 +133,18 @@ impl Supervision {
     }
 
     async fn commit(&mut self, routes: &[SupervisedRoute]) -> Result<(), Error> {
-        let changes = try_join_all(routes.iter().map(|route| self.prepare(route))).await?;
+        let locations = try_join_all(routes.iter().map(|route| self.locate(route))).await?;
+        let located = || routes.iter().zip(&locations);
+        // Before any is opened, or a route would take its neighbour for another process.
+        self.table.check_owners(&Vec::from_iter(located().map(|(route, location)| {
+            let change = match location {
+                Some(location) => Change::Waits(Some(location.id.clone())),
+                None => Change::Stays,
+            };
+            (route.spec.clone(), change)
+        })))?;
+        let changes =
+            try_join_all(located().map(|(route, at)| self.prepare(route, at.clone()))).await?;
         let mut announcements = Vec::new();
         let mut waiting = Vec::new();
         let mut has_serving = false;
@@ -172,14 +184,24 @@ impl Supervision {
         Ok(())
     }
 
-    /// A route that is new or serving must be ready now. One that was waiting may go on waiting,
-    /// but not for what would end a start.
-    async fn prepare(&self, route: &SupervisedRoute) -> Result<Change, Error> {
+    /// `None` for a route that has not changed.
+    async fn locate(&self, route: &SupervisedRoute) -> Result<Option<Location>, Error> {
         let running = self.routes.get(route.spec.name());
         if running.is_some_and(|running| Arc::ptr_eq(&running.route.spec, &route.spec)) {
-            return Ok(Change::Stays);
+            return Ok(None);
         }
-        let location = self.table.sockets.locate(&route.spec, &route.socket).await?;
+        self.table.sockets.locate(&route.spec, &route.socket).await.map(Some)
+    }
+
+    /// A route that is new or serving must be ready now. One that was waiting may go on waiting,
+    /// but not for what would end a start.
+    async fn prepare(
+        &self,
+        route: &SupervisedRoute,
+        location: Option<Location>,
+    ) -> Result<Change, Error> {
+        let Some(location) = location else { return Ok(Change::Stays) };
+        let running = self.routes.get(route.spec.name());
         let waiting = running.filter(|_| !self.table.monitor.serves(route.spec.name()));
         if let Some(waiting) = waiting {
             let is_same = Arc::ptr_eq(&waiting.route.identity, &route.identity);

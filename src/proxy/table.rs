@@ -106,9 +106,14 @@ impl Table {
         })
     }
 
+    /// Fails if two of these routes would have the same socket.
+    pub(super) fn check_owners(&self, routes: &[(Arc<RouteSpec>, Change)]) -> Result<(), Error> {
+        lock(&self.state).owners_with(routes).map(drop)
+    }
+
     /// Makes these the routes, or else changes nothing.
     pub(super) async fn replace(&self, routes: Vec<(Arc<RouteSpec>, Change)>) -> Result<(), Error> {
-        let mut outcome = lock(&self.state).owners_with(&routes).map(drop);
+        let mut outcome = self.check_owners(&routes);
         let mut touched = Vec::new();
         for (spec, change) in &routes {
             if let (Change::Serves(entry), Ok(())) = (change, &outcome) {

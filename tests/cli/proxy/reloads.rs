@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use freshtls::testing::{CertDir, Speaks};
 use rustix::process::Signal;
 
-use super::rig::{Rig, TCP};
+use super::rig::{Rig, TCP, dead_end};
 use super::route_file::{route, save, socket, start};
 use super::wire::Wire;
 use crate::support::{Running, finish, freshtls};
@@ -92,6 +92,25 @@ async fn a_socket_whose_path_is_respelled_through_a_link_stays_open() {
 
     save(&rig, &(plain + &route(&rig, "b", NOWHERE).replace("b.sock", "link/a.sock")));
     reload_refuses(&mut running, "route \"a\" listens there").await;
+}
+
+#[tokio::test]
+async fn two_new_routes_on_one_socket_are_told_of_each_other() {
+    let (rig, reserved) = (Rig::new(), dead_end());
+    symlink(".", rig.path("link")).unwrap();
+    let first = route(&rig, "a", NOWHERE);
+    let (mut running, _) = start(&rig, &first).await;
+    let on = |name, address: &str| route(&rig, name, NOWHERE).replace(&socket(&rig, name), address);
+
+    let linked = socket(&rig, "b").replace("b.sock", "link/b.sock");
+    save(&rig, &(first.clone() + &route(&rig, "b", NOWHERE) + &on("c", &linked)));
+    reload_refuses(&mut running, "route \"b\" listens there").await;
+
+    // The port is held, so this passes only if the routes are compared before either listens.
+    let port = reserved.0.local_addr().unwrap().port();
+    let (by_number, by_name) = (format!("127.0.0.1:{port}"), format!("localhost:{port}"));
+    save(&rig, &(first + &on("b", &by_number) + &on("c", &by_name)));
+    reload_refuses(&mut running, "route \"b\" listens there").await;
 }
 
 #[tokio::test]
