@@ -308,6 +308,6 @@ impl Tormentor {
     }
 }
 
-fn hang_up() {
+pub(crate) fn hang_up() {
     kill_process(getpid(), Signal::HUP).unwrap();
 }

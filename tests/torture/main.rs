@@ -1,7 +1,8 @@
 //! Every client and the proxy under load, while files, tokens and servers change at random.
 //!
-//! `TORTURE_SEED`, `TORTURE_CALLS` and `TORTURE_ROTATIONS` set the run. The seed fixes each
-//! task's choices, though not how the tasks interleave.
+//! `TORTURE_SEED`, `TORTURE_CALLS` and `TORTURE_ROTATIONS` set the run of the clients, and
+//! `TORTURE_ROUNDS` and `TORTURE_LINES` that of the routes. The seed fixes each task's choices,
+//! though not how the tasks interleave.
 
 #![cfg(feature = "cli")]
 #![allow(clippy::unwrap_used)]
@@ -13,6 +14,7 @@ mod faults;
 mod load;
 mod local_client;
 mod oracle;
+mod routes;
 mod run;
 mod usage;
 mod world;
@@ -65,4 +67,47 @@ fn the_oracle_catches_a_rotation_that_arrives_late() {
 #[test]
 fn the_oracle_catches_an_old_certificate_at_a_server_with_no_refusal_on_record() {
     assert_caught(Bug::FallsBackUnrecorded);
+}
+
+#[test]
+fn no_change_and_no_neighbour_harms_a_well_behaved_client() {
+    let report = routes::run::run(routes::run::Plan::from_env());
+    println!("{report}");
+    assert_eq!(report.tally.violations(), []);
+    assert!(report.after.holds_no_more_than(&report.before), "something was left behind");
+    assert!(report.share_sent_again() < 0.05, "too many calls were sent again");
+}
+
+fn assert_caught_on_routes(bug: routes::run::Bug) {
+    let report = routes::run::run(routes::run::Plan::planted(bug));
+    let mut violations = report.tally.violations();
+    // It cuts the large request too.
+    let cuts_all = bug == routes::run::Bug::LargeHeadCutsAll;
+    violations.retain(|kind| !(cuts_all && *kind == Violation::Misjudged));
+    assert_eq!(violations, [bug.shows_as()], "{report}");
+}
+
+#[test]
+fn the_oracle_catches_an_inbound_call_that_is_lost_at_a_rotation() {
+    assert_caught_on_routes(routes::run::Bug::IgnoresConnectionClose);
+}
+
+#[test]
+fn the_oracle_catches_a_large_head_that_cuts_other_calls() {
+    assert_caught_on_routes(routes::run::Bug::LargeHeadCutsAll);
+}
+
+#[test]
+fn the_oracle_catches_abandoned_calls_that_block_others() {
+    assert_caught_on_routes(routes::run::Bug::SharesHandlers);
+}
+
+#[test]
+fn the_oracle_catches_a_revoked_client_that_stays() {
+    assert_caught_on_routes(routes::run::Bug::MissesRevocation);
+}
+
+#[test]
+fn the_oracle_catches_a_large_head_with_the_wrong_status() {
+    assert_caught_on_routes(routes::run::Bug::HidesHeadLimit);
 }

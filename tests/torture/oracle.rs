@@ -19,6 +19,14 @@ pub(crate) enum Violation {
     AppliedTwice,
     /// A certificate whose successor was written longer than `ROTATION_BOUND` before the call.
     Late,
+    /// A well-behaved call that failed, although every server was well.
+    Harmed,
+    /// A well-behaved call that got no answer in time, although every server was well.
+    Blocked,
+    /// A revoked or distrusted client that kept its connection, or was served on a new one.
+    Admitted,
+    /// A large head that got the wrong status, or none.
+    Misjudged,
 }
 
 /// What the servers' faults may explain of one call.
@@ -65,7 +73,7 @@ impl Tag {
         }
     }
 
-    fn parse(text: &str) -> Self {
+    pub(crate) fn parse(text: &str) -> Self {
         let mut numbers = text.split('-').map(|number| number.parse::<u64>().unwrap());
         let [id, write, certificate, token, overdue, answer_at] =
             [(); 6].map(|()| numbers.next().unwrap());
@@ -89,8 +97,16 @@ pub(crate) fn clock_ms() -> u64 {
 #[derive(Default)]
 pub(crate) struct Tally {
     counts: Mutex<BTreeMap<&'static str, u64>>,
-    /// How many of each kind, and the first few.
-    violations: Mutex<BTreeMap<Violation, (u64, Vec<String>)>>,
+    violations: Mutex<BTreeMap<Violation, Cases>>,
+}
+
+/// The violations of one kind.
+#[derive(Default)]
+struct Cases {
+    /// How many in each setting.
+    counts: BTreeMap<String, u64>,
+    /// The first few of each setting.
+    examples: Vec<String>,
 }
 
 impl Tally {
@@ -119,14 +135,19 @@ impl fmt::Display for Tally {
             writeln!(f, "{count:>9} {what}")?;
         }
         let violations = self.violations.lock().unwrap();
-        writeln!(f, "{:>9} violations", violations.values().map(|kind| kind.0).sum::<u64>())?;
-        violations.iter().try_for_each(|(kind, (count, examples))| {
-            writeln!(f, "{count:>9} {kind:?}, such as\n{}", examples.join("\n"))
-        })
+        let total: u64 = violations.values().flat_map(|cases| cases.counts.values()).sum();
+        writeln!(f, "{total:>9} violations")?;
+        for (kind, cases) in violations.iter() {
+            for (setting, count) in &cases.counts {
+                writeln!(f, "{count:>9} {kind:?}: {setting}")?;
+            }
+            writeln!(f, "          such as\n{}", cases.examples.join("\n"))?;
+        }
+        Ok(())
     }
 }
 
-/// The judge of one lane.
+/// The judge of one lane or site.
 pub(crate) struct Oracle {
     lane: String,
     pub(crate) tally: Arc<Tally>,
@@ -204,6 +225,18 @@ impl Oracle {
         } else if certificate < Some(tag.overdue) {
             self.report(Violation::Late, &format!("{tag:?} had {certificate:?}"));
         }
+        self.judge_write(tag);
+    }
+
+    /// `serial` was presented on a connection that was asked for while `current` was in use.
+    pub(crate) fn judge_certificate(&self, current: u64, serial: &str) {
+        let presented = self.version(serial);
+        if presented < Some(current) {
+            self.report(Violation::Stale, &format!("{presented:?} in place of {current}"));
+        }
+    }
+
+    pub(crate) fn judge_write(&self, tag: Tag) {
         if tag.write {
             let place = &mut self.applied.lock().unwrap()[tag.id as usize % REMEMBERED_CALLS];
             // A write too old to be judged is not given the benefit of the doubt.
@@ -233,13 +266,24 @@ impl Oracle {
     }
 
     fn report(&self, violation: Violation, what: &str) {
+        self.report_in(&self.lane, violation, what);
+    }
+
+    /// Violations are counted by `setting`, which points to their cause.
+    pub(crate) fn report_in(&self, setting: &str, violation: Violation, what: &str) {
         let mut violations = self.tally.violations.lock().unwrap();
-        let (count, examples) = violations.entry(violation).or_default();
+        let cases = violations.entry(violation).or_default();
+        let count = cases.counts.entry(setting.into()).or_default();
         *count += 1;
-        if examples.len() < 5 {
-            examples.push(format!("          {}: {what}", self.lane));
+        if *count <= 2 {
+            cases.examples.push(format!("          {setting}: {what}"));
         }
     }
+}
+
+/// The serial in the form that a site gives to [`Oracle::issued`].
+pub(crate) fn serial_of(certificate: &[u8]) -> String {
+    x509_parser::parse_x509_certificate(certificate).unwrap().1.raw_serial_as_string()
 }
 
 /// Wide enough for a debug build on a busy machine. The report has the real figure.

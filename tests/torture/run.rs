@@ -48,11 +48,10 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn from_env() -> Self {
-        let number = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
         Self {
-            seed: number("TORTURE_SEED", 1),
-            calls: number("TORTURE_CALLS", 15_000),
-            rotations: number("TORTURE_ROTATIONS", 300).max(1),
+            seed: number_from_env("TORTURE_SEED", 1),
+            calls: number_from_env("TORTURE_CALLS", 15_000),
+            rotations: number_from_env("TORTURE_ROTATIONS", 300).max(1),
             lanes: LANES,
             bug: None,
         }
@@ -113,6 +112,14 @@ impl fmt::Display for Report {
 }
 
 pub(crate) fn run(plan: Plan) -> Report {
+    let tally = Arc::<Tally>::default();
+    let (usage, took) = run_alone(plan.time_limit(), drive(plan, &tally));
+    let (before, after) = usage.unwrap_or_else(|| panic!("{plan:?} ran out of time\n{tally}"));
+    Report { plan, took, tally, before, after }
+}
+
+/// The outcome, unless `limit` passes first, and the time that it took.
+pub(crate) fn run_alone<T>(limit: Duration, run: impl Future<Output = T>) -> (Option<T>, Duration) {
     // Descriptors, memory and SIGHUP belong to the whole process.
     static ALONE: Mutex<()> = Mutex::new(());
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
@@ -120,11 +127,13 @@ pub(crate) fn run(plan: Plan) -> Report {
 
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     let runtime = builder.worker_threads(2).max_blocking_threads(4).enable_all().build().unwrap();
-    let (tally, began) = (Arc::<Tally>::default(), Instant::now());
-    let usage = runtime
-        .block_on(async { tokio::time::timeout(plan.time_limit(), drive(plan, &tally)).await });
-    let (before, after) = usage.unwrap_or_else(|_| panic!("{plan:?} ran out of time\n{tally}"));
-    Report { plan, took: began.elapsed(), tally, before, after }
+    let began = Instant::now();
+    let outcome = runtime.block_on(async { tokio::time::timeout(limit, run).await });
+    (outcome.ok(), began.elapsed())
+}
+
+pub(crate) fn number_from_env(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |it| it.parse().unwrap())
 }
 
 async fn drive(plan: Plan, tally: &Arc<Tally>) -> (Usage, Usage) {
@@ -146,15 +155,7 @@ async fn drive(plan: Plan, tally: &Arc<Tally>) -> (Usage, Usage) {
 
     let lanes = torment(lanes, &mut rng, move |tally| plan.is_done(tally)).await;
     join_all(lanes.iter().map(come_to_rest)).await;
-    // A task ends a moment after its connection. One that does not is in the report.
-    let patience = Instant::now() + Duration::from_secs(10);
-    loop {
-        let after = Usage::now();
-        if after.holds_no_more_than(&before) || Instant::now() > patience {
-            return (before, after);
-        }
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
+    (before, Usage::once_back_at(&before).await)
 }
 
 /// Loads and torments every lane until there has been `enough`.

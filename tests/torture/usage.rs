@@ -1,6 +1,7 @@
 //! What the process holds.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
@@ -19,6 +20,18 @@ impl Usage {
             tasks: tokio::runtime::Handle::current().metrics().num_alive_tasks(),
             resident_kib: resident
                 .map_or(0, |kib| kib.trim_end_matches("kB").trim().parse().unwrap()),
+        }
+    }
+
+    /// A task ends a moment after its connection. One that does not is in what this returns.
+    pub(crate) async fn once_back_at(baseline: &Self) -> Self {
+        let patience = Instant::now() + Duration::from_secs(10);
+        loop {
+            let now = Self::now();
+            if now.holds_no_more_than(baseline) || Instant::now() > patience {
+                return now;
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 

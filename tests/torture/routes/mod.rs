@@ -1,0 +1,12 @@
+//! Supervised proxies with an outbound and an inbound route. Their servers never fail, so nothing
+//! excuses a failed call: not a change of files or routes, and not what a neighbour does.
+
+mod callers;
+mod changes;
+mod http1;
+mod http2;
+mod neighbours;
+mod request;
+pub(crate) mod run;
+mod server;
+mod site;
