@@ -12,3 +12,4 @@ mod renew;
 mod secrets;
 mod support;
 mod survey;
+mod unattended;

@@ -60,7 +60,11 @@ pub(crate) struct Running {
 
 impl Running {
     pub(crate) fn start(command: &mut Command) -> Self {
-        let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        Self::writing_to(Stdio::null(), command)
+    }
+
+    pub(crate) fn writing_to(stdout: Stdio, command: &mut Command) -> Self {
+        let mut child = command.stdout(stdout).stderr(Stdio::piped()).spawn().unwrap();
         Self { log: BufReader::new(child.stderr.take().unwrap()).lines(), child }
     }
 

@@ -15,6 +15,7 @@ use serde_json::Value;
 use tokio::time::MissedTickBehavior;
 
 use crate::args::{Identity, Operation, serve_metrics};
+use crate::output::RepeatedOutput;
 use crate::process::{Failure, print_line_aside, read_input, stop_signal, write_aside};
 
 #[derive(Args)]
@@ -86,14 +87,20 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         if let Some(ticks) = &mut ticks {
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         }
+        let serves_metrics = arguments.operation.metrics.is_some();
+        let mut output =
+            arguments.every.map(|_| RepeatedOutput::start(serves_metrics)).transpose()?;
         for _ in 0..arguments.count.unwrap_or(if ticks.is_some() { u64::MAX } else { 1 }) {
             if let Some(ticks) = &mut ticks {
                 ticks.tick().await;
             }
             all_succeeded &= match &caller {
                 Caller::Http(request) if arguments.raw => write_raw(request).await?,
-                _ => call_and_print(&caller, arguments.timeout).await?,
+                _ => call_and_print(&caller, arguments.timeout, output.as_mut()).await?,
             };
+        }
+        if let Some(output) = &output {
+            output.flush().await?;
         }
         Ok::<_, Failure>(())
     };
@@ -124,12 +131,19 @@ impl Caller {
 }
 
 /// Returns whether a reply has come, and means success.
-async fn call_and_print(caller: &Caller, limit: Option<Duration>) -> Result<bool, Failure> {
+async fn call_and_print(
+    caller: &Caller,
+    limit: Option<Duration>,
+    repeated: Option<&mut RepeatedOutput>,
+) -> Result<bool, Failure> {
     // The client's own limit says more, but it does not cover a blocking query's wait.
     let limit = limit.map_or(Duration::MAX, |limit| limit + Duration::from_millis(100));
     match tokio::time::timeout(limit, caller.call()).await {
         Ok(Ok((Some(line), is_success))) => {
-            print_line_aside(line).await?;
+            match repeated {
+                Some(output) => output.print(line)?,
+                None => print_line_aside(line).await?,
+            }
             return Ok(is_success);
         }
         Ok(Ok((None, _))) => {

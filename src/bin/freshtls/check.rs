@@ -12,9 +12,8 @@ use tokio::time::MissedTickBehavior;
 
 use crate::args::{Identity, serve_metrics};
 use crate::check_output::{Verdict, as_json, as_text, headline};
-use crate::process::{
-    Failure, print_line, print_line_aside, raise_open_files_limit, read_input, stop_signal,
-};
+use crate::output::RepeatedOutput;
+use crate::process::{Failure, print_line, read_input, stop_signal};
 
 /// For usage and other errors, as Nagios has it.
 pub(crate) const UNKNOWN: u8 = 3;
@@ -41,7 +40,6 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
-    raise_open_files_limit();
     if let Some(every) = arguments.every {
         let stop = stop_signal()?;
         return tokio::select! {
@@ -63,6 +61,7 @@ async fn repeat(arguments: &Arguments, every: Duration) -> Result<ExitCode, Fail
     let (exporter, mut ticks, mut last) = (Exporter::default(), tokio::time::interval(every), None);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     serve_metrics(arguments.metrics.as_deref(), |admin| admin.metrics(exporter.clone())).await?;
+    let mut output = RepeatedOutput::start(arguments.metrics.is_some())?;
     loop {
         ticks.tick().await;
         let reports = match arguments.check().await {
@@ -86,7 +85,7 @@ async fn repeat(arguments: &Arguments, every: Duration) -> Result<ExitCode, Fail
         };
         exporter.update(reports);
         if last.replace(faults) != last {
-            print_line_aside(line).await?;
+            output.print(line)?;
         }
     }
 }

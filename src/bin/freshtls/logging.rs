@@ -1,12 +1,7 @@
 //! Logs on stderr, which may be a pipe that nobody reads.
-//!
-//! A command that keeps running hands its lines to a thread, and drops them if that falls behind.
 
 use std::io::{self, Write};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::time::{Duration, Instant};
+use std::sync::OnceLock;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
@@ -16,6 +11,8 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::output::LineQueue;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(crate) enum LogFormat {
@@ -29,10 +26,9 @@ pub(crate) fn start(level: Option<Level>, format: LogFormat, keeps_running: bool
         if keeps_running || level.is_some() { LevelFilter::ERROR } else { LevelFilter::OFF };
     let level = level.unwrap_or(if keeps_running { Level::INFO } else { Level::WARN });
     let spans = if level > Level::INFO { LevelFilter::INFO } else { LevelFilter::OFF };
-    let (queue, lines) = sync_channel(MAX_QUEUED_LINES);
-    let thread = std::thread::Builder::new().name("log".into());
-    let writer = if keeps_running && thread.spawn(|| write_out(lines)).is_ok() {
-        BoxMakeWriter::new(move || Queue(queue.clone()))
+    let writer = if keeps_running && let Ok(queue) = LineQueue::start("stderr", io::stderr()) {
+        let queue = QUEUE.get_or_init(|| queue);
+        BoxMakeWriter::new(move || Queued(queue))
     } else {
         BoxMakeWriter::new(io::stderr)
     };
@@ -53,12 +49,8 @@ pub(crate) fn start(level: Option<Level>, format: LogFormat, keeps_running: bool
     }
 }
 
-/// Gives the last lines a second to get out.
 pub(crate) fn flush() {
-    let began = Instant::now();
-    while UNWRITTEN.load(Relaxed) > 0 && began.elapsed() < Duration::from_secs(1) {
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    QUEUE.get().inspect(|queue| queue.finish());
 }
 
 #[derive(Debug)]
@@ -66,7 +58,7 @@ pub(crate) struct DroppedLines;
 
 impl Collector for DroppedLines {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> std::fmt::Result {
-        let counter = ConstCounter::new(DROPPED.load(Relaxed));
+        let counter = ConstCounter::new(QUEUE.get().map_or(0, LineQueue::dropped));
         let help = "Log lines that were dropped because stderr did not take them.";
         let name = "freshtls_log_lines_dropped";
         counter.encode(encoder.encode_descriptor(name, help, None, counter.metric_type())?)
@@ -74,15 +66,11 @@ impl Collector for DroppedLines {
 }
 
 /// Takes a whole line with each write.
-struct Queue(SyncSender<Vec<u8>>);
+struct Queued(&'static LineQueue);
 
-impl Write for Queue {
+impl Write for Queued {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        UNWRITTEN.fetch_add(1, Relaxed);
-        if self.0.try_send(line.to_vec()).is_err() {
-            UNWRITTEN.fetch_sub(1, Relaxed);
-            DROPPED.fetch_add(1, Relaxed);
-        }
+        self.0.push(line.to_vec());
         Ok(line.len())
     }
 
@@ -91,25 +79,5 @@ impl Write for Queue {
     }
 }
 
-fn write_out(lines: Receiver<Vec<u8>>) {
-    let mut reported = 0;
-    for line in lines {
-        let written = io::stderr().write_all(&line).is_ok();
-        if !written {
-            DROPPED.fetch_add(1, Relaxed);
-        }
-        let caught_up = UNWRITTEN.fetch_sub(1, Relaxed) == 1;
-        let dropped = DROPPED.load(Relaxed);
-        if written && caught_up && dropped > reported {
-            tracing::warn!(
-                "dropped {} log lines, since stderr did not take them",
-                dropped - reported
-            );
-            reported = dropped;
-        }
-    }
-}
-
-static UNWRITTEN: AtomicUsize = AtomicUsize::new(0);
-static DROPPED: AtomicU64 = AtomicU64::new(0);
-const MAX_QUEUED_LINES: usize = 1024;
+/// Only a command that keeps running has it.
+static QUEUE: OnceLock<LineQueue> = OnceLock::new();

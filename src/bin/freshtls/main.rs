@@ -8,6 +8,7 @@ mod cli;
 #[cfg(feature = "demo")]
 mod demo;
 mod logging;
+mod output;
 mod process;
 mod proxy;
 mod register;
@@ -48,6 +49,7 @@ fn main() -> ExitCode {
         Command::Proxy(_) => proxy::inherited_sockets(),
         _ => Ok(Vec::new()),
     };
+    process::raise_open_files_limit();
     logging::start(cli.log_level, cli.log_format, cli.command.runs_on());
     // One thread carries more than these commands need, for the least memory and CPU.
     let runtime = hangup.and_then(|_| {

@@ -15,8 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::args::{Identity, Operation, announce_metrics, bind_metrics};
 use crate::process::{
-    Failure, print_line, print_line_aside, raise_open_files_limit, read_input, stop_signal,
-    tell_systemd,
+    Failure, print_line, print_line_aside, read_input, stop_signal, tell_systemd,
 };
 
 #[derive(Args)]
@@ -80,7 +79,6 @@ pub(crate) async fn run(
     }
 
     arguments.operation.metrics = arguments.operation.metrics.or(routes.metrics().map(Into::into));
-    raise_open_files_limit();
     let supervisor = arguments.supervisor(settings, sockets);
     let admin = bind_metrics(arguments.operation.metrics.as_deref(), |admin| {
         admin.proxy(supervisor.monitor())

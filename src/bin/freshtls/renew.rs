@@ -10,9 +10,7 @@ use freshtls::for_commands::{RenewFile, RenewMode, RenewSettings, Renewer, durat
 use sd_notify::NotifyState;
 
 use crate::args::{Identity, serve_metrics};
-use crate::process::{
-    Failure, print_line, raise_open_files_limit, read_input, stop_signal, tell_systemd,
-};
+use crate::process::{Failure, print_line, read_input, stop_signal, tell_systemd};
 
 #[derive(Args)]
 #[command(
@@ -90,7 +88,6 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
             tracing::info!("{end}");
             return Ok(ExitCode::SUCCESS);
         }
-        raise_open_files_limit();
         let monitor = renewer.monitor();
         let metrics = arguments.metrics.as_deref().or(file.metrics.as_deref());
         serve_metrics(metrics, |admin| monitor.clone().shown_by(admin)).await?;
