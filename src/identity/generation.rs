@@ -25,7 +25,7 @@ pub struct Generation {
     /// Only a fall-back has it. It is cancelled when that may no longer be used.
     pub(super) withdrawn: Option<CancellationToken>,
     pub(super) chain: Option<Arc<Chain>>,
-    trust: Arc<Trust>,
+    pub(super) trust: Arc<Trust>,
     /// The issuers between the leaf and `anchor`, without cross-signed alternatives.
     path: Vec<Certificate>,
     /// The root that our own chain ends in.

@@ -1,6 +1,6 @@
 //! The one place where generations are admitted and published.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use arc_swap::ArcSwap;
 use tokio::sync::watch;
@@ -9,11 +9,13 @@ use super::acceptance::Acceptance;
 use super::admission::{Admitted, admit, check_dates};
 use super::generation::Generation;
 use super::traffic::{OpenConnection, Traffic};
+use super::trust::Trust;
 use crate::error::finding::Finding;
 use crate::error::printable::printable;
 use crate::refresh::follow::Judgement;
 use crate::refresh::health::HealthRecord;
 use crate::refresh::requests::Reload;
+use crate::util::sync::lock;
 use crate::util::time::Timestamp;
 
 /// Whether all of a source was usable, or an older part had to stand in.
@@ -28,6 +30,7 @@ pub(crate) enum SourceHealth {
 pub(crate) struct Store {
     name: Arc<str>,
     current: ArcSwap<Generation>,
+    replaced_trust: Mutex<Weak<Trust>>,
     pub(super) published: watch::Sender<u64>,
     record: HealthRecord,
     acceptance: Acceptance,
@@ -51,6 +54,7 @@ impl Store {
             published: watch::Sender::new(first.number),
             record: HealthRecord::new(Self::subject(name), Some(first.not_after())),
             current: ArcSwap::from_pointee(first),
+            replaced_trust: Mutex::default(),
             acceptance: Acceptance::default(),
             traffic: Arc::default(),
         })
@@ -142,7 +146,19 @@ impl Store {
         }
         self.log(&next, previous.notes());
         self.published.send_replace(next.number);
+        if !Arc::ptr_eq(&next.trust, &previous.trust) {
+            self.retire_trust(&previous.trust);
+        }
         Reload::Changed
+    }
+
+    /// A long connection keeps its generation, but only handshakes need the verifiers. Some may still
+    /// be under way with the trust that has just been replaced, so it is the one before that loses them.
+    fn retire_trust(&self, replaced: &Arc<Trust>) {
+        let earlier = std::mem::replace(&mut *lock(&self.replaced_trust), Arc::downgrade(replaced));
+        if let Some(earlier) = earlier.upgrade() {
+            earlier.release_verifiers();
+        }
     }
 
     fn log(&self, generation: &Generation, known_notes: &[Finding]) {

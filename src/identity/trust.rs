@@ -128,11 +128,19 @@ impl Trust {
         if self.crls.is_empty() {
             return;
         }
+        if self == previous {
+            self.cached.store(previous.cached.load_full());
+        }
         let now = Timestamp::now();
         self.at(now);
         if previous.cached.load().as_ref().is_some_and(|used| used.clients.get().is_some()) {
             self.client_verifier(now);
         }
+    }
+
+    /// They take many times the memory of their lists, and are built again if need be.
+    pub(super) fn release_verifiers(&self) {
+        self.cached.store(None);
     }
 
     /// The verifiers for this moment. They are built anew only when a root begins or expires.
@@ -146,7 +154,7 @@ impl Trust {
             past.into_iter().max().unwrap_or(Timestamp::MIN),
             future.into_iter().min().unwrap_or(Timestamp::MAX),
         );
-        let server_roots = self.store(Purpose::Servers, now);
+        let server_roots = self.store(Purpose::Servers, |dates| dates.contains(now));
         let servers = WebPkiServerVerifier::builder_with_provider(
             server_roots.clone(),
             self.provider.clone(),
@@ -191,7 +199,7 @@ impl Trust {
     pub(crate) fn client_verifier(&self, now: Timestamp) -> Option<Arc<dyn ClientCertVerifier>> {
         let build = || {
             WebPkiClientVerifier::builder_with_provider(
-                self.store(Purpose::Clients, now),
+                self.store(Purpose::Clients, |dates| dates.contains(now)),
                 self.provider.clone(),
             )
             .with_crls(self.crls.iter().map(|crl| crl.der.clone()))
@@ -199,6 +207,16 @@ impl Trust {
             .build()
         };
         self.at(now).clients.get_or_init(|| build().ok()).clone()
+    }
+
+    /// With only the roots that are not valid `now`, and with no revocation list.
+    #[cfg(feature = "server")]
+    pub(crate) fn out_of_date_client_verifier(
+        &self,
+        now: Timestamp,
+    ) -> Option<Arc<dyn ClientCertVerifier>> {
+        let roots = self.store(Purpose::Clients, |dates| !dates.contains(now));
+        WebPkiClientVerifier::builder_with_provider(roots, self.provider.clone()).build().ok()
     }
 
     /// A peer's intermediates, less those whose key a `TRUSTED CERTIFICATE` block forbids for the
@@ -225,10 +243,10 @@ impl Trust {
         rejected.map(|root| root.certificate.raw_public_key())
     }
 
-    fn store(&self, purpose: Purpose, now: Timestamp) -> Arc<RootCertStore> {
+    fn store(&self, purpose: Purpose, is_wanted: impl Fn(Validity) -> bool) -> Arc<RootCertStore> {
         let rejected: Vec<_> = self.rejected(purpose).collect();
         let usable = |root: &&Root| {
-            root.certificate.validity().contains(now)
+            is_wanted(root.certificate.validity())
                 && !rejected.contains(&root.certificate.raw_public_key())
         };
         Arc::new(self.roots.iter().filter(usable).filter_map(|root| root.anchor.clone()).collect())
