@@ -1,3 +1,4 @@
+use std::future::pending;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -18,9 +19,13 @@ impl Listener {
     /// `Routes`. Each request has the [`Peer`](crate::tls::Peer) in its extensions. With the
     /// `axum` feature, handlers also get `ConnectInfo<Peer>` and `ConnectInfo<SocketAddr>`.
     ///
-    /// A [retired](crate::tls::ServerStream::retired) connection finishes its requests and takes
-    /// no more, so a client that was distrusted or revoked meets a new handshake. HTTP/2 tells
-    /// the client so. HTTP/1.1 cannot while idle: a write that crosses the close fails unsent.
+    /// A [retired](crate::tls::ServerStream::retired) connection tells its client to leave,
+    /// finishes its requests and closes, so the client meets a new handshake. Over HTTP/1.1 only a
+    /// response can say so, and the connection waits 0.3 s for a request. A client that has been
+    /// distrusted or revoked gets no such grace.
+    ///
+    /// A request's head may have 64 KiB. The first must come within 30 s, as must each later one
+    /// over HTTP/1.1. An HTTP/2 client may have 200 requests in flight.
     ///
     /// When `stop` ends, every connection is retired, and this returns after the last. The
     /// acceptor's [drain deadline](crate::tls::Acceptor::drain_deadline) cuts those that outlast
@@ -49,7 +54,8 @@ impl Listener {
                 super::axum::add_connect_info(request.extensions_mut(), &peer);
                 hyper::service::Service::call(&service, request)
             });
-            connections.spawn(serve_http(stream, handler, HEADER_TIMEOUT, stopping.clone()));
+            let stopping = stopping.clone();
+            connections.spawn(serve_http(stream, handler, HEADER_TIMEOUT, stopping, pending));
         }
         let deadline = after(self.acceptor.drain_deadline.unwrap_or(Duration::MAX));
         drop(self);

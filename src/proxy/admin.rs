@@ -1,20 +1,16 @@
 //! The plain HTTP port behind `--metrics`.
 
-use std::convert::Infallible;
+use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use hyper::header::{CONTENT_TYPE, HeaderValue};
-use hyper::server::conn::http1;
-use hyper::{Request, Response, StatusCode};
-use hyper_util::rt::TokioIo;
+use hyper::{Response, StatusCode};
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
-use tokio::time::timeout;
 
+use super::ingress::brief::BriefConnections;
 use super::monitor::{Monitor, RouteStatus};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
@@ -103,23 +99,18 @@ impl Admin {
         self.metrics(monitored)
     }
 
-    /// Answers until the future is dropped: 16 connections at a time, for 5 s each.
+    /// Answers until the future is dropped: 16 connections at a time, for 5 s each. Those that have
+    /// sent no request make room for others.
     pub async fn serve(self) {
-        let (pages, warnings, mut connections) =
-            (Arc::new(self.pages), Throttle::seconds(5), JoinSet::new());
+        let pages = Arc::new(self.pages);
+        let warnings = Throttle::seconds(5);
+        let mut connections = BriefConnections::default();
         loop {
-            if connections.len() >= MAX_CONNECTIONS {
-                connections.join_next().await;
-            }
             let (stream, _) = next_connection(|| self.listener.accept(), &warnings, || ()).await;
             let pages = pages.clone();
-            let service = hyper::service::service_fn(move |request: Request<_>| {
-                std::future::ready(Ok::<_, Infallible>(pages.answer(request.uri().path())))
-            });
-            let connection = http1::Builder::new()
-                .keep_alive(false)
-                .serve_connection(TokioIo::new(stream), service);
-            connections.spawn(timeout(CONNECTION_LIMIT, connection));
+            connections
+                .serve(stream, move |request| ready(pages.answer(request.uri().path())))
+                .await;
         }
     }
 }
@@ -193,6 +184,3 @@ fn refusal_status(refusal: &ServerRefusal) -> Value {
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
-/// They come out of the descriptors that reloads need too.
-const MAX_CONNECTIONS: usize = 16;
-const CONNECTION_LIMIT: Duration = Duration::from_secs(5);

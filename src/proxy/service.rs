@@ -5,17 +5,20 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use hyper::body::Incoming;
+use hyper::{Request, StatusCode};
 
-use super::egress::forward::Forwarder;
+use super::egress::forward::{Forwarder, own_reply};
 use super::egress::headers::Peer;
 use super::egress::tunnel::Tunneller;
 use super::ingress::guard::Guard;
 use super::ingress::local::serve_local;
-use super::ingress::slots::Slot;
+use super::ingress::slots::{Slot, Streams};
 use super::ingress::stream::{Stream, as_tcp};
 use super::ingress::tls::TlsFront;
 use super::monitor::RouteState;
 use crate::error::call::Error;
+use crate::tls::http_policy::hold_until_sent;
 use crate::tls::serve_http::serve_http;
 
 pub(super) enum Service {
@@ -78,12 +81,24 @@ async fn serve_inbound(
     let address = as_tcp(&stream)?.peer_addr().ok()?.ip().to_canonical();
     let (stream, slot) = front.accept(stream, slot).await?;
     let peer = Peer { certificate: stream.peer().certificate.clone(), address };
-    let shared = (forwarder.clone(), slot.clone(), peer);
-    let handler = hyper::service::service_fn(move |request| {
-        let (forwarder, slot, peer) = shared.clone();
-        async move { Ok::<_, Infallible>(forwarder.forward(request, &slot, Some(&peer)).await) }
-            .boxed()
+    let shared = (forwarder.clone(), slot.clone(), Streams::of(&slot), peer);
+    let handler = hyper::service::service_fn(move |request: Request<Incoming>| {
+        let (forwarder, slot, streams, peer) = shared.clone();
+        async move {
+            let permit = streams.acquire(forwarder.header_timeout).await;
+            let response = match permit {
+                Some(_) => forwarder.forward(request, &slot, Some(&peer)).await,
+                None => own_reply(StatusCode::SERVICE_UNAVAILABLE, NO_ROOM),
+            };
+            Ok::<_, Infallible>(hold_until_sent(response, permit))
+        }
+        .boxed()
     });
-    slot.until_cut(serve_http(stream, handler, forwarder.header_timeout, slot.draining().clone()))
+    let draining = slot.draining().clone();
+    let room_wanted = || slot.room_wanted();
+    slot.until_cut(serve_http(stream, handler, forwarder.header_timeout, draining, room_wanted))
         .await
 }
+
+const NO_ROOM: &str = "this route has all the requests that the proxy's limit on open files allows. \
+    Fix: raise that limit (LimitNOFILE)";

@@ -171,7 +171,8 @@ impl Table {
             }
         }
         state.owners = owners;
-        self.budget.share_among(routes.len());
+        let with_streams = routes.iter().filter(|(it, _)| it.kind.is_inbound && !it.kind.is_tunnel);
+        self.budget.share_among(routes.len(), with_streams.count());
         let mut earlier = std::mem::take(&mut state.routes);
         let mut views = Vec::new();
         for (spec, change) in routes {

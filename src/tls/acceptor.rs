@@ -85,7 +85,7 @@ impl Acceptor {
                         first_expiry(side.presented(), &generation),
                         open,
                         store.clone(),
-                        generation,
+                        generation.number(),
                         self.drain_deadline,
                     ));
                 }

@@ -8,6 +8,10 @@ pub(crate) mod connector;
 pub(crate) mod diagnosis;
 pub(crate) mod distrust;
 pub(crate) mod handshake;
+#[cfg(feature = "server")]
+pub(crate) mod http_activity;
+#[cfg(feature = "server")]
+pub(crate) mod http_policy;
 pub(crate) mod listener;
 pub(crate) mod live;
 pub(crate) mod names;

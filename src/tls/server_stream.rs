@@ -3,6 +3,8 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -11,7 +13,6 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
 
 use crate::identity::certificate::Certificate;
-use crate::identity::generation::Generation;
 use crate::identity::store::Store;
 use crate::identity::traffic::OpenConnection;
 use crate::util::time::{Timestamp, after};
@@ -21,7 +22,9 @@ pub struct ServerStream<S> {
     tls: TlsStream<S>,
     pub(super) peer: Peer,
     store: Arc<Store>,
-    generation: Arc<Generation>,
+    /// Only the number, since a generation can hold large revocation lists.
+    generation: u64,
+    has_read: Option<Arc<AtomicBool>>,
     expiry: Timestamp,
     deadline: Option<DrainDeadline>,
     _open: OpenConnection,
@@ -50,13 +53,13 @@ impl<S> ServerStream<S> {
         expiry: Timestamp,
         open: OpenConnection,
         store: Arc<Store>,
-        generation: Arc<Generation>,
+        generation: u64,
         drain_deadline: Option<Duration>,
     ) -> Self {
         let peer = Peer { certificate, address: None };
         let deadline = drain_deadline.map(|deadline| {
             let (retired, passed) =
-                (retirement(store.clone(), generation.number(), expiry), CancellationToken::new());
+                (retirement(store.clone(), generation, expiry), CancellationToken::new());
             // A task keeps the time, so that it also runs while nobody reads or writes.
             let cancels = passed.clone().drop_guard();
             tokio::spawn(passed.clone().run_until_cancelled_owned(async move {
@@ -69,7 +72,7 @@ impl<S> ServerStream<S> {
                 _ends_timer: passed.drop_guard(),
             }
         });
-        Self { tls, peer, store, generation, expiry, deadline, _open: open }
+        Self { tls, peer, store, generation, has_read: None, expiry, deadline, _open: open }
     }
 
     /// The verified client.
@@ -88,18 +91,18 @@ impl<S> ServerStream<S> {
     }
 
     /// Ends when a later generation would not have let this client in, as its certificate is
-    /// revoked or its CA is gone. Its expiry does not count.
-    #[cfg(feature = "proxy")]
+    /// revoked or its CA is gone. No certificate's dates count.
+    #[cfg(feature = "server")]
     pub(crate) fn distrusted(&self) -> impl Future<Output = ()> + Send + use<S> {
         let chain = self.tls.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        let (store, mut judged, accepted_at) =
-            (self.store.clone(), self.generation.number(), rustls::pki_types::UnixTime::now());
+        let store = self.store.clone();
+        let accepted_at = rustls::pki_types::UnixTime::now();
+        let mut judged = self.generation;
         async move {
             loop {
                 store.superseded(judged).await;
                 let generation = store.current();
-                let Some((leaf, issuers)) = chain.split_first() else { return };
-                if super::verify::verify_client(&generation, leaf, issuers, accepted_at).is_err() {
+                if !super::verify::still_admits(generation.trust(), &chain, accepted_at) {
                     return;
                 }
                 judged = generation.number();
@@ -107,10 +110,16 @@ impl<S> ServerStream<S> {
         }
     }
 
+    /// A flag that each read of some bytes sets.
+    #[cfg(feature = "server")]
+    pub(super) fn watch_reads(&mut self) -> Arc<AtomicBool> {
+        self.has_read.get_or_insert_default().clone()
+    }
+
     /// Ends when the handshake no longer vouches for this connection: our identity has changed,
     /// or a certificate on it has expired. Finish the work in hand then, and close.
     pub fn retired(&self) -> impl Future<Output = ()> + Send + use<S> {
-        retirement(self.store.clone(), self.generation.number(), self.expiry)
+        retirement(self.store.clone(), self.generation, self.expiry)
     }
 }
 
@@ -139,7 +148,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for ServerStream<S> {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         self.check_deadline(READS, cx)?;
-        Pin::new(&mut self.tls).poll_read(cx, buf)
+        let filled = buf.filled().len();
+        let outcome = Pin::new(&mut self.tls).poll_read(cx, buf);
+        if let Some(has_read) = self.has_read.as_ref().filter(|_| buf.filled().len() > filled) {
+            has_read.store(true, Relaxed);
+        }
+        outcome
     }
 }
 

@@ -273,7 +273,7 @@ impl ClientCertVerifier for ServerSide {
     verify_signatures!();
 }
 
-pub(super) fn verify_client(
+fn verify_client(
     generation: &Generation,
     leaf: &CertificateDer<'_>,
     intermediates: &[CertificateDer<'_>],
@@ -286,6 +286,27 @@ pub(super) fn verify_client(
     verifier
         .verify_client_cert(leaf, &trust.without_rejected(intermediates, Purpose::Clients), now)
         .map_err(blame_certificate)
+}
+
+/// Whether a client that got in at `accepted_at` may stay. A root that has since expired, or has
+/// been issued again with a later start, still has the key that vouched for it.
+#[cfg(feature = "server")]
+pub(super) fn still_admits(
+    trust: &Trust,
+    chain: &[CertificateDer<'_>],
+    accepted_at: UnixTime,
+) -> bool {
+    let Some((leaf, intermediates)) = chain.split_first() else { return false };
+    let allowed = trust.without_rejected(intermediates, Purpose::Clients);
+    let passes = |verifier: Option<Arc<dyn ClientCertVerifier>>| {
+        verifier.is_some_and(|it| it.verify_client_cert(leaf, &allowed, accepted_at).is_ok())
+    };
+    let now = Timestamp::now();
+    if passes(trust.client_verifier(now)) {
+        return true;
+    }
+    passes(trust.out_of_date_client_verifier(now))
+        && !parse_chain(leaf, intermediates).iter().any(|link| trust.revokes(link))
 }
 
 /// A list that does not fit the peer's issuer refuses that peer, and must be reported as such.

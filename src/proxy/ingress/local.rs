@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select};
 use hyper::body::{Body, Incoming};
-use hyper::header::{CONNECTION, HeaderValue, TRAILER, UPGRADE};
+use hyper::header::{CONNECTION, TRAILER, UPGRADE};
 use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -24,6 +24,7 @@ use super::local_io::{Local, LocalIo, Phase, RequestTraits};
 use super::slots::Slot;
 use super::stream::{Stream, poll_closed, poll_readable};
 use crate::proxy::egress::forward::Forwarder;
+use crate::tls::http_policy::{DRAIN_GRACE, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, mark_as_last};
 
 pub(crate) async fn serve_local(stream: Stream, forwarder: &Forwarder, slot: &Slot) {
     let io = LocalIo::new(stream);
@@ -108,11 +109,13 @@ fn answer(
     });
     async move {
         let mut response = forwarder.forward(request, slot, None).await;
-        // The client must know that this response is the last, or its next request could be lost.
-        if slot.draining().is_cancelled() && response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        if slot.draining().is_cancelled() {
+            mark_as_last(&mut response);
         }
-        io.lock().phase = Phase::Responding;
+        let mut local = io.lock();
+        local.phase = Phase::Responding;
+        local.request.is_upgrade &= response.status() == StatusCode::SWITCHING_PROTOCOLS;
+        drop(local);
         let has_trailers = response.headers().contains_key(TRAILER);
         let io = io.clone();
         Ok(response.map(|body| TrackedBody { body, has_trailers, unfinished: false, io }))
@@ -185,7 +188,4 @@ fn elapsed(timer: &mut Timer, span: Duration, cx: &mut Context<'_>) -> Poll<()> 
 }
 
 const LINGER: Duration = Duration::from_millis(5);
-const DRAIN_GRACE: Duration = Duration::from_millis(300);
 const MAX_SILENCE: Duration = Duration::from_secs(1);
-const MAX_HEAD_BYTES: usize = 64 << 10;
-const MAX_BUFFER_BYTES: usize = 256 << 10;

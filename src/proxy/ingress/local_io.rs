@@ -44,6 +44,7 @@ pub(crate) struct RequestTraits {
     pub(crate) number: u32,
     /// Nothing is lost if it is given up.
     pub(crate) is_read: bool,
+    /// It asks for one, which has not been declined.
     pub(crate) is_upgrade: bool,
     pub(crate) has_unread_body: bool,
     /// The client has asked to close after the response.

@@ -1,6 +1,7 @@
 //! The side of a route that local clients connect to.
 
 pub(crate) mod allow_list;
+pub(crate) mod brief;
 pub(crate) mod budget;
 pub(crate) mod guard;
 pub(crate) mod listener;

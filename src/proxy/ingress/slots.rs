@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, pending};
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+use tokio_util::either::Either;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::budget::{Budget, Shortage};
+use super::budget::{Account, Budget, Charge, Shortage};
 use crate::proxy::route::RouteConfig;
+use crate::tls::http_policy::MIN_IDLE;
 use crate::util::task::spawn_logged;
 
 /// The two steps of a route's end.
@@ -32,7 +35,8 @@ pub(crate) struct Slots {
     route: Arc<str>,
     max_connections: usize,
     budget: Arc<Budget>,
-    make_room: Notify,
+    /// Only the first of the streams that wait watches the budget.
+    stream_queue: Mutex<()>,
     warned: Once,
     /// Those of these settings alone, which a drain waits for.
     open: AtomicUsize,
@@ -44,7 +48,7 @@ impl Slots {
             route: config.name.as_str().into(),
             max_connections: config.max_connections as usize,
             budget: budget.clone(),
-            make_room: Notify::new(),
+            stream_queue: Mutex::new(()),
             warned: Once::new(),
             open: AtomicUsize::new(0),
         })
@@ -56,22 +60,11 @@ impl Slots {
 
     /// Waits for a slot for a client that has connected.
     pub(crate) async fn acquire(self: &Arc<Self>, shutdown: &Shutdown) -> Slot {
-        let mut has_asked_for_room = false;
-        loop {
-            // Made first, so that no change falls between the look and the wait.
-            let changed = self.budget.changed.notified();
-            match self.budget.take(&self.route, self.max_connections) {
-                Ok(()) => break,
-                Err(Shortage::Descriptors) if !has_asked_for_room => {
-                    has_asked_for_room = true;
-                    self.ask_for_room();
-                }
-                Err(Shortage::Descriptors | Shortage::OwnLimit) => {}
-            }
-            changed.await;
-        }
+        let account = Account::Connections(self.route.clone());
+        let charge = self.charge(account, self.max_connections).await;
         self.open.fetch_add(1, Relaxed);
-        Slot(Arc::new(Held { slots: self.clone(), shutdown: shutdown.clone(), ends_watch: None }))
+        let shutdown = shutdown.clone();
+        Slot(Arc::new(Held { slots: self.clone(), shutdown, ends_watch: None, charge }))
     }
 
     /// Waits until every connection has ended.
@@ -85,16 +78,32 @@ impl Slots {
         }
     }
 
-    fn ask_for_room(&self) {
+    async fn charge(&self, account: Account, limit: usize) -> Charge {
+        loop {
+            // Made first, so that no change falls between the look and the wait.
+            let changed = self.budget.changed.notified();
+            match self.budget.charge(&account, limit) {
+                Ok(charge) => return charge,
+                Err(Shortage::OwnLimit) => changed.await,
+                Err(Shortage::Descriptors) => {
+                    self.warn_of_shortage();
+                    // The connection that was asked to make room may not have been able to.
+                    let _ = timeout(ASK_AGAIN, changed).await;
+                }
+            }
+        }
+    }
+
+    fn warn_of_shortage(&self) {
         self.warned.call_once(|| {
             tracing::warn!(
                 route = &*self.route,
-                "{} connections are all that the limit on open files allows, so idle ones are \
-                 closed and new ones may wait. Fix: raise that limit (LimitNOFILE)",
+                "with {} connections, this route has all that the limit on open files allows, so idle \
+                 ones are closed, and new connections and requests may wait. Fix: raise that limit \
+                 (LimitNOFILE)",
                 self.open()
             );
         });
-        self.make_room.notify_one();
     }
 }
 
@@ -106,6 +115,7 @@ struct Held {
     slots: Arc<Slots>,
     shutdown: Shutdown,
     ends_watch: Option<DropGuard>,
+    charge: Charge,
 }
 
 impl Slot {
@@ -130,26 +140,66 @@ impl Slot {
         self.0.shutdown.cut.run_until_cancelled(work)
     }
 
-    /// For a connection that is idle: ends when another client needs its descriptors.
+    /// For a connection that has just become idle: ends when another client needs its descriptors.
     pub(crate) fn evicted(&self) -> BoxFuture<'_, ()> {
         let slots = &self.0.slots;
         if slots.budget.share() >= slots.max_connections {
             return pending().boxed();
         }
         async {
-            tokio::time::sleep(MIN_IDLE).await;
-            slots.make_room.notified().await;
+            sleep(MIN_IDLE).await;
+            self.room_wanted().await;
         }
         .boxed()
+    }
+
+    /// The same, for one that has been idle for long enough.
+    pub(crate) async fn room_wanted(&self) {
+        self.0.charge.room_wanted().await;
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
         self.slots.open.fetch_sub(1, Relaxed);
-        self.slots.budget.give_back(&self.slots.route);
     }
 }
 
-/// A client that is busy could lose a request to the close.
-const MIN_IDLE: Duration = Duration::from_secs(1);
+/// The requests of one HTTP/2 connection, each of which takes a connection to the backend.
+#[derive(Clone)]
+pub(crate) struct Streams {
+    /// The connection's own charge covers one, so no client is ever left with none.
+    covered: Arc<Semaphore>,
+    slots: Arc<Slots>,
+}
+
+pub(crate) type StreamPermit = Either<OwnedSemaphorePermit, Charge>;
+
+impl Streams {
+    pub(crate) fn of(slot: &Slot) -> Self {
+        Self { covered: Arc::new(Semaphore::new(1)), slots: slot.0.slots.clone() }
+    }
+
+    /// `None` if there is no room within `patience`.
+    pub(crate) async fn acquire(&self, patience: Duration) -> Option<StreamPermit> {
+        if let Ok(covered) = self.covered.clone().try_acquire_owned() {
+            return Some(Either::Left(covered));
+        }
+        let charged = async {
+            let _turn = self.slots.stream_queue.lock().await;
+            self.slots.charge(Account::Streams(self.slots.route.clone()), usize::MAX).await
+        };
+        // Boxed, so that a request's future has no room for the wait.
+        Box::pin(async {
+            tokio::select! {
+                biased;
+                charge = charged => Some(Either::Right(charge)),
+                Ok(covered) = self.covered.clone().acquire_owned() => Some(Either::Left(covered)),
+                () = sleep(patience) => None,
+            }
+        })
+        .await
+    }
+}
+
+const ASK_AGAIN: Duration = Duration::from_millis(100);

@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
 use hyper::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::brief::BriefConnections;
 use super::guard::Guard;
 use super::listener::Listener;
 use super::stream::{as_tcp, reset_on_close};
@@ -29,7 +28,7 @@ pub(crate) async fn turn_clients_away(
 ) -> Infallible {
     let _ = failure.wait_for(Option::is_some).await;
     let warnings = Throttle::seconds(5);
-    let mut answering = std::collections::VecDeque::new();
+    let mut connections = BriefConnections::default();
     loop {
         let stream = next_connection(|| listener.accept(), &warnings, || ()).await;
         // Without an identity there is no handshake, and a tunnel has no words.
@@ -39,7 +38,7 @@ pub(crate) async fn turn_clients_away(
         }
         let why = failure.borrow().as_ref().map(Error::to_string).unwrap_or_default();
         let guard = listener.tcp_address().map(|address| Guard::new(spec, address.ip()));
-        let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+        let answer = move |request: Request<Incoming>| {
             let reply = match guard.as_ref().and_then(|guard| guard.objection(&request)) {
                 Some(objection) => own_reply(StatusCode::FORBIDDEN, objection),
                 None => own_reply(StatusCode::SERVICE_UNAVAILABLE, format_args!("waiting: {why}")),
@@ -47,23 +46,13 @@ pub(crate) async fn turn_clients_away(
             async move {
                 // A close with a body unread is a reset, which can overtake the reply.
                 let mut body = request.into_body();
-                let _ =
-                    timeout(PATIENCE / 2, async { while let Some(Ok(_)) = body.frame().await {} })
-                        .await;
-                Ok::<_, Infallible>(reply)
+                let _ = timeout(PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} })
+                    .await;
+                reply
             }
-        });
-        let connection =
-            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-        answering.push_back(tokio::spawn(timeout(PATIENCE, connection)));
-        if answering.len() > MAX_CONNECTIONS
-            && let Some(oldest) = answering.pop_front()
-        {
-            let _ = oldest.await;
-        }
+        };
+        connections.serve(stream, answer).await;
     }
 }
 
-/// They come out of the descriptors that reloads need too.
-const MAX_CONNECTIONS: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(1);

@@ -1,53 +1,12 @@
 //! Routes with TLS in front of a plain backend, lists of requests, and the access log.
 
-use std::sync::Arc;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
-use freshtls::Timestamp;
-use freshtls::testing::{Authority, CertDir, Issued, Leaf, Speaks};
-use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::TlsConnector;
+use freshtls::testing::{Authority, Issued, Leaf, Speaks};
 
-use super::rig::{Proxy, Rig, TCP};
-use super::wire::{Wire, get, post, soon};
+use super::inbound_rig::{Inbound, revoke};
+use super::rig::{Rig, TCP};
+use super::wire::{get, post};
 use crate::support::{finish, freshtls};
-
-struct Inbound {
-    rig: Rig,
-    backend: TcpListener,
-    proxy: Proxy,
-}
-
-impl Inbound {
-    async fn start(front: &str, flags: &[&str]) -> Self {
-        let (rig, backend) = (Rig::new(), TcpListener::bind(TCP).await.unwrap());
-        rig.dir.rotate(&rig.ca.issue(Leaf::server()));
-        let back = if front == "https" { "http" } else { "tcp" };
-        let to = format!("{back}://{}", backend.local_addr().unwrap());
-        revoke(&rig, &[]);
-        let mut command = rig.command(&format!("{front}://{TCP}"), &to, flags);
-        let proxy = Proxy::start(command.args(["--crl", &rig.path("crl.pem")])).await;
-        Self { rig, backend, proxy }
-    }
-
-    /// Also the certificate that the proxy has presented.
-    async fn connect(&self, client: &Issued) -> (Wire, Vec<u8>) {
-        let connector = TlsConnector::from(Arc::new(client.client_config(&self.rig.ca.root_pem())));
-        let tcp = TcpStream::connect(self.proxy.address.split_once("://").unwrap().1).await;
-        let tls = connector.connect("localhost".try_into().unwrap(), tcp.unwrap()).await.unwrap();
-        let presented = tls.get_ref().1.peer_certificates().unwrap()[0].to_vec();
-        (Wire::new(tls), presented)
-    }
-
-    async fn accept(&self) -> Wire {
-        Wire::new(soon(self.backend.accept()).await.unwrap().0)
-    }
-}
-
-fn revoke(rig: &Rig, revoked: &[&Issued]) {
-    let next_update = Timestamp::from_unix(Timestamp::now().unix() + 3600);
-    CertDir::replace(rig.path("crl.pem"), rig.ca.crl(revoked, next_update));
-}
 
 fn client_cert(client: &Issued) -> String {
     format!(":{}:", BASE64_STANDARD.encode(client.certificate().der()))

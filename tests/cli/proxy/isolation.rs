@@ -135,7 +135,7 @@ async fn a_ca_in_vault_cacert_bytes_is_kept_by_a_route_and_by_its_printed_file()
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
-async fn an_idle_client_holds_no_buffer_after_a_read_or_a_write() {
+async fn an_idle_client_holds_no_buffer_after_a_read_a_write_or_a_declined_upgrade() {
     let rig = Rig::new();
     let server = rig.server(Speaks::Http1).await;
     let (proxy, mut clients) = (rig.proxy(&rig.socket(), &server.url(), &[]).await, Vec::new());
@@ -148,7 +148,9 @@ async fn an_idle_client_holds_no_buffer_after_a_read_or_a_write() {
         proxy.memory("RssAnon:").saturating_sub(before) * 1024 / count
     };
     add(50, &post("/", "to warm up")).await;
-    for request in [get("/"), post("/", "{}")] {
+    let declined = get("/").replace("Host:", "Connection: upgrade\r\nUpgrade: h2c\r\nHost:");
+    add(5, &declined).await;
+    for request in [get("/"), post("/", "{}"), declined] {
         let bytes_each = add(150, &request).await;
         // hyper's read buffer alone would touch a page.
         assert!(bytes_each < 4096, "{bytes_each} bytes after {request}");

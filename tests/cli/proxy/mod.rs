@@ -1,12 +1,16 @@
 //! `freshtls proxy`, between raw local clients and upstreams that require a certificate.
 
 mod browsers;
+mod budget;
 mod cure;
 mod endings;
 mod fall_back;
 mod forwarding;
 mod guards;
 mod inbound;
+mod inbound_changes;
+mod inbound_limits;
+mod inbound_rig;
 mod isolation;
 mod operations;
 mod reloads;

@@ -100,6 +100,11 @@ impl Wire {
         String::from_utf8(bytes).unwrap()
     }
 
+    /// Waits for the peer to send something, or to close.
+    pub(super) async fn is_spoken_to(&mut self) -> bool {
+        self.0.fill_buf().await.is_ok_and(|bytes| !bytes.is_empty())
+    }
+
     /// All that comes before the peer closes or resets the connection.
     pub(super) async fn rest(&mut self) -> String {
         let mut bytes = Vec::new();

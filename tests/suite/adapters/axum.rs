@@ -48,17 +48,23 @@ async fn axum_serves_the_new_certificate_and_handlers_see_the_peer() {
 
 #[tokio::test]
 async fn serve_moves_busy_clients_to_each_new_certificate_with_no_failed_call() {
+    moves_busy_clients(false).await;
+    moves_busy_clients(true).await;
+}
+
+async fn moves_busy_clients(http1: bool) {
     let (server, client) = End::pair(&Authority::new("root")).await;
     let (listener, address) = listen(&server).await;
     tokio::spawn(listener.serve(tells_the_serial(), std::future::pending()));
-    let http = client_for(address, &client);
+    let builder = Client::builder(&client.keys, format!("https://{address}"));
+    let http = if http1 { builder.http1_only() } else { builder }.build().unwrap();
     let calls = async {
         loop {
             assert_eq!(post(&http).await.unwrap(), client.first.serial());
         }
     };
     let rotations = async {
-        for _ in 0..3 {
+        for _ in 0..10 {
             let on = |state| metric(&server.keys, "connections", state);
             let moved = || on("current") > 0 && on("draining") == 0;
             until("the client is connected", moved).await;
@@ -115,6 +121,21 @@ async fn serve_puts_a_revoked_client_off_its_pooled_connection() {
     until("it is closed", || server.keys.status().draining_connections() == 0).await;
     let error = post(&http).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::CertificateRefused, "{error}");
+}
+
+#[tokio::test]
+async fn serve_gives_a_revoked_client_no_last_request() {
+    let ca = Authority::new("root");
+    let server = End::with_crl(&ca, Leaf::server()).await;
+    let client = End::new(&ca, Leaf::client()).await;
+    let (listener, address) = listen(&server).await;
+    tokio::spawn(listener.serve(tells_the_serial(), std::future::pending()));
+    let url = format!("https://{address}");
+    let http = Client::builder(&client.keys, url).http1_only().build().unwrap();
+    post(&http).await.unwrap();
+    server.set_crl(&ca.crl(&[&client.first], from_now(3600))).await;
+    tokio::task::yield_now().await;
+    post(&http).await.unwrap_err();
 }
 
 #[tokio::test]
