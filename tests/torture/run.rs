@@ -1,7 +1,7 @@
 //! One run: a warm-up, a baseline, the rest of the load, and the report.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -113,16 +113,22 @@ impl fmt::Display for Report {
 
 pub(crate) fn run(plan: Plan) -> Report {
     let tally = Arc::<Tally>::default();
-    let (usage, took) = run_alone(plan.time_limit(), drive(plan, &tally));
+    let (usage, took) = run_within(plan.time_limit(), plan.bug.is_none(), drive(plan, &tally));
     let (before, after) = usage.unwrap_or_else(|| panic!("{plan:?} ran out of time\n{tally}"));
     Report { plan, took, tally, before, after }
 }
 
 /// The outcome, unless `limit` passes first, and the time that it took.
-pub(crate) fn run_alone<T>(limit: Duration, run: impl Future<Output = T>) -> (Option<T>, Duration) {
-    // Descriptors, memory and SIGHUP belong to the whole process.
-    static ALONE: Mutex<()> = Mutex::new(());
-    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+pub(crate) fn run_within<T>(
+    limit: Duration,
+    measures_usage: bool,
+    run: impl Future<Output = T>,
+) -> (Option<T>, Duration) {
+    // Descriptors and memory belong to the whole process, so a run that measures them is alone.
+    // The others hear each other's SIGHUP, which no planted bug depends on.
+    static PROCESS: RwLock<()> = RwLock::new(());
+    let _alone = measures_usage.then(|| PROCESS.write().unwrap_or_else(PoisonError::into_inner));
+    let _beside = (!measures_usage).then(|| PROCESS.read().unwrap_or_else(PoisonError::into_inner));
     crate::descriptors::raise_limit();
 
     let mut builder = tokio::runtime::Builder::new_multi_thread();

@@ -15,7 +15,7 @@ use super::request::{WAYS, Way};
 use super::site::Site;
 use crate::faults::authority;
 use crate::oracle::{Tally, Violation};
-use crate::run::{number_from_env, run_alone};
+use crate::run::{number_from_env, run_within};
 use crate::usage::Usage;
 
 /// A mistake that is planted around the proxy, to test the oracle.
@@ -108,7 +108,7 @@ impl fmt::Display for Report {
 
 pub(crate) fn run(plan: Plan) -> Report {
     let tally = Arc::<Tally>::default();
-    let (usage, took) = run_alone(plan.time_limit(), drive(plan, &tally));
+    let (usage, took) = run_within(plan.time_limit(), plan.bug.is_none(), drive(plan, &tally));
     let (before, after) = usage.unwrap_or_else(|| panic!("{plan:?} ran out of time\n{tally}"));
     Report { plan, took, tally, before, after }
 }
