@@ -37,6 +37,9 @@ pub(crate) enum Sender {
 impl Protocol for Http {
     type Sender = Sender;
 
+    /// Go starts no handler on a connection while 250 still run, even for streams that were reset.
+    const COUNTS_ABANDONED_CALLS: bool = true;
+
     async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
         let (address, options) = (&dialer.address, &dialer.options);
         if let Endpoint::Unix(path) = &address.endpoint {

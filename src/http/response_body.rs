@@ -1,6 +1,6 @@
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -92,8 +92,28 @@ impl Body for ResponseBody {
     }
 }
 
+impl Drop for ResponseBody {
+    /// A reply that has all arrived was not abandoned, even if nobody has read it to its end.
+    fn drop(&mut self) {
+        let mut cx = Context::from_waker(Waker::noop());
+        for _ in 0..MAX_DISCARDED_FRAMES {
+            self.finish_if(self.incoming.size_hint().exact() == Some(0));
+            if self.checkout.is_none() {
+                return;
+            }
+            match Pin::new(&mut self.incoming).poll_frame(&mut cx) {
+                Poll::Ready(Some(Ok(_))) => {}
+                Poll::Ready(None) => self.finish_if(true),
+                Poll::Ready(Some(Err(_))) | Poll::Pending => return,
+            }
+        }
+    }
+}
+
 impl fmt::Debug for ResponseBody {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResponseBody").finish_non_exhaustive()
     }
 }
+
+const MAX_DISCARDED_FRAMES: usize = 32;

@@ -20,6 +20,8 @@ pub(super) struct Connection<P: Protocol> {
     /// This goes up, and `listed` changes, only under the pool's lock.
     pub(super) calls: AtomicUsize,
     pub(super) listed: AtomicBool,
+    /// Calls that we have left, and that the server may still be working on.
+    abandoned: AtomicUsize,
 }
 
 /// What can be watched of a connection without holding it open.
@@ -41,6 +43,7 @@ impl<P: Protocol> Connection<P> {
             activity: Arc::default(),
             calls: AtomicUsize::new(0),
             listed: AtomicBool::new(false),
+            abandoned: AtomicUsize::new(0),
         })
     }
 
@@ -49,7 +52,24 @@ impl<P: Protocol> Connection<P> {
             Capacity::Multiplexed(streams) => streams.load(Relaxed),
             Capacity::Serial | Capacity::SingleUse => 1,
         };
-        self.calls.load(Relaxed) < limit && !self.is_retired()
+        self.calls.load(Relaxed) + self.abandoned.load(Relaxed) < limit && !self.is_retired()
+    }
+
+    /// A call has been left before its end.
+    ///
+    /// The server never says when it has finished with such a call, so its slot stays taken. Once
+    /// half of the slots are lost, a new connection takes over.
+    pub(super) fn note_abandoned_call(&self) {
+        match &self.capacity {
+            Capacity::Multiplexed(streams) if P::COUNTS_ABANDONED_CALLS => {
+                let abandoned = self.abandoned.fetch_add(1, Relaxed) + 1;
+                if abandoned * 2 >= streams.load(Relaxed) {
+                    self.retire();
+                }
+            }
+            Capacity::Multiplexed(_) => {}
+            Capacity::Serial | Capacity::SingleUse => self.retire(),
+        }
     }
 
     pub(super) fn is_older_than(&self, generation: u64) -> bool {

@@ -411,8 +411,8 @@ impl<P: Protocol> Checkout<P> {
 
 impl<P: Protocol> Drop for Checkout<P> {
     fn drop(&mut self) {
-        if self.mid_call && !matches!(self.connection.capacity, Capacity::Multiplexed(_)) {
-            self.connection.retire();
+        if self.mid_call {
+            self.connection.note_abandoned_call();
         }
         self.connection.calls.fetch_sub(1, Relaxed);
         self.pool.offer(&self.connection, true);

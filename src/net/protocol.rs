@@ -19,6 +19,9 @@ pub(crate) trait Protocol: Send + Sync + Sized + 'static {
     /// What calls are made through. Dropping it closes the connection.
     type Sender: Send + Sync + 'static;
 
+    /// Whether servers go on counting an abandoned call against a multiplexed connection.
+    const COUNTS_ABANDONED_CALLS: bool = false;
+
     fn open(dialer: &Arc<Dialer>) -> impl Future<Output = Result<Opened<Self>, Error>> + Send;
 }
 

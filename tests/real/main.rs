@@ -25,6 +25,7 @@ mod proxy;
 mod proxy_guards;
 mod renew;
 mod servers;
+mod sharing;
 mod support;
 mod vault_agent;
 mod vault_calls;

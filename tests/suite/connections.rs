@@ -131,7 +131,12 @@ async fn dropped_futures_harm_no_other_call(wire: Wire) {
     }
     world.server.release();
     assert_eq!(held.await.unwrap().unwrap(), world.first);
-    assert!(wire == Wire::Http1 || world.server.accepted() == 1);
+    match wire {
+        Wire::Http1 => {}
+        // One is replaced after 50 abandoned calls.
+        Wire::Http2 => assert!(world.server.accepted() <= 2),
+        Wire::Rpc => assert_eq!(world.server.accepted(), 1),
+    }
 }
 
 async fn dropping_the_client_closes_its_connections(wire: Wire) {

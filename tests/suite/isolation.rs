@@ -81,7 +81,7 @@ async fn abandoned_uploads_reset_only_their_own_streams() {
     let second = world.another_server("127.0.0.1:0").await;
     let client = Client::builder(&world.keys, world.url());
     let client = client.address(format!("https://{}", second.address)).build().unwrap();
-    for _ in 0..50 {
+    for _ in 0..40 {
         let chunks = [Ok(Frame::data(Bytes::from("half"))), Err(io::Error::other("gone away"))];
         let body = StreamBody::new(stream::iter(chunks).then(async |chunk| {
             tokio::task::yield_now().await;

@@ -31,6 +31,7 @@ mod rotation;
 mod secrets;
 mod server;
 mod settings;
+mod sharing;
 mod spawning;
 mod support;
 mod tokens;
