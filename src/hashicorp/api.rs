@@ -121,6 +121,8 @@ impl Api {
             }
             Err(self.judge(&self.read_whole(response).await?, secret))
         };
+        // Only now is the head complete, with its token.
+        let call = Call { sharing: self.client.sharing(head, payload), ..call };
         // The rest of a path may hold a key's name, or even a token.
         let endpoint = head.uri.path().split('/').nth(2).unwrap_or_default();
         self.client.servers().run(call, (head.method.as_str(), endpoint), &attempt).await

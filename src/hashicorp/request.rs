@@ -16,7 +16,7 @@ use crate::error::call::Error;
 use crate::http::long_poll::blocking_wait;
 use crate::http::request_body::Payload;
 use crate::http::response_body::ResponseBody;
-use crate::http::semantics::{is_oversized, is_read};
+use crate::http::semantics::is_read;
 use crate::net::retry::Call;
 
 /// A request to any path of Consul or Vault, with the client's token, failover and retries.
@@ -120,7 +120,7 @@ impl ApiRequest {
 
     /// Sends the request, and reads the whole reply.
     ///
-    /// Dropping the future cancels it and harms no other call; a write may still be applied.
+    /// Dropping the future cancels it and fails no other call; a write may still be applied.
     ///
     /// # Errors
     /// When no server answers, or the status is not 2xx.
@@ -154,9 +154,9 @@ impl ApiRequest {
         let call = Call {
             repeatable: self.repeatable,
             once: self.once,
-            unshared: is_oversized(&head),
             wait: blocking_wait(&head.uri),
             timeout: self.timeout,
+            ..Call::READ
         };
         let payload = Payload::Whole(self.body);
         self.api

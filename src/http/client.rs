@@ -16,7 +16,8 @@ use super::exchange::exchange;
 use super::long_poll::{blocking_wait, with_wait_left};
 use super::request_body::{BoxError, Payload};
 use super::response_body::ResponseBody;
-use super::semantics::{is_oversized, is_read, other_server};
+use super::semantics::{is_read, other_server};
+use super::sharing::sharing_for;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
@@ -27,6 +28,7 @@ use crate::net::options::Options;
 use crate::net::pool::{Checkout, Pool};
 use crate::net::retry::{Call, Resend};
 use crate::net::servers::Servers;
+use crate::net::sharing::Sharing;
 use crate::tls::connector::Connector;
 
 /// An HTTP client for one service, which may have several servers. It is a tower `Service`.
@@ -47,6 +49,7 @@ struct Shared {
     servers: Arc<Servers<Http>>,
     /// `None` hands every redirect to the caller.
     redirect_targets: Option<Vec<Arc<Pool<Http>>>>,
+    streamed_bodies: Sharing,
 }
 
 impl Client {
@@ -60,6 +63,7 @@ impl Client {
             server_name: Redacted(None),
             alpn: &["h2", "http/1.1"],
             follows_redirects: true,
+            streamed_bodies: Sharing::Shared,
             options: Options::new(),
         }
     }
@@ -79,7 +83,8 @@ impl Client {
     /// and LIST are tried again after a passing fault, and on another server after a 503. Other
     /// methods are sent again only if the server provably did not act on them. A body is kept
     /// for that if its length is known and at most 64 KiB. Dropping the future cancels the
-    /// request and harms no other.
+    /// request. The server may still be working on it, so an HTTP/2 connection is replaced after 50
+    /// such requests, while its other calls finish.
     ///
     /// # Errors
     /// When no server gives a response.
@@ -106,7 +111,7 @@ impl Client {
         let call = Call {
             repeatable: is_read(&head.method),
             once: false,
-            unshared: is_oversized(&head),
+            sharing: self.sharing(&head, &payload),
             wait: blocking_wait(&head.uri),
             timeout: Some(limit),
         };
@@ -137,6 +142,10 @@ impl Client {
     #[cfg(any(feature = "consul", feature = "vault"))]
     pub(crate) fn servers(&self) -> &Arc<Servers<Http>> {
         &self.0.servers
+    }
+
+    pub(crate) fn sharing(&self, head: &Parts, payload: &Payload) -> Sharing {
+        sharing_for(head, payload, self.0.streamed_bodies)
     }
 
     /// One exchange, and a second if a standby points at the active server.
@@ -183,9 +192,13 @@ impl Client {
             );
             return Err(Error::new(ErrorKind::RedirectRefused, message).last_attempt());
         }
-        let pool = if is_oversized(head) { target.unshared() } else { target };
-        let redirected = async { exchange(pool.acquire().await?, head, uri, payload).await };
-        let response =
+        let sharing = self.sharing(head, payload);
+        let redirected = async {
+            let checkout = target.acquire_for(sharing).await?;
+            let pool = checkout.pool().clone();
+            Ok((pool, exchange(checkout, head, uri, payload).await?))
+        };
+        let (pool, response) =
             redirected.await.map_err(|error| self.0.servers.attribute(error, target.address()))?;
         if other_server(&response, &head.uri).is_some() {
             return Err(Error::new(ErrorKind::Leaderless, "the servers redirect to each other"));
@@ -242,6 +255,8 @@ pub struct ClientBuilder {
     server_name: Redacted<Option<String>>,
     alpn: &'static [&'static str],
     pub(crate) follows_redirects: bool,
+    /// Shared by default, since every gRPC call has one.
+    pub(crate) streamed_bodies: Sharing,
     options: Options,
 }
 
@@ -295,6 +310,7 @@ impl ClientBuilder {
         Ok(Client(Arc::new(Shared {
             servers,
             redirect_targets: self.follows_redirects.then_some(redirect_targets),
+            streamed_bodies: self.streamed_bodies,
         })))
     }
 }

@@ -1,6 +1,8 @@
 //! One HTTP/1.1 or HTTP/2 connection.
 
+use std::error::Error as _;
 use std::future::poll_fn;
+use std::io;
 use std::pin::Pin;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,6 +14,7 @@ use hyper::client::conn::{http1, http2};
 use hyper::header::HeaderValue;
 use hyper::http::uri::Authority;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustls::AlertDescription;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -20,7 +23,7 @@ use super::failure::lost;
 use super::request_body::Outgoing;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::net::address::Endpoint;
+use crate::net::address::{Address, Endpoint};
 use crate::net::dialer::Dialer;
 use crate::net::options::Options;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
@@ -44,34 +47,64 @@ impl Protocol for Http {
         let (address, options) = (&dialer.address, &dialer.options);
         if let Endpoint::Unix(path) = &address.endpoint {
             let stream = dialer.connect_unix(path).await?;
-            return open_http1(stream, address.host(), None).await;
+            return open_http1(stream, address.host(), None, options).await;
         }
-        let authority = address.to_string();
-        let authority =
-            authority.strip_suffix(if address.tls { ":443" } else { ":80" }).unwrap_or(&authority);
+        let authority = &authority(address);
         if !address.tls {
-            return open_http1(connect_tcp(address, options).await?, authority, None).await;
+            let tcp = connect_tcp(address, options).await?;
+            return open_http1(tcp, authority, None, options).await;
         }
         let tls = dialer.connect_tls().await?;
         let info = TlsInfo::of(&tls, options);
         match tls.alpn_protocol() {
             Some(b"h2") => open_http2(tls, authority, info, options).await,
-            _ => open_http1(tls, authority, Some(info)).await,
+            _ => open_http1(tls, authority, Some(info), options).await,
         }
     }
+
+    async fn open_serial(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
+        let options = &dialer.options;
+        match dialer.connect_tls_offering("http/1.1").await {
+            Ok(tls) if tls.alpn_protocol().is_some() => {
+                let info = TlsInfo::of(&tls, options);
+                return open_http1(tls, &authority(&dialer.address), Some(info), options).await;
+            }
+            Err(error) if !refuses_protocol(&error) => return Err(error),
+            // The server has not agreed, so it may have only HTTP/2.
+            Ok(_) | Err(_) => {}
+        }
+        Self::open(dialer).await
+    }
+}
+
+fn authority(address: &Address) -> String {
+    let whole = address.to_string();
+    let usual_port = if address.tls { ":443" } else { ":80" };
+    whole.strip_suffix(usual_port).unwrap_or(&whole).to_owned()
+}
+
+fn refuses_protocol(error: &Error) -> bool {
+    let io_error = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+    let tls_error = io_error.and_then(|io_error| io_error.get_ref()?.downcast_ref());
+    tls_error == Some(&rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol))
 }
 
 async fn open_http1<S>(
     stream: S,
     authority: &str,
     tls: Option<TlsInfo>,
+    options: &Options,
 ) -> Result<Opened<Http>, Error>
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
     let host = HeaderValue::from_str(authority).map_err(Error::invalid)?;
-    let (sender, connection) =
-        http1::handshake(TokioIo::new(stream)).await.map_err(|error| lost(error).unprocessed())?;
+    // A stalled reply holds two or three buffers. The size of one also limits the reply's head.
+    let (sender, connection) = http1::Builder::new()
+        .max_buf_size(options.read_ahead as usize / 2)
+        .handshake(TokioIo::new(stream))
+        .await
+        .map_err(|error| lost(error).unprocessed())?;
     let driver = connection.with_upgrades().map(drop).boxed();
     Ok(Opened {
         sender: Sender::Http1(Mutex::new(sender), host),
@@ -93,10 +126,9 @@ async fn open_http2(
         .timer(TokioTimer::new())
         .keep_alive_interval(options.keepalive)
         .keep_alive_timeout(options.keepalive);
-    // Each stream's window fits into the connection's, so unread bodies cannot stall the others.
     builder
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(STREAM_WINDOW * (MAX_STREAMS as u32 + 1));
+        .initial_stream_window_size(options.read_ahead)
+        .initial_connection_window_size(options.read_ahead * WINDOWS_PER_CONNECTION);
     builder.initial_max_send_streams(0).max_header_list_size(MAX_HEADER_BYTES);
     // Frames that cross our reset of a stream count as errors, and would close the connection.
     builder.max_local_error_reset_streams(None);
@@ -140,5 +172,9 @@ async fn open_http2(
 }
 
 const MAX_STREAMS: usize = 100;
-const STREAM_WINDOW: u32 = 1 << 20;
+/// The connection's window, in stream windows. One for each stream keeps unread replies from
+/// stalling the others. The rest is for h2, which charges each unread frame what it lacks of 256
+/// bytes, and closes the connection when that reaches half of this window. With eight for each
+/// stream, all can stall on frames of 52 bytes. With more, those frames could fill the memory.
+const WINDOWS_PER_CONNECTION: u32 = 8 * MAX_STREAMS as u32;
 const MAX_HEADER_BYTES: u32 = 256 << 10;

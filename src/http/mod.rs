@@ -8,6 +8,7 @@ pub(crate) mod long_poll;
 pub(crate) mod request_body;
 pub(crate) mod response_body;
 pub(crate) mod semantics;
+pub(crate) mod sharing;
 
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub use crate::hashicorp::{reply::ApiReply, request::ApiRequest};

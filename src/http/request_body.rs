@@ -98,4 +98,4 @@ fn unreadable(error: &io::Error) -> Error {
     Error::invalid(format!("cannot read the request's body: {error}"))
 }
 
-const MAX_REPLAYABLE_BYTES: usize = 64 << 10;
+pub(super) const MAX_REPLAYABLE_BYTES: usize = 64 << 10;

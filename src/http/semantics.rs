@@ -1,7 +1,6 @@
 //! What a request or a redirect means for retries.
 
 use hyper::header::LOCATION;
-use hyper::http::request::Parts;
 use hyper::{Method, Response, Uri};
 use percent_encoding::percent_decode_str;
 
@@ -24,13 +23,3 @@ pub(crate) fn other_server<B>(response: &Response<B>, asked: &Uri) -> Option<Add
         || location.path().strip_prefix(&answered.prefix).is_some_and(is_asked);
     (same_path && !origin.same_origin(answered)).then_some(origin)
 }
-
-/// Whether a server may close a whole HTTP/2 connection over this head, as nginx does when one
-/// of its fields outgrows a buffer of 8 KiB.
-pub(crate) fn is_oversized(head: &Parts) -> bool {
-    let target = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
-    let fields = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
-    target + fields.sum::<usize>() > MAX_SHARED_HEAD_BYTES
-}
-
-const MAX_SHARED_HEAD_BYTES: usize = 8000;

@@ -55,6 +55,10 @@ impl<P: Protocol> Connection<P> {
         self.calls.load(Relaxed) + self.abandoned.load(Relaxed) < limit && !self.is_retired()
     }
 
+    pub(super) fn is_multiplexed(&self) -> bool {
+        matches!(self.capacity, Capacity::Multiplexed(_))
+    }
+
     /// A call has been left before its end.
     ///
     /// The server never says when it has finished with such a call, so its slot stays taken. Once

@@ -88,9 +88,25 @@ impl Dialer {
     }
 
     pub(crate) async fn connect_tls(self: &Arc<Self>) -> Result<ClientStream<TcpStream>, Error> {
+        self.connect_with(&self.tls.connector).await
+    }
+
+    /// Offers only `protocol`, in place of the client's ALPN protocols.
+    #[cfg(feature = "http")]
+    pub(crate) async fn connect_tls_offering(
+        self: &Arc<Self>,
+        protocol: &str,
+    ) -> Result<ClientStream<TcpStream>, Error> {
+        self.connect_with(&self.tls.connector.clone().alpn([protocol])).await
+    }
+
+    async fn connect_with(
+        self: &Arc<Self>,
+        connector: &Connector,
+    ) -> Result<ClientStream<TcpStream>, Error> {
         let current = self.store.current();
         if self.standing.has_accepted(&current) || self.earlier(&current).is_empty() {
-            return self.handshake(current).await;
+            return self.handshake(connector, current).await;
         }
         loop {
             let chosen = self.choosing.join(|| self.clone().choose()).await;
@@ -100,7 +116,7 @@ impl Dialer {
             let chosen = chosen.ok_or_else(stopped)??;
             // A choice that was under way before a rotation does not count after it.
             if chosen.number() >= current.number() {
-                return self.handshake(chosen).await;
+                return self.handshake(connector, chosen).await;
             }
         }
     }
@@ -179,7 +195,7 @@ impl Dialer {
     /// Has the server judge `generation`, on a connection that carries nothing.
     async fn try_out(self: &Arc<Self>, generation: &Arc<Generation>) -> Result<(), Error> {
         let began = Instant::now();
-        match self.handshake(generation.clone()).await {
+        match self.handshake(&self.tls.connector, generation.clone()).await {
             Ok(stream) => stream.await_verdict(VERDICT_PATIENCE + began.elapsed()).await,
             // The standing has the refusal, if the server was verified.
             Err(_) if self.standing.has_refused_within(generation, began.elapsed()) => {}
@@ -190,6 +206,7 @@ impl Dialer {
 
     async fn handshake(
         self: &Arc<Self>,
+        connector: &Connector,
         generation: Arc<Generation>,
     ) -> Result<ClientStream<TcpStream>, Error> {
         let mut tcp = connect_tcp(&self.address, &self.options).await?;
@@ -198,7 +215,7 @@ impl Dialer {
                 .unprocessed()
         })?;
         let name = self.tls.server_name.as_deref().unwrap_or(self.address.host());
-        self.tls.connector.connect_as(generation, Some(Arc::downgrade(self) as _), name, tcp).await
+        connector.connect_as(generation, Some(Arc::downgrade(self) as _), name, tcp).await
     }
 
     /// Tries the current certificate until the server accepts it, or has been silent for long.

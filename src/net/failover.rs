@@ -13,6 +13,7 @@ use super::pool::{Checkout, Pool};
 use super::protocol::Protocol;
 use super::retry::{Call, Failures, Losses, Resend, Retry, blames_server, retry_for, timed_out};
 use super::servers::Servers;
+use super::sharing::Sharing;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::util::backoff::Backoff;
@@ -153,11 +154,12 @@ impl<'a, P: Protocol> Run<'a, P> {
     ) -> Result<T, Error> {
         let mut stale_connections = 0;
         loop {
-            let pool = self.pool_to_use(shared);
-            let checkout = match pool.try_acquire() {
+            let sharing = self.sharing(shared);
+            let checkout = match shared.try_acquire(sharing) {
                 Some(checkout) => checkout,
-                None => Box::pin(self.wait_for_connection(pool, is_last)).await?,
+                None => Box::pin(self.wait_for_connection(shared, sharing, is_last)).await?,
             };
+            let pool = &checkout.pool().clone();
             let (mut trace, sent) = (checkout.trace(), Instant::now());
             let error = match self.send(pool, checkout, &mut trace, is_last, attempt).await {
                 Ok(value) => return Ok(value),
@@ -185,18 +187,22 @@ impl<'a, P: Protocol> Run<'a, P> {
         }
     }
 
-    fn pool_to_use<'p>(&self, shared: &'p Arc<Pool<P>>) -> &'p Arc<Pool<P>> {
+    fn sharing(&self, shared: &Arc<Pool<P>>) -> Sharing {
         // When a server restarts, many calls look suspect, and it limits our connections.
-        let suspect = self.losses.is_suspect() && shared.unshared().size() < MAX_SUSPECTS;
-        if self.call.unshared || suspect { shared.unshared() } else { shared }
+        let is_suspect = self.call.sharing == Sharing::Shared
+            && self.losses.is_suspect()
+            && shared.pool_for(Sharing::Unshared).size() < MAX_SUSPECTS;
+        if is_suspect { Sharing::Unshared } else { self.call.sharing }
     }
 
     async fn wait_for_connection(
         &self,
         pool: &Arc<Pool<P>>,
+        sharing: Sharing,
         is_last: bool,
     ) -> Result<Checkout<P>, Error> {
-        let outcome = timeout_at(self.turn_end(is_last, Duration::ZERO), pool.acquire()).await;
+        let until = self.turn_end(is_last, Duration::ZERO);
+        let outcome = timeout_at(until, pool.acquire_for(sharing)).await;
         let late = || timed_out("no connection", self.limit).unprocessed();
         let error = match outcome {
             // The caller was not polled meanwhile, which is no fault of the server's.

@@ -13,4 +13,5 @@ pub(crate) mod protocol;
 pub(crate) mod retirement;
 pub(crate) mod retry;
 pub(crate) mod servers;
+pub(crate) mod sharing;
 pub(crate) mod tcp;

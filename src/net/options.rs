@@ -26,6 +26,8 @@ pub struct Options {
     pub(crate) drain_deadline: Option<Duration>,
     pub(crate) fall_back: Duration,
     pub(crate) max_reply_bytes: usize,
+    /// About how many bytes of an HTTP reply are taken in ahead of its reader.
+    pub(crate) read_ahead: u32,
 }
 
 impl Options {
@@ -41,6 +43,7 @@ impl Options {
             drain_deadline: None,
             fall_back: Duration::ZERO,
             max_reply_bytes: 64 << 20,
+            read_ahead: 1 << 20,
         }
     }
 

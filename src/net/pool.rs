@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use dials::{Dial, Ticker};
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 
 use super::address::Address;
@@ -20,6 +20,7 @@ use super::dialer::Dialer;
 use super::pace::Pace;
 use super::protocol::{Capacity, Opened, Protocol};
 use super::retirement::Retirement;
+use super::sharing::Sharing;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::util::backoff::Backoff;
@@ -27,11 +28,16 @@ use crate::util::sync::lock;
 use crate::util::task::spawn_logged;
 
 mod dials;
+mod unshared;
 
 pub(crate) struct Pool<P: Protocol> {
     dialer: Arc<Dialer>,
     sharing: Sharing,
+    /// The same server's pools for the other kinds of `Sharing`.
     unshared: OnceLock<Arc<Self>>,
+    serial: OnceLock<Arc<Self>>,
+    /// Limits the calls in flight of those two.
+    permits: Option<Arc<Semaphore>>,
     state: Mutex<State<P>>,
     /// Connections that are not retired.
     live: AtomicUsize,
@@ -41,13 +47,6 @@ pub(crate) struct Pool<P: Protocol> {
     multiplexing: AtomicBool,
     /// Spares the lock after each answer, while the backoff has nothing to forget.
     failing: AtomicBool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Sharing {
-    Shared,
-    /// One call at a time on each connection, whatever its protocol.
-    Unshared,
 }
 
 struct State<P: Protocol> {
@@ -93,6 +92,8 @@ impl<P: Protocol> Pool<P> {
             dialer,
             sharing: Sharing::Shared,
             unshared: OnceLock::new(),
+            serial: OnceLock::new(),
+            permits: None,
             state: Mutex::new(state),
             live: AtomicUsize::new(0),
             answers: AtomicU64::new(0),
@@ -109,21 +110,18 @@ impl<P: Protocol> Pool<P> {
         &self.dialer.address
     }
 
-    /// The same server's connections for calls that might take a shared one down with them.
-    pub(crate) fn unshared(&self) -> &Arc<Self> {
-        self.unshared.get_or_init(|| {
-            let pool = Self::new(self.dialer.clone());
-            Arc::new(Self { sharing: Sharing::Unshared, ..pool })
-        })
-    }
-
-    /// A slot on an open connection of the current generation, if there is one.
-    pub(super) fn try_acquire(self: &Arc<Self>) -> Option<Checkout<P>> {
+    /// A slot on an open connection of the current generation, if there is one and the call may
+    /// share it.
+    pub(super) fn try_acquire(self: &Arc<Self>, sharing: Sharing) -> Option<Checkout<P>> {
+        if sharing != Sharing::Shared {
+            return None;
+        }
         self.take_available(&mut lock(&self.state)).map(Checkout::begin)
     }
 
     /// A slot on an open connection, or else on a new one. Cancel safe.
     pub(crate) async fn acquire(self: &Arc<Self>) -> Result<Checkout<P>, Error> {
+        let permit = self.wait_for_permit().await?;
         let mut checkout = self.wait_in_queue().await?;
         // The caller may not have been polled for a long time. Only one more turn, so that rapid
         // rotations cannot starve it.
@@ -131,6 +129,7 @@ impl<P: Protocol> Pool<P> {
             drop(checkout);
             checkout = self.wait_in_queue().await?;
         }
+        checkout.permit = permit;
         Ok(checkout.begin())
     }
 
@@ -212,7 +211,7 @@ impl<P: Protocol> Pool<P> {
         let Opened { sender, driver, mut capacity, tls } = opened;
         let multiplexing = matches!(capacity, Capacity::Multiplexed(_));
         self.multiplexing.store(multiplexing, Relaxed);
-        if multiplexing && self.sharing == Sharing::Unshared {
+        if multiplexing && self.sharing != Sharing::Shared {
             capacity = Capacity::Serial;
         }
         {
@@ -349,6 +348,8 @@ pub(crate) struct Checkout<P: Protocol> {
     reused: bool,
     /// From when a caller has it until its call has ended in good order.
     mid_call: bool,
+    /// Given back after the connection, so that the next call finds that free.
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 impl<P: Protocol> Checkout<P> {
@@ -356,7 +357,7 @@ impl<P: Protocol> Checkout<P> {
     pub(super) fn new(pool: &Arc<Pool<P>>, connection: Arc<Connection<P>>, reused: bool) -> Self {
         connection.calls.fetch_add(1, Relaxed);
         let position = connection.activity.checkouts.fetch_add(1, Relaxed);
-        Self { pool: pool.clone(), connection, position, reused, mid_call: false }
+        Self { pool: pool.clone(), connection, position, reused, mid_call: false, permit: None }
     }
 
     pub(super) fn begin(mut self) -> Self {
@@ -365,7 +366,6 @@ impl<P: Protocol> Checkout<P> {
     }
 
     /// The call has ended in good order.
-    #[cfg(feature = "http")]
     pub(crate) fn finish(mut self) {
         self.mid_call = false;
     }
@@ -373,6 +373,10 @@ impl<P: Protocol> Checkout<P> {
     #[cfg(feature = "nomad")]
     pub(crate) fn dialer(&self) -> &Arc<Dialer> {
         &self.pool.dialer
+    }
+
+    pub(crate) fn pool(&self) -> &Arc<Pool<P>> {
+        &self.pool
     }
 
     pub(crate) fn sender(&self) -> &P::Sender {

@@ -23,6 +23,13 @@ pub(crate) trait Protocol: Send + Sync + Sized + 'static {
     const COUNTS_ABANDONED_CALLS: bool = false;
 
     fn open(dialer: &Arc<Dialer>) -> impl Future<Output = Result<Opened<Self>, Error>> + Send;
+
+    /// Opens a connection that does not multiplex, if the protocol and the server allow that.
+    fn open_serial(
+        dialer: &Arc<Dialer>,
+    ) -> impl Future<Output = Result<Opened<Self>, Error>> + Send {
+        Self::open(dialer)
+    }
 }
 
 /// A connection that has just been made.

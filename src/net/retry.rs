@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::address::Address;
 use super::connection::Trace;
+use super::sharing::Sharing;
 use crate::error::call::Error;
 use crate::error::finding::Fault;
 use crate::error::kind::ErrorKind;
@@ -20,8 +21,7 @@ pub(crate) struct Call {
     pub(crate) repeatable: bool,
     /// The caller has a better way to retry than sending the same again.
     pub(crate) once: bool,
-    /// It might make the server close the connection, so it shares none with other calls.
-    pub(crate) unshared: bool,
+    pub(crate) sharing: Sharing,
     /// How long the server was asked to hold the reply.
     pub(crate) wait: Duration,
     /// A limit for the whole call, in place of the client's.
@@ -34,7 +34,7 @@ impl Call {
     pub(crate) const READ: Self = Self {
         repeatable: true,
         once: false,
-        unshared: false,
+        sharing: Sharing::Shared,
         wait: Duration::ZERO,
         timeout: None,
     };

@@ -153,7 +153,8 @@ async fn a_request_with_a_huge_head_shares_no_connection() {
     for _ in 0..5 {
         soon(huge("kv/a").send()).await.unwrap();
     }
-    assert_eq!(world.server.accepted(), before + 1, "such requests reuse their own connections");
+    // This server has only HTTP/2, so it first turns down an offer of HTTP/1.1.
+    assert_eq!(world.server.accepted(), before + 2, "such requests reuse their own connections");
 }
 
 #[tokio::test]

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use freshtls::http::Client;
+use freshtls::http::{Client, Method, Request};
+use freshtls::{Consul, Token};
 
 use crate::server::{Reply, Wire};
 use crate::support::{World, soon};
@@ -73,4 +74,46 @@ async fn a_reply_that_has_arrived_is_not_abandoned_by_leaving_it_unread() {
         drop(unread);
     }
     assert_eq!(world.server.accepted(), 1);
+}
+
+#[tokio::test]
+async fn a_head_is_measured_as_http2_encodes_and_counts_it() {
+    let world = World::new(Wire::Http2).await;
+    let client = Client::builder(&world.keys, world.url()).build().unwrap();
+    let connection_of = async |fields: Vec<String>| {
+        let mut request = Request::get("/");
+        for value in fields {
+            request = request.header("x", value.as_bytes());
+        }
+        let response = soon(client.send(request.body(String::new()).unwrap())).await.unwrap();
+        soon(response.into_body().bytes(100)).await.unwrap();
+        world.server.last().connection
+    };
+    let shared = connection_of(Vec::new()).await;
+    assert_eq!(connection_of(vec!["x".repeat(7000)]).await, shared);
+    assert_ne!(connection_of(vec!["é".repeat(1700)]).await, shared);
+    assert_ne!(connection_of(vec!["\\".repeat(3500)]).await, shared);
+    assert_ne!(connection_of(vec!["{".repeat(4500)]).await, shared);
+    assert_ne!(connection_of(vec!["x".into(); 260]).await, shared);
+}
+
+#[tokio::test]
+async fn the_clients_token_counts_towards_the_size_of_a_head() {
+    let world = World::new(Wire::Http2).await;
+    let consul = Consul::builder(&world.keys, world.url()).build().unwrap();
+    soon(consul.request(Method::GET, "kv/a").send()).await.unwrap();
+    let shared = world.server.last().connection;
+    let consul = consul.with_token(Token::fixed("x".repeat(9000)).unwrap());
+    soon(consul.request(Method::GET, "kv/a").send()).await.unwrap();
+    assert_ne!(world.server.last().connection, shared);
+}
+
+#[tokio::test]
+async fn a_read_with_a_body_shares_no_connection() {
+    let world = World::new(Wire::Http2).await;
+    let consul = Consul::builder(&world.keys, world.url()).build().unwrap();
+    soon(consul.request(Method::PUT, "kv/a").body("x").send()).await.unwrap();
+    let shared = world.server.last().connection;
+    soon(consul.request(Method::GET, "kv/a").body("x").send()).await.unwrap();
+    assert_ne!(world.server.last().connection, shared);
 }

@@ -6,8 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::time::{sleep, timeout_at};
 
 use super::{Pool, Reuse};
+use crate::error::call::Error;
 use crate::net::pace::{Load, TICK};
-use crate::net::protocol::Protocol;
+use crate::net::protocol::{Opened, Protocol};
+use crate::net::sharing::Sharing;
 use crate::util::sync::lock;
 
 /// One of the dials that the pool's state counts.
@@ -24,9 +26,9 @@ impl<P: Protocol> Dial<P> {
             let _ = timeout_at(until, pool.dialer.store.superseded(failed_generation)).await;
         }
         let generation = pool.dialer.store.current_number();
-        let mut opened = P::open(&pool.dialer).await;
+        let mut opened = self.open().await;
         if opened.as_ref().is_err_and(|error| pool.dialer.may_fall_back_from(error)) {
-            opened = P::open(&pool.dialer).await;
+            opened = self.open().await;
         }
         match opened {
             Ok(opened) => pool.adopt(opened),
@@ -38,6 +40,15 @@ impl<P: Protocol> Dial<P> {
         self.ended = true;
         lock(&pool.state).dials -= 1;
         pool.start_dials();
+    }
+
+    async fn open(&self) -> Result<Opened<P>, Error> {
+        let dialer = &self.pool.dialer;
+        match self.pool.sharing {
+            Sharing::Shared | Sharing::Unshared => P::open(dialer).await,
+            // Rare, so the usual dial does not carry room for it.
+            Sharing::Serial => Box::pin(P::open_serial(dialer)).await,
+        }
     }
 }
 

@@ -18,7 +18,9 @@ use crate::http::client::{Client, DEFAULT_TIMEOUT};
 use crate::http::exchange::SameOrigin;
 use crate::http::long_poll::{blocking_wait, with_wait};
 use crate::http::response_body::ResponseBody;
+use crate::net::options::Options;
 use crate::net::retry::longest_hold;
+use crate::net::sharing::Sharing;
 use crate::proxy::access_log::AccessEntry;
 use crate::proxy::ingress::guard::Guard;
 use crate::proxy::ingress::slots::Slot;
@@ -42,8 +44,10 @@ impl Forwarder {
         let route = &state.spec.config;
         let url =
             |text: &String| unix_path(text).map_or(text.clone(), |path| format!("unix://{path}"));
-        let mut builder =
-            Client::builder(&state.keys, url(&route.upstreams[0])).options(route.options.clone());
+        let options = Options { read_ahead: READ_AHEAD_BYTES, ..route.options.clone() };
+        let mut builder = Client::builder(&state.keys, url(&route.upstreams[0])).options(options);
+        // The clients are strangers to each other, and any of them may stall its upload.
+        builder.streamed_bodies = Sharing::Unshared;
         builder.follows_redirects = !state.spec.kind.is_inbound;
         for upstream in &route.upstreams[1..] {
             builder = builder.address(url(upstream));
@@ -204,3 +208,7 @@ pub(crate) fn own_reply(status: StatusCode, text: impl std::fmt::Display) -> Res
         .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }
+
+/// A client that stops reading holds two or three times this in memory. Over HTTP/2, a download
+/// gets at most this much in each round trip.
+const READ_AHEAD_BYTES: u32 = 128 << 10;

@@ -188,4 +188,4 @@ const LINGER: Duration = Duration::from_millis(5);
 const DRAIN_GRACE: Duration = Duration::from_millis(300);
 const MAX_SILENCE: Duration = Duration::from_secs(1);
 const MAX_HEAD_BYTES: usize = 64 << 10;
-const MAX_BUFFER_BYTES: usize = 256 << 10;
+const MAX_BUFFER_BYTES: usize = 64 << 10;

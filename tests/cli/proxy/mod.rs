@@ -14,6 +14,7 @@ mod restarts;
 mod rig;
 mod rotation;
 mod route_file;
+mod sharing;
 mod streams;
 mod tunnels;
 mod upstreams;

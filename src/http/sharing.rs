@@ -1,0 +1,63 @@
+//! Which requests may share an HTTP/2 connection: those whose demands on it are bounded.
+
+use hyper::Version;
+use hyper::header::CONTENT_TYPE;
+use hyper::http::request::Parts;
+
+use super::long_poll::blocking_wait;
+use super::request_body::{MAX_REPLAYABLE_BYTES, Payload};
+use super::semantics::is_read;
+use crate::net::sharing::Sharing;
+
+/// `streams` is the client's choice for a body that is streamed.
+pub(super) fn sharing_for(head: &Parts, payload: &Payload, streams: Sharing) -> Sharing {
+    // Over HTTP/2, nginx and Go close the connection at a head that they find too large. Over
+    // HTTP/1.1 they answer it.
+    if is_oversized(head) {
+        return if needs_http2(head) { Sharing::Unshared } else { Sharing::Serial };
+    }
+    // What a server leaves unread stays in the send window of the whole connection.
+    match payload {
+        Payload::Whole(body) if body.is_empty() => Sharing::Shared,
+        _ if is_read(&head.method) || !blocking_wait(&head.uri).is_zero() => Sharing::Unshared,
+        Payload::Whole(body) if body.len() <= MAX_REPLAYABLE_BYTES => Sharing::Shared,
+        Payload::Whole(_) => Sharing::Unshared,
+        Payload::Stream { .. } => streams,
+    }
+}
+
+fn needs_http2(head: &Parts) -> bool {
+    let content_type = head.headers.get(CONTENT_TYPE);
+    head.version == Version::HTTP_2
+        || content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
+}
+
+/// Servers apply their limit to the encoded head as well as to the decoded one.
+fn is_oversized(head: &Parts) -> bool {
+    let target = head.uri.path_and_query().map_or("", |target| target.as_str());
+    let mut size = PSEUDO_FIELDS * FIELD_OVERHEAD + encoded_size(target.as_bytes());
+    for (name, value) in &head.headers {
+        size += FIELD_OVERHEAD + encoded_size(name.as_ref()) + encoded_size(value.as_bytes());
+    }
+    size > MAX_SHARED_HEAD_BYTES
+}
+
+/// At least the length of `text`, and at least that of its Huffman code (RFC 7541, appendix B).
+/// h2 uses that code even where it is the longer.
+fn encoded_size(text: &[u8]) -> usize {
+    let bytes_for = |byte: &u8| match byte {
+        b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => 1,
+        b' ' | b'%' | b'&' | b'*' | b','..=b'/' | b':' | b';' | b'=' | b'_' => 1,
+        b'\\' => 3,
+        b'!'..=b'~' => 2,
+        _ => 4,
+    };
+    text.iter().map(bytes_for).sum()
+}
+
+/// Vault and nginx allow about 8 KiB.
+const MAX_SHARED_HEAD_BYTES: usize = 8000;
+/// What HTTP/2 adds for each field when it measures a head.
+const FIELD_OVERHEAD: usize = 32;
+/// The method, the scheme, the authority and the path.
+const PSEUDO_FIELDS: usize = 4;
