@@ -19,7 +19,17 @@ pub(crate) trait Protocol: Send + Sync + Sized + 'static {
     /// What calls are made through. Dropping it closes the connection.
     type Sender: Send + Sync + 'static;
 
+    /// Whether servers go on counting an abandoned call against a multiplexed connection.
+    const COUNTS_ABANDONED_CALLS: bool = false;
+
     fn open(dialer: &Arc<Dialer>) -> impl Future<Output = Result<Opened<Self>, Error>> + Send;
+
+    /// Opens a connection that does not multiplex, if the protocol and the server allow that.
+    fn open_serial(
+        dialer: &Arc<Dialer>,
+    ) -> impl Future<Output = Result<Opened<Self>, Error>> + Send {
+        Self::open(dialer)
+    }
 }
 
 /// A connection that has just been made.

@@ -35,7 +35,7 @@ pub(crate) const DRAIN_GRACE: Duration = Duration::from_millis(300);
 /// request to the close.
 pub(crate) const MIN_IDLE: Duration = Duration::from_secs(1);
 pub(crate) const MAX_HEAD_BYTES: usize = 64 << 10;
-pub(crate) const MAX_BUFFER_BYTES: usize = 256 << 10;
+pub(crate) const MAX_BUFFER_BYTES: usize = 64 << 10;
 pub(super) const MAX_STREAMS: u32 = 200;
 /// Requests that were cancelled before we got to them. Beyond this, a client is taken for hostile.
 pub(super) const MAX_PENDING_RESETS: usize = 5 * MAX_STREAMS as usize;

@@ -18,6 +18,7 @@ mod restarts;
 mod rig;
 mod rotation;
 mod route_file;
+mod sharing;
 mod streams;
 mod tunnels;
 mod upstreams;
