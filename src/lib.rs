@@ -30,8 +30,9 @@
 //!    signal handler. There is no switch that skips verification.
 //! 7. **No fault spreads.** One caller's, server's or route's trouble stays its own, and nothing
 //!    but its own source can stop an identity from reloading. You may drop any future, or stop
-//!    polling it, and hold up no other call. There is one known exception: a stalled upload can
-//!    delay others on its HTTP/2 connection.
+//!    polling it, and hold up no other call.
+//!
+//! The manual's `docs/limits.md` lists what the protocols do not let us rule out.
 //!
 //! It runs on Tokio, on Unix, and logs through `tracing`.
 //!

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use hyper::Request;
 use hyper::body::Incoming;
-use hyper::{Request, StatusCode};
 
-use super::egress::forward::{Forwarder, own_reply};
+use super::egress::forward::Forwarder;
 use super::egress::headers::Peer;
 use super::egress::tunnel::Tunneller;
 use super::ingress::guard::Guard;
@@ -88,7 +88,7 @@ async fn serve_inbound(
             let permit = streams.acquire(forwarder.header_timeout).await;
             let response = match permit {
                 Some(_) => forwarder.forward(request, &slot, Some(&peer)).await,
-                None => own_reply(StatusCode::SERVICE_UNAVAILABLE, NO_ROOM),
+                None => forwarder.turn_away(&request, &peer),
             };
             Ok::<_, Infallible>(hold_until_sent(response, permit))
         }
@@ -99,6 +99,3 @@ async fn serve_inbound(
     slot.until_cut(serve_http(stream, handler, forwarder.header_timeout, draining, room_wanted))
         .await
 }
-
-const NO_ROOM: &str = "this route has all the requests that the proxy's limit on open files allows. \
-    Fix: raise that limit (LimitNOFILE)";

@@ -85,6 +85,23 @@ impl Forwarder {
                 self.pass_on(request, slot, peer).await.unwrap_or_else(|error| self.explain(error))
             }
         };
+        self.account_for(response, entry, peer)
+    }
+
+    /// For a request that has found no room in the budget.
+    pub(crate) fn turn_away<B>(&self, request: &Request<B>, peer: &Peer) -> Response<ReplyBody> {
+        let entry = self.state.spec.config.access_log.then(|| AccessEntry::request(request));
+        let why = "this route has all the requests that the proxy's limit on open files allows. \
+            Fix: raise that limit (LimitNOFILE)";
+        self.account_for(own_reply(StatusCode::SERVICE_UNAVAILABLE, why), entry, Some(peer))
+    }
+
+    fn account_for(
+        &self,
+        response: Response<ReplyBody>,
+        entry: Option<AccessEntry>,
+        peer: Option<&Peer>,
+    ) -> Response<ReplyBody> {
         self.state.count(response.status());
         if let Some(entry) = entry {
             entry.log(
