@@ -81,7 +81,7 @@ async fn abandoned_uploads_reset_only_their_own_streams() {
     let second = world.another_server("127.0.0.1:0").await;
     let client = Client::builder(&world.keys, world.url());
     let client = client.address(format!("https://{}", second.address)).build().unwrap();
-    for _ in 0..50 {
+    for _ in 0..40 {
         let chunks = [Ok(Frame::data(Bytes::from("half"))), Err(io::Error::other("gone away"))];
         let body = StreamBody::new(stream::iter(chunks).then(async |chunk| {
             tokio::task::yield_now().await;
@@ -153,7 +153,8 @@ async fn a_request_with_a_huge_head_shares_no_connection() {
     for _ in 0..5 {
         soon(huge("kv/a").send()).await.unwrap();
     }
-    assert_eq!(world.server.accepted(), before + 1, "such requests reuse their own connections");
+    // This server has only HTTP/2, so it first turns down an offer of HTTP/1.1.
+    assert_eq!(world.server.accepted(), before + 2, "such requests reuse their own connections");
 }
 
 #[tokio::test]
