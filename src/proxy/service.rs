@@ -18,7 +18,7 @@ use super::ingress::stream::{Stream, as_tcp};
 use super::ingress::tls::TlsFront;
 use super::monitor::RouteState;
 use crate::error::call::Error;
-use crate::tls::http_policy::hold_until_sent;
+use crate::tls::guarded_body::GuardedBody;
 use crate::tls::serve_http::serve_http;
 
 pub(super) enum Service {
@@ -90,7 +90,7 @@ async fn serve_inbound(
                 Some(_) => forwarder.forward(request, &slot, Some(&peer)).await,
                 None => forwarder.turn_away(&request, &peer),
             };
-            Ok::<_, Infallible>(hold_until_sent(response, permit))
+            Ok::<_, Infallible>(response.map(|body| GuardedBody::new(Some(body), permit)))
         }
         .boxed()
     });

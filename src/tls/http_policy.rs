@@ -5,10 +5,8 @@
 
 use std::time::Duration;
 
-use http_body_util::BodyExt;
-use hyper::body::Body;
 use hyper::header::{CONNECTION, HeaderValue};
-use hyper::{Response, StatusCode};
+use hyper::{Request, Response, StatusCode};
 
 /// Tells an HTTP/1.1 client to send nothing more on this connection.
 pub(crate) fn mark_as_last<B>(response: &mut Response<B>) {
@@ -17,17 +15,20 @@ pub(crate) fn mark_as_last<B>(response: &mut Response<B>) {
     }
 }
 
-/// Keeps `guard` until the response has been sent or given up.
-pub(crate) fn hold_until_sent<B: Body, G>(
-    response: Response<B>,
-    guard: G,
-) -> Response<impl Body<Data = B::Data, Error = B::Error>> {
-    response.map(|body| {
-        body.map_err(move |error| {
-            let _held = &guard;
-            error
-        })
-    })
+/// By its size in HTTP/1.1.
+pub(super) fn head_fits<B>(request: &Request<B>) -> bool {
+    let mut size = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    for (name, value) in request.headers() {
+        size += name.as_str().len() + ": \r\n".len() + value.len();
+    }
+    size <= MAX_HEAD_BYTES
+}
+
+pub(super) fn head_too_large<B>() -> Response<Option<B>> {
+    let mut response = Response::new(None);
+    *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
+    mark_as_last(&mut response);
+    response
 }
 
 pub(crate) const DRAIN_GRACE: Duration = Duration::from_millis(300);

@@ -7,6 +7,8 @@ pub(crate) mod acceptor;
 pub(crate) mod connector;
 pub(crate) mod diagnosis;
 pub(crate) mod distrust;
+#[cfg(feature = "server")]
+pub(crate) mod guarded_body;
 pub(crate) mod handshake;
 #[cfg(feature = "server")]
 pub(crate) mod http_activity;

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::{FutureExt, TryFutureExt};
+use futures_util::FutureExt;
 use hyper::body::{Body, Incoming};
 use hyper::service::{Service, service_fn};
 use hyper::{Request, Response, Version};
@@ -15,10 +15,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::guarded_body::GuardedBody;
 use super::http_activity::Activity;
 use super::http_policy::{
     CONNECTION_WINDOW, DRAIN_GRACE, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_PENDING_RESETS,
-    MAX_STREAMS, MIN_IDLE, STREAM_WINDOW, hold_until_sent, mark_as_last,
+    MAX_STREAMS, MIN_IDLE, STREAM_WINDOW, head_fits, head_too_large, mark_as_last,
 };
 use super::server_stream::ServerStream;
 
@@ -53,12 +54,18 @@ pub(crate) async fn serve_http<I, S, B, R>(
     let service = service_fn(move |request: Request<Incoming>| {
         let is_http2 = request.version() == Version::HTTP_2;
         let in_flight = tracked.begin(is_http2);
-        service.call(request).map_ok(move |mut response| {
+        // This builder limits an HTTP/1.1 head only by its buffer, which the last read can overshoot.
+        let answer = (is_http2 || head_fits(&request)).then(|| service.call(request));
+        async move {
+            let mut response = match answer {
+                Some(answer) => answer.await?.map(Some),
+                None => head_too_large(),
+            };
             if !is_http2 && in_flight.0.is_draining.load(Relaxed) {
                 mark_as_last(&mut response);
             }
-            hold_until_sent(response, in_flight)
-        })
+            Ok::<_, S::Error>(response.map(|body| GuardedBody::new(body, in_flight)))
+        }
     });
     let builder = builder(header_timeout);
     let connection = builder.serve_connection_with_upgrades(TokioIo::new(stream), service);
@@ -81,10 +88,11 @@ pub(crate) async fn serve_http<I, S, B, R>(
 
 fn builder(header_timeout: Duration) -> auto::Builder<TokioExecutor> {
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    let mut http1 = builder.http1();
-    http1.timer(TokioTimer::new()).header_read_timeout(header_timeout);
-    // This builder limits a head only by its buffer, which the last read can overshoot.
-    http1.max_buf_size(MAX_HEAD_BYTES);
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(header_timeout)
+        .max_buf_size(MAX_BUFFER_BYTES);
     builder
         .http2()
         .max_header_list_size(MAX_HEAD_BYTES as u32)

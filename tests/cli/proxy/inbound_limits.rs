@@ -25,6 +25,7 @@ async fn a_head_may_have_64_kib_over_either_version() {
     backend.send(OK).await;
     http1.message().await.is(200, "");
     http1.ask(with(&too_large).trim_end()).await.is(431, "");
+    inbound.client().await.ask(&with(&too_large)).await.is(431, "");
 }
 
 #[tokio::test]

@@ -75,14 +75,12 @@ async fn answer(
 /// writes all the while.
 async fn stall(proxy: &Proxy, seen: &Seen, count: usize, piece: usize) -> Vec<Wire> {
     let mut readers = Vec::new();
+    // One after another, since the server shakes one hand at a time.
     for _ in 0..count {
-        readers.push(proxy.connect().await);
-    }
-    for reader in &mut readers {
+        let mut reader = proxy.connect().await;
         reader.send(get(&format!("/endless/{piece}"))).await;
-    }
-    for reader in &mut readers {
         assert_eq!(reader.head().await.status(), 200);
+        readers.push(reader);
     }
     let mut neighbour = proxy.connect().await;
     until("the downloads have stalled", async || {
