@@ -225,7 +225,8 @@ impl<P: Protocol> Pool<P> {
             state.pause = None;
         }
         let connection = Connection::new(sender, capacity, tls.as_ref());
-        let is_surplus = self.live.fetch_add(1, Relaxed) >= MAX_KEPT_IDLE;
+        let kept = if self.sharing == Sharing::Shared { MAX_KEPT_IDLE } else { MAX_UNSHARED_IDLE };
+        let is_surplus = self.live.fetch_add(1, Relaxed) >= kept;
         let retirement = Retirement {
             connection: Arc::downgrade(&connection),
             activity: connection.activity.clone(),
@@ -427,6 +428,8 @@ impl<P: Protocol> Drop for Checkout<P> {
 const IDLE_CHECK: Duration = Duration::from_secs(30);
 /// Well under the 100 (Nomad) and 200 (Consul) connections that servers allow one address.
 const MAX_KEPT_IDLE: usize = 64;
+/// Such calls are rare, and nobody is charged for the descriptors that they leave behind.
+const MAX_UNSHARED_IDLE: usize = 4;
 /// Connections beyond those are kept only while callers keep them busy.
 const SURPLUS_IDLE_CHECK: Duration = Duration::from_secs(1);
 const MIN_SILENCE_GAP: Duration = Duration::from_secs(1);
