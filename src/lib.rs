@@ -100,10 +100,10 @@ pub use hashicorp::{vault, vault::client::Vault};
 pub use identity::certificate::Certificate;
 pub use identity::generation::Generation;
 pub use identity::keyloader::{Changes, Keyloader};
-pub use identity::standing::ServerRefusal;
 pub use identity::status::Status;
 pub use identity::traffic::{CallCount, HandshakeResult};
 pub use identity::validity::Validity;
+pub use identity::verdicts::ServerRefusal;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub use net::options::Options;
 pub use refresh::health::Health;

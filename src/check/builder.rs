@@ -1,5 +1,8 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
+
+use tokio::sync::Semaphore;
 
 use super::target::Target;
 use crate::error::redact::Redacted;
@@ -24,6 +27,8 @@ pub struct Check {
     /// A certificate and its key.
     pub(super) candidate: Option<(PathBuf, PathBuf)>,
     pub(super) retired: Option<(PathBuf, PathBuf)>,
+    /// One for each server that is being examined. The checks of a survey share them.
+    pub(super) turns: Arc<Semaphore>,
 }
 
 /// How near an expiry must be to earn a warning.
@@ -54,6 +59,7 @@ impl Check {
             bundle: None,
             candidate: None,
             retired: None,
+            turns: Arc::new(Semaphore::new(CONCURRENCY)),
         }
     }
 
@@ -119,3 +125,5 @@ impl Check {
         Self { retired: Some((cert.into(), key.into())), ..self }.find_open_servers()
     }
 }
+
+pub(super) const CONCURRENCY: usize = 128;

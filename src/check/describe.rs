@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::builder::Margin;
 use super::files::{expiring, load_once};
+use super::go_warnings::root_warning;
 use super::report::{Report, Role};
 use crate::config::client_settings::ClientSettings;
 use crate::error::finding::{Fault, Finding, Severity};
@@ -12,7 +13,7 @@ use crate::identity::chain::{certificates_in, presumed_leaf};
 use crate::identity::generation::date_fault;
 use crate::refresh::read::read_file;
 use crate::source::files::paths::Files;
-use crate::tls::objections::go_objection;
+use crate::tls::go_rules::GoRefusal;
 use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
@@ -36,8 +37,11 @@ pub(super) fn describe(
             || role == Role::Leaf
             || all.iter().any(|leaf| !leaf.is_ca() && leaf.is_issued_by(certificate));
         let severity = if is_needed { Severity::Critical } else { Severity::Warning };
-        let faults =
-            date_fault(what, certificate, now).into_iter().chain(go_objection(certificate));
+        let by_go = GoRefusal::of_link(certificate).map(|refusal| refusal.by("servers"));
+        if by_go.is_none() {
+            report.findings.extend(root_warning(certificate).map(|it| it.at(&file.path)));
+        }
+        let faults = date_fault(what, certificate, now).into_iter().chain(by_go);
         let found = faults.map(|fault| fault.with_severity(severity)).chain(expiring(
             what,
             certificate,
@@ -55,7 +59,10 @@ pub(super) fn describe(
 fn foreign(chain: &[Certificate], ca: &Path) -> Result<Option<Finding>, Finding> {
     let (ours, mut link) = (load_once(&Files::trust_only(ca))?.current(), presumed_leaf(chain));
     for _ in chain {
-        if ours.roots().any(|root| link == root || link.is_issued_by(root)) {
+        if ours
+            .roots()
+            .any(|root| link == root || (link.is_issued_by(root) && root.may_be_anchor()))
+        {
             return Ok(None);
         }
         link = chain
@@ -65,8 +72,8 @@ fn foreign(chain: &[Certificate], ca: &Path) -> Result<Option<Finding>, Finding>
     }
     let cause = format!(
         "no CA in this file has issued {} (its issuer is {})",
-        link.subject(),
-        link.issuer()
+        link.shown_subject(),
+        link.shown_issuer()
     );
     let fix = "add that CA to this file; if it is an intermediate, append it to the certificate";
     Ok(Some(Finding::critical(Fault::UnknownIssuer, cause, fix).at(ca)))

@@ -1,8 +1,11 @@
 //! Asks Nomad and Consul for the ports of their cluster.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use hyper::Method;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::agent::own_ports;
@@ -11,12 +14,28 @@ use super::target::{Protocol, Target};
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;
-use crate::error::finding::{Fault, Finding};
+use crate::error::finding::{Fault, Finding, Severity};
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::consul::client::Consul;
+use crate::hashicorp::consul::types::CatalogService;
 use crate::hashicorp::nomad::client::Nomad;
 use crate::net::address::Address;
 use crate::net::options::Options;
+
+/// What makes a gap in the discovery worth a warning.
+#[derive(Clone, Copy)]
+pub(super) struct Needs {
+    /// A question about a CA rotation is safe only if every listener is asked.
+    pub(super) completeness: bool,
+    pub(super) vault: bool,
+}
+
+#[derive(Default)]
+struct Found {
+    ports: Vec<(Product, Target)>,
+    /// The lists that Consul says it has cut for lack of rights.
+    filtered: Vec<String>,
+}
 
 /// Adds each port of the cluster to its product's subject, or else to the first one.
 pub(super) async fn add_discovered(
@@ -24,22 +43,81 @@ pub(super) async fn add_discovered(
     sources: &Settings,
     flags: &ClientSettings,
     timeout: Duration,
+    needs: Needs,
 ) {
+    let mut all = Found::default();
+    let mut findings = Vec::new();
     for outcome in discover(subjects, sources, flags, timeout).await {
-        let found = outcome.unwrap_or_else(|error| {
-            let cause = format!("cannot discover the cluster: {error}");
-            subjects[0].findings.push(Finding::critical(
-                Fault::Unconfirmed,
-                cause,
-                HOW_TO_DISCOVER,
-            ));
-            Vec::new()
-        });
-        for (product, target) in found {
-            let is_caller = |it: &Subject| it.product == Some(product) && it.settings.is_some();
-            subjects[subjects.iter().position(is_caller).unwrap_or(0)].add(target);
+        match outcome {
+            Ok(found) => {
+                all.ports.extend(found.ports);
+                all.filtered.extend(found.filtered);
+            }
+            Err(error) => {
+                let cause = format!("cannot discover the cluster: {error}");
+                findings.push(Finding::critical(Fault::Unconfirmed, cause, HOW_TO_DISCOVER));
+            }
         }
     }
+    let gap = if needs.completeness { Severity::Warning } else { Severity::Note };
+    for list in &all.filtered {
+        let cause =
+            format!("Consul's ACLs have hidden a part of {list}, so listeners may be missing");
+        let fix = "put a token that may read all nodes and services in CONSUL_HTTP_TOKEN";
+        findings.push(Finding::warning(Fault::Unconfirmed, cause, fix).with_severity(gap));
+    }
+    if needs.completeness && needs.vault && all.count(Product::Vault) == 0 && !names_vault(subjects)
+    {
+        let cause = "no Vault was found, so none was asked";
+        let fix = "let the token read the service vault in Consul, or name each Vault (--connect). \
+            If there is none, or it is named on another port than 8200, say so (--no-vault)";
+        findings.push(Finding::warning(Fault::Unconfirmed, cause, fix));
+    }
+    findings.push(all.summary());
+    subjects[0].findings.extend(findings);
+    for (product, target) in all.ports {
+        let is_caller = |it: &Subject| it.product == Some(product) && it.settings.is_some();
+        subjects[subjects.iter().position(is_caller).unwrap_or(0)].add(target);
+    }
+}
+
+impl Found {
+    fn count(&self, wanted: Product) -> usize {
+        let ports = self.ports.iter().filter(|(product, _)| *product == wanted);
+        BTreeSet::from_iter(ports.map(|(_, target)| target.address.to_string())).len()
+    }
+
+    fn summary(&self) -> Finding {
+        let cause = format!(
+            "the listeners that were discovered are {} of Nomad, {} of Consul and {} of Vault",
+            self.count(Product::Nomad),
+            self.count(Product::Consul),
+            self.count(Product::Vault)
+        );
+        let fix = "if you expect more, see what the tokens may read, or name them (--connect)";
+        Finding::warning(Fault::Discovered, cause, fix).with_severity(Severity::Note)
+    }
+
+    async fn list<T: DeserializeOwned>(
+        &mut self,
+        consul: &Consul,
+        path: &str,
+        what: &str,
+    ) -> Result<Vec<T>, Error> {
+        let reply = consul.request(Method::GET, path).send().await?;
+        if reply.headers().get("x-consul-results-filtered-by-acls").is_some_and(|it| it == "true") {
+            self.filtered.push(what.into());
+        }
+        Ok(reply.json::<Option<_>>()?.unwrap_or_default())
+    }
+}
+
+/// Whether a config or `--connect` has named one.
+fn names_vault(subjects: &[Subject]) -> bool {
+    subjects.iter().any(|subject| {
+        let is_vaults = subject.product == Some(Product::Vault);
+        subject.targets.iter().any(|target| is_vaults || target.address.port() == Some(VAULT_PORT))
+    })
 }
 
 /// One outcome for each product that was asked.
@@ -48,7 +126,7 @@ async fn discover(
     sources: &Settings,
     flags: &ClientSettings,
     timeout: Duration,
-) -> Vec<Result<Vec<(Product, Target)>, Error>> {
+) -> Vec<Result<Found, Error>> {
     let seeds: Vec<_> = subjects
         .iter()
         .flat_map(|subject| &subject.targets)
@@ -99,10 +177,7 @@ fn nomad_http_port(sources: &Settings) -> Option<u16> {
 
 /// The servers' RPC ports and the clients' HTTP ports. Gossip does not tell a server's HTTP port,
 /// so it is taken to be `http_port`, if that is known.
-async fn from_nomad(
-    nomad: &Nomad,
-    http_port: Option<u16>,
-) -> Result<Vec<(Product, Target)>, Error> {
+async fn from_nomad(nomad: &Nomad, http_port: Option<u16>) -> Result<Found, Error> {
     let mut found = Vec::new();
     for member in nomad.members().await?.iter().filter(|member| member.status != "left") {
         let tag = |name| member.tags.get(name).map_or("", String::as_str);
@@ -128,7 +203,7 @@ async fn from_nomad(
             ));
         }
     }
-    Ok(found)
+    Ok(Found { ports: found, filtered: Vec::new() })
 }
 
 async fn details(nomad: &Nomad, id: String) -> Result<Value, Error> {
@@ -137,33 +212,31 @@ async fn details(nomad: &Nomad, id: String) -> Result<Value, Error> {
 
 /// Each agent's HTTPS port, which is taken to be `https_port`, the servers' RPC ports, and the
 /// Nomad and Vault that are registered.
-async fn from_consul(
-    consul: &Consul,
-    https_port: Option<u16>,
-) -> Result<Vec<(Product, Target)>, Error> {
-    let members: Vec<Value> = consul.get("agent/members").await?;
+async fn from_consul(consul: &Consul, https_port: Option<u16>) -> Result<Found, Error> {
+    let mut found = Found::default();
+    let members: Vec<Value> = found.list(consul, "agent/members", "its agents").await?;
     if members.is_empty() {
         return Err(Error::new(
             ErrorKind::TokenTooWeak,
             "Consul lists no agent, so the token lacks node:read",
         ));
     }
-    let mut found = Vec::new();
     for member in members.iter().filter(|member| member["Status"] != HAS_LEFT) {
         let (host, tags) = (member["Addr"].as_str().unwrap_or_default(), &member["Tags"]);
         if let Some(port) = tags["port"].as_str().filter(|_| tags["role"] == "consul") {
-            found.push(target(Product::Consul, "consul", host, port)?);
+            found.ports.push(target(Product::Consul, "consul", host, port)?);
         }
         if let Some(port) = https_port {
-            found.push(target(Product::Consul, "https", host, port)?);
+            found.ports.push(target(Product::Consul, "https", host, port)?);
         }
     }
     for (product, name) in
         [(Product::Nomad, "nomad"), (Product::Nomad, "nomad-client"), (Product::Vault, "vault")]
     {
-        for service in consul.catalog_service(name).await? {
+        let (path, what) = (format!("catalog/service/{name}"), format!("the service {name}"));
+        for service in found.list::<CatalogService>(consul, &path, &what).await? {
             if product == Product::Vault || service.tags.iter().any(|tag| tag == "http") {
-                found.push(target(product, "https", service.host(), service.port)?);
+                found.ports.push(target(product, "https", service.host(), service.port)?);
             }
         }
     }
@@ -189,6 +262,7 @@ fn target(
     Ok((product, Target { role_suffix, ..Target::new(&url)? }))
 }
 
+const VAULT_PORT: u16 = 8200;
 /// Serf's status of an agent that has said goodbye.
 const HAS_LEFT: u8 = 3;
 

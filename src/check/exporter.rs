@@ -50,7 +50,7 @@ impl prometheus_client::collector::Collector for Exporter {
             }
             for server in &report.servers {
                 let series = |value: i64| Series::new(value).of(name).label("server", &server.url);
-                peers.extend(server.chain.first().map(|leaf| series(leaf.not_after().unix())));
+                peers.extend(server.not_after.map(|end| series(end.unix())));
                 for (question, answer) in &server.answers {
                     answers.push(
                         series(answer.map_or(-1, i64::from)).label("question", question.name()),
@@ -74,7 +74,7 @@ impl prometheus_client::collector::Collector for Exporter {
         out.leaves_on_disk(&leaves)?;
         out.gauge(
             "peer_cert_not_after_timestamp_seconds",
-            "When the certificate that a server presents expires.",
+            "When the first certificate on a server's path expires.",
             peers,
         )
     }
@@ -84,6 +84,6 @@ fn level(worst: Option<Severity>) -> u8 {
     match worst {
         Some(Severity::Critical) => 2,
         Some(Severity::Warning) => 1,
-        _ => 0,
+        Some(Severity::Note) | None => 0,
     }
 }

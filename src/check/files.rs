@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::builder::{Check, Margin};
+use super::go_warnings::ca_file_warnings;
 use super::report::{Report, Role};
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::error::printable::shell_word;
@@ -42,6 +43,7 @@ pub(super) fn examine_files(check: &Check) -> (Report, Option<Generation>) {
         report
             .findings
             .extend(dates(generation, check.margin).into_iter().chain(fitness(generation, check)));
+        report.findings.extend(ca_file_warnings(generation));
         report.findings.extend_from_slice(generation.notes());
     }
     // With swapped arguments, what is named as the key is no secret.
@@ -98,7 +100,7 @@ fn dates(generation: &Generation, margin: Margin) -> Vec<Finding> {
             .leaf()
             .filter(|leaf| is_ours && leaf.not_after() > issuer.not_after())
             .map(|leaf| {
-                let (subject, end) = (issuer.subject(), issuer.not_after());
+                let (subject, end) = (issuer.shown_subject(), issuer.not_after());
                 let cause = format!(
                     "{what} ({subject}) expires at {end} ({}), before the leaf at {}",
                     end.relative_to(now),
@@ -109,7 +111,7 @@ fn dates(generation: &Generation, margin: Margin) -> Vec<Finding> {
                     cause,
                     "renew the CA; the identity stops working when it expires",
                 );
-                if end <= now { finding.with_severity(Severity::Critical) } else { finding }
+                if end < now { finding.with_severity(Severity::Critical) } else { finding }
             });
         let found = expiring(what, issuer, margin).into_iter().chain(outlived);
         findings.extend(found.map(|finding| {
@@ -125,10 +127,13 @@ pub(super) fn expiring(what: &str, certificate: &Certificate, margin: Margin) ->
         Margin::Fraction(part) => part * (end.unix() - certificate.not_before().unix()) as f64,
         Margin::Time(time) => time.as_secs_f64(),
     };
-    end.remaining().filter(|left| left.as_secs_f64() < limit)?;
+    let left = end.unix() - Timestamp::now().unix();
+    if left < 0 || left as f64 >= limit {
+        return None;
+    }
     let cause = format!(
         "{what} ({}) expires {}, at {end}",
-        certificate.subject(),
+        certificate.shown_subject(),
         end.relative_to(Timestamp::now())
     );
     Some(Finding::warning(

@@ -8,8 +8,9 @@ use super::builder::Check;
 use super::files::load_once;
 use super::probe::Observation;
 use super::stale::{CertFile, RELOAD_CAS};
+use super::target::Protocol;
 use crate::error::finding::{Fault, Finding, Severity};
-use crate::identity::certificate::Certificate;
+use crate::hashicorp::nomad::names::nomad_name_fault;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::source::files::paths::Files;
@@ -51,77 +52,38 @@ impl Gates {
     }
 }
 
-/// Whether the server accepts each CA in `file`. `trials` are the leaves that it was shown, and
-/// `ours` has the CAs that we know.
-pub(super) fn trusts(
-    file: &CertFile,
-    trials: &[(&Generation, &Observation)],
-    ours: &Generation,
+/// A fault of the certificate itself, for which the server would refuse it whatever CAs it has.
+pub(super) fn own_fault(
+    identity: &Generation,
     seen: &Observation,
-) -> Result<(), Finding> {
-    let (server, all) = (&seen.target.address, &file.certificates);
-    let unconfirmed = |why: String| {
-        let fix = "prove it with a leaf from that CA (--accepts)";
-        Finding::critical(Fault::Unconfirmed, format!("{server} {why}"), fix).at(&file.path)
-    };
-    for ca in
-        all.iter().filter(|ca| !all.iter().any(|above| above != *ca && ca.is_issued_by(above)))
-    {
-        let proof = trials
-            .iter()
-            .filter(|(leaf, _)| descends_from(leaf, ca))
-            .find_map(|(_, trial)| trial.accepts());
-        let hints = seen.hints.as_deref().unwrap_or_default();
-        let named = hints.iter().filter(|subject| *subject == ca.raw_subject()).count();
-        let has_twin = ours.roots().chain(all).any(|other| {
-            other.subject() == ca.subject() && other.raw_public_key() != ca.raw_public_key()
-        }) || seen
-            .chain
-            .iter()
-            .any(|link| link.issuer() == ca.subject() && !link.is_issued_by(ca));
-        match (proof, named) {
-            (Some(true), _) => {}
-            (None, _) if hints.is_empty() => {
-                return Err(unconfirmed("does not say which CAs it accepts".into()));
-            }
-            (Some(false), _) | (None, 0) => {
-                let cause = format!("{server} does not accept the CA {}", ca.subject());
-                let fix = format!("add it to the server's CA file, and {RELOAD_CAS}");
-                return Err(Finding::critical(Fault::CaNotTrusted, cause, fix).at(&file.path));
-            }
-            (None, 1) if has_twin => {
-                return Err(unconfirmed(format!(
-                    "accepts one CA named {}, but two CAs have that name",
-                    ca.subject()
-                )));
-            }
-            (None, _) => {}
-        }
+    region: &str,
+) -> Option<Finding> {
+    let mut faults = identity.date_faults(Timestamp::now());
+    faults.extend(objection(identity));
+    if seen.target.protocol == Protocol::NomadRpc {
+        faults.extend(identity.leaf().and_then(|leaf| nomad_name_fault(leaf, region)));
     }
-    Ok(())
-}
-
-fn descends_from(identity: &Generation, ca: &Certificate) -> bool {
-    // A cross-signed chain could have been accepted by way of another root.
-    identity.intermediates().last().or(identity.leaf()).is_some_and(|top| top.is_issued_by(ca))
-        && identity.intermediates().len() == identity.path().len()
+    faults.into_iter().find(|fault| fault.severity() == Severity::Critical)
 }
 
 /// Whether the chain that the server has presented would pass with only the roots of `bundle`.
 pub(super) fn chains_to(bundle: &Generation, seen: &Observation) -> Result<(), Finding> {
     let name = seen.target.server_name.as_deref().unwrap_or_default();
     let chain: Vec<_> = seen.chain.iter().map(|link| link.der().clone()).collect();
-    let error = match (chain.split_first(), server_name(name)) {
-        (Some((leaf, rest)), Ok(expected)) => {
-            match verify_server(bundle, leaf, rest, &expected, UnixTime::now()) {
-                Ok(_) => return Ok(()),
-                Err(rustls::Error::InvalidCertificate(error)) => error,
-                Err(_) => rustls::CertificateError::BadEncoding,
-            }
-        }
-        _ => rustls::CertificateError::BadEncoding,
+    let unknown = |why: String| {
+        let cause = format!("{}: its certificate could not be judged: {why}", seen.target.address);
+        Finding::critical(Fault::Unconfirmed, cause, "see what the other findings say of it")
     };
-    let why = distrust(&error, &seen.chain, name, bundle);
+    let (leaf, rest) =
+        chain.split_first().ok_or_else(|| unknown("it has presented none".into()))?;
+    let expected = server_name(name).map_err(|error| unknown(error.to_string()))?;
+    let why = match verify_server(bundle, leaf, rest, &expected, UnixTime::now()) {
+        Ok(_) => return Ok(()),
+        Err(rustls::Error::InvalidCertificate(error)) => {
+            distrust(&error, &seen.chain, name, bundle)
+        }
+        Err(error) => return Err(unknown(error.to_string())),
+    };
     let cause = format!(
         "{}: its certificate does not pass under this bundle alone: {}",
         seen.target.address,
@@ -135,12 +97,20 @@ pub(super) fn chains_to(bundle: &Generation, seen: &Observation) -> Result<(), F
 }
 
 /// Whether the server has accepted the leaf of `candidate`.
-pub(super) fn accepts(candidate: &Generation, trial: &Observation) -> Result<(), Finding> {
+pub(super) fn accepts(
+    candidate: &Generation,
+    trial: &Observation,
+    region: &str,
+) -> Result<(), Finding> {
     let finding = match trial.accepts() {
         Some(true) => return Ok(()),
-        Some(false) => objection(candidate).filter(|it| it.severity() == Severity::Critical).unwrap_or_else(|| {
-            let fix = format!("see that this file has its intermediates, add its CA to the server's CA file, and {RELOAD_CAS}");
-            Finding::critical(Fault::Refused, format!("{} refuses this certificate", trial.target.address), fix)
+        Some(false) => own_fault(candidate, trial, region).unwrap_or_else(|| {
+            let cause = format!("{} refuses this certificate", trial.target.address);
+            let fix = format!(
+                "see that this file has its intermediates, add its CA to the server's CA file, and \
+                 {RELOAD_CAS}"
+            );
+            Finding::critical(Fault::Refused, cause, fix)
         }),
         None => no_verdict(trial),
     };
@@ -153,10 +123,19 @@ fn no_verdict(trial: &Observation) -> Finding {
 }
 
 /// Whether the server has refused the leaf of `retired`.
-pub(super) fn refuses(retired: &Generation, trial: &Observation) -> Result<(), Finding> {
+pub(super) fn refuses(
+    retired: &Generation,
+    trial: &Observation,
+    region: &str,
+) -> Result<(), Finding> {
     let server = &trial.target.address;
     let finding = match trial.accepts() {
-        Some(false) => return Ok(()),
+        Some(false) => {
+            let Some(fault) = own_fault(retired, trial, region) else { return Ok(()) };
+            let cause =
+                format!("{server} would refuse this certificate under any CA: {}", fault.cause());
+            Finding::critical(Fault::Unconfirmed, cause, "give an old leaf that it used to accept")
+        }
         Some(true) => Finding::critical(
             Fault::StillAccepted,
             format!("{server} still accepts this certificate"),

@@ -14,6 +14,7 @@
 #[cfg(feature = "commands")]
 pub(crate) mod agent;
 pub(crate) mod builder;
+mod ca_trust;
 #[cfg(feature = "commands")]
 pub(crate) mod describe;
 #[cfg(feature = "commands")]
@@ -22,6 +23,8 @@ pub(crate) mod discover;
 pub(crate) mod exporter;
 pub(crate) mod files;
 pub(crate) mod gates;
+mod go_warnings;
+mod http_reply;
 pub(crate) mod probe;
 #[cfg(feature = "commands")]
 pub(crate) mod processes;

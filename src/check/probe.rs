@@ -1,23 +1,19 @@
 //! One connection to a port, and all that it shows. A finished handshake proves nothing, since
 //! under TLS 1.3 the server judges our certificate only afterwards.
 
-use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use hyper::Request;
-use hyper::client::conn::{http1, http2};
-use hyper::header::{DATE, HOST};
-use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use super::http_reply::{HttpReply, get};
 use super::target::{Protocol, Target};
 use crate::error::call::Error;
-use crate::error::finding::{Fault, Finding};
+use crate::error::finding::{Fault, Finding, Severity};
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::nomad::names::RpcRules;
 use crate::identity::certificate::Certificate;
@@ -26,7 +22,9 @@ use crate::identity::keyloader::Keyloader;
 use crate::net::options::Options;
 use crate::net::tcp::connect_tcp;
 use crate::tls::connector::Connector;
+use crate::tls::objections::objection;
 use crate::tls::stream::{ClientStream, Observer};
+use crate::tls::verdict::Verdict;
 use crate::tls::verify::ClientSide;
 use crate::util::time::Timestamp;
 
@@ -48,9 +46,13 @@ pub(crate) struct Observation {
     pub(crate) hints: Option<Vec<Vec<u8>>>,
     /// `Ok` if it has accepted us.
     pub(crate) outcome: Result<Reply, Error>,
+    /// What to make of an HTTP reply that is not clear, should the certificate prove not to be its cause.
+    unclear_reply: Option<Reply>,
+    /// It has refused us in TLS itself.
+    is_alert: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Reply {
     pub(super) is_answer: bool,
     pub(super) date: Option<Timestamp>,
@@ -77,7 +79,20 @@ impl Probe<'_> {
         {
             seen = self.attempt(Target { server_name: Some(name), ..seen.target }).await;
         }
+        if let Some(reply) = seen.unclear_reply
+            && seen.hints.is_some()
+            && self.judges_in_the_handshake(&seen.target).await
+        {
+            seen.outcome = Ok(reply);
+        }
         seen
+    }
+
+    /// Whoever gets past the handshake of such a server has been accepted.
+    async fn judges_in_the_handshake(&self, target: &Target) -> bool {
+        let keys = Keyloader::fixed("check", self.keys.current().anonymous());
+        let seen = Probe { keys: &keys, ..*self }.attempt(target.clone()).await;
+        seen.is_alert
     }
 
     async fn attempt(&self, mut target: Target) -> Observation {
@@ -106,6 +121,8 @@ impl Probe<'_> {
                 .cloned()
                 .map_or(outcome, Err)
                 .map_err(|error| error.at_server(&target.address)),
+            unclear_reply: recorder.unclear_reply.get().copied(),
+            is_alert: recorder.refusal.get().is_some(),
             target,
         }
     }
@@ -132,19 +149,49 @@ impl Probe<'_> {
             tls.read_u8().await.map_err(broken)?;
             return Ok(Reply { is_answer: true, date: None });
         }
-        if target.protocol == Protocol::Tls {
-            return await_objection(tls, VERDICT_PATIENCE.min(self.timeout / 2))
-                .await
-                .map_err(broken);
+        if target.protocol == Protocol::Https {
+            return self.request(tls, target, recorder).await;
         }
+        match tls.close_and_wait(VERDICT_PATIENCE.min(self.timeout / 2)).await {
+            Verdict::Accepted => Ok(Reply::default()),
+            Verdict::Refused(error) => Err(error),
+            Verdict::Inconclusive => Err(no_verdict(
+                "it has sent nothing, and has not closed in good order",
+                "if it speaks HTTP, give it as https://; otherwise see its log",
+            )),
+        }
+    }
+
+    async fn request(
+        &self,
+        tls: ClientStream<TcpStream>,
+        target: &Target,
+        recorder: &Recorder,
+    ) -> Result<Reply, Error> {
         let is_http2 = tls.alpn_protocol() == Some(b"h2");
-        match get(tls, target, is_http2).await {
-            // gRPC servers reset a plain GET after their greeting, and older ones agree on no ALPN.
+        let was_asked = recorder.side.get().is_some_and(|side| side.hints().is_some());
+        match get(tls, &target.address).await {
+            Ok(HttpReply::Accepts(date)) => Ok(Reply { is_answer: true, date }),
+            Ok(HttpReply::Refuses(words)) => Err(refused_in_http(&words, &self.keys.current())),
+            Ok(HttpReply::Unclear(status, date)) => {
+                recorder.unclear_reply.get_or_init(|| Reply { is_answer: true, date });
+                let fix =
+                    "add a path to the URL that answers a client with no token, or see its log";
+                Err(no_verdict(&format!("its reply is {status}, which may be about it"), fix))
+            }
+            // Older gRPC servers agree on no ALPN, and greet us in HTTP/2 all the same.
             Err(error) if error.downcast_ref().is_some_and(hyper::Error::is_parse) => {
                 Ok(Reply::default())
             }
-            Err(_) if is_http2 && recorder.was_greeted.load(Relaxed) => Ok(Reply::default()),
-            other => other.map_err(broken),
+            // gRPC servers reset a plain GET after their greeting. So can one that dislikes our certificate.
+            Err(_) if is_http2 && recorder.was_greeted.load(Relaxed) => {
+                if !was_asked {
+                    return Ok(Reply::default());
+                }
+                recorder.unclear_reply.get_or_init(Reply::default);
+                Err(no_verdict("it has broken off our request", "see its log"))
+            }
+            Err(error) => Err(broken(error)),
         }
     }
 
@@ -196,6 +243,7 @@ struct Recorder {
     side: OnceLock<Arc<ClientSide>>,
     was_greeted: AtomicBool,
     refusal: OnceLock<Error>,
+    unclear_reply: OnceLock<Reply>,
 }
 
 impl Observer for Recorder {
@@ -203,7 +251,7 @@ impl Observer for Recorder {
         self.side.get_or_init(|| side.clone());
     }
 
-    fn accepted(&self, _: &Generation) {
+    fn accepted(self: Arc<Self>, _: &Generation) {
         self.was_greeted.store(true, Relaxed);
     }
 
@@ -212,44 +260,33 @@ impl Observer for Recorder {
     }
 }
 
-/// With no protocol to speak, we close our half. A server that has accepted us closes too, greets
-/// us, or at least does not object.
-async fn await_objection(
-    mut tls: ClientStream<TcpStream>,
-    patience: Duration,
-) -> io::Result<Reply> {
-    let _ = tls.shutdown().await;
-    match timeout(patience, tls.read_u8()).await {
-        Ok(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
-        _ => Ok(Reply::default()),
-    }
+fn no_verdict(why: &str, fix: &str) -> Error {
+    let headline = "the server has neither accepted nor refused our certificate";
+    Error::diagnosed(
+        ErrorKind::ConnectionLost,
+        headline,
+        Finding::warning(Fault::Unconfirmed, why, fix),
+    )
 }
 
-async fn get(
-    tls: ClientStream<TcpStream>,
-    target: &Target,
-    is_http2: bool,
-) -> Result<Reply, Box<dyn std::error::Error + Send + Sync>> {
-    let (address, io) = (&target.address, TokioIo::new(tls));
-    let path = if address.prefix.is_empty() { "/" } else { &address.prefix };
-    let response = if is_http2 {
-        let (mut sender, connection) = http2::handshake(TokioExecutor::new(), io).await?;
-        tokio::spawn(connection);
-        sender
-            .send_request(Request::get(format!("https://{address}{path}")).body(String::new())?)
-            .await?
-    } else {
-        let (mut sender, connection) = http1::handshake(io).await?;
-        tokio::spawn(connection);
-        sender
-            .send_request(Request::get(path).header(HOST, address.to_string()).body(String::new())?)
-            .await?
+fn refused_in_http(words: &str, ours: &Generation) -> Error {
+    let Some(leaf) = ours.leaf() else {
+        let fix = "name a certificate and its key (--cert and --key)";
+        let finding =
+            Finding::critical(Fault::Refused, "this identity has no client certificate", fix);
+        let headline = format!("the server requires a client certificate ({words})");
+        return Error::diagnosed(ErrorKind::CertificateRefused, &headline, finding);
     };
-    let date = response
-        .headers()
-        .get(DATE)
-        .and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
-    Ok(Reply { is_answer: true, date: date.map(Into::into) })
+    let mut own_faults = ours.date_faults(Timestamp::now()).into_iter().chain(objection(ours));
+    let finding = own_faults.find(|it| it.severity() == Severity::Critical).unwrap_or_else(|| {
+        let fix = "see its log. Check that it has our CA, and that this file has the intermediates";
+        ours.in_cert(Finding::critical(Fault::Refused, "the server gives no reason", fix))
+    });
+    let (subject, serial, issuer) = (leaf.shown_subject(), leaf.serial(), leaf.shown_issuer());
+    let headline = format!(
+        "our certificate was refused ({words}; {subject}, serial {serial}, issued by {issuer})"
+    );
+    Error::diagnosed(ErrorKind::CertificateRefused, &headline, finding)
 }
 
 fn broken(error: impl std::fmt::Display) -> Error {

@@ -2,6 +2,7 @@
 
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::identity::certificate::Certificate;
+use crate::util::time::Timestamp;
 
 /// What a [`Check`](super::Check) found.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +26,8 @@ pub struct ServerReport {
     pub url: String,
     /// What it presented, leaf first, whether or not that passed.
     pub chain: Vec<Certificate>,
+    /// When the first certificate on its path expires, from its leaf up to our root.
+    pub not_after: Option<Timestamp>,
     /// Each question that was asked. `None` means that it could not be found out.
     pub answers: Vec<(Question, Option<bool>)>,
     /// What is wrong with it.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::{StreamExt, stream};
 
-use super::builder::Check;
+use super::builder::{CONCURRENCY, Check};
 use super::files::examine_files;
 use super::gates::Gates;
 use super::report::{Question, Report, Role, ServerReport};
@@ -105,5 +105,3 @@ impl Check {
         Some(Examiner { check: self, keys, anonymous, gates, files })
     }
 }
-
-const CONCURRENCY: usize = 128;

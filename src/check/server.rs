@@ -4,16 +4,19 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::builder::Check;
+use super::ca_trust::Evidence;
 use super::files::expiring;
-use super::gates::{Gates, accepts, chains_to, refuses, trusts};
+use super::gates::{Gates, accepts, chains_to, own_fault, refuses};
+use super::go_warnings::served_chain_warnings;
 use super::probe::{Observation, Probe};
 use super::report::{Question, ServerReport};
 use super::stale::CertFile;
 use super::target::{Protocol, Target};
 use crate::error::call::Error;
-use crate::error::finding::{Fault, Finding};
+use crate::error::finding::{Fault, Finding, Severity};
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::nomad::names::PORT_ADVICE;
+use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::Keyloader;
 use crate::util::time::{Timestamp, rough_span};
 
@@ -30,6 +33,7 @@ pub(super) struct Examiner<'a> {
 
 impl Examiner<'_> {
     pub(super) async fn examine(&self, target: &Target) -> ServerReport {
+        let _turn = self.check.turns.acquire().await;
         let seen = self.probe(&self.keys).observe(target).await;
         let mut report = ServerReport {
             url: target.to_string(),
@@ -47,20 +51,40 @@ impl Examiner<'_> {
             }
             Err(error) => report.findings.push(self.explain(error, &seen).await),
         }
-        let what = format!("the certificate of {}", target.address);
-        report
-            .findings
-            .extend(seen.chain.first().and_then(|leaf| expiring(&what, leaf, self.check.margin)));
+        self.judge_dates(&seen, &mut report);
+        if seen.is_verified {
+            let (server, ours) = (target.address.to_string(), self.keys.current());
+            report.findings.extend(served_chain_warnings(&server, &seen.chain, &ours));
+        }
         self.compare_files(&seen, &mut report);
         self.ask_gates(&seen, &mut report).await;
         report
     }
 
     fn probe<'a>(&'a self, keys: &'a Keyloader) -> Probe<'a> {
-        Probe {
-            keys,
-            region: self.check.nomad_region.as_deref().unwrap_or("global"),
-            timeout: self.check.timeout,
+        Probe { keys, region: self.region(), timeout: self.check.timeout }
+    }
+
+    fn region(&self) -> &str {
+        self.check.nomad_region.as_deref().unwrap_or("global")
+    }
+
+    /// The server stops working with the first certificate on its path.
+    fn judge_dates(&self, seen: &Observation, report: &mut ServerReport) {
+        let ours = self.keys.current();
+        let path = ours.path_of(&seen.chain);
+        report.not_after = path.iter().map(Certificate::not_after).min();
+        for (index, link) in path.iter().enumerate() {
+            let is_root = ours.roots().any(|root| root == link);
+            let what = match (index, is_root) {
+                (0, _) => "the certificate",
+                (_, false) => "the intermediate",
+                // The files' own findings have it.
+                (_, true) if ours.ca() == Some(link) => continue,
+                (_, true) => "the CA",
+            };
+            let what = format!("{what} of {}", seen.target.address);
+            report.findings.extend(expiring(&what, link, self.check.margin));
         }
     }
 
@@ -128,22 +152,28 @@ impl Examiner<'_> {
             );
         }
         let ours = self.keys.current();
-        let (mut trials, tried) =
-            (vec![(&*ours, seen)], candidate.as_ref().map(Keyloader::current));
+        let tried = candidate.as_ref().map(Keyloader::current);
         let outcome = match candidate {
             Some(keys) => trial(keys).await,
             None => None,
         };
         if let Some(leaf) = &tried {
-            let verdict = outcome.as_ref().map(|trial| accepts(leaf, trial));
+            let verdict = outcome.as_ref().map(|trial| accepts(leaf, trial, self.region()));
             report.answer(Question::AcceptsCandidate, verdict);
-            trials.extend(outcome.as_ref().map(|trial| (&**leaf, trial)));
         }
         if let Some(file) = new_ca {
-            let verdict = seen
-                .is_verified
-                .then(|| if is_open { Ok(()) } else { trusts(file, &trials, &ours, seen) });
-            report.answer(Question::TrustsCa, verdict);
+            let mut trials = Vec::new();
+            for (leaf, trial) in
+                tried.as_deref().zip(outcome.as_ref()).into_iter().chain([(&*ours, seen)])
+            {
+                match trial.accepts() {
+                    Some(false) if own_fault(leaf, trial, self.region()).is_some() => {}
+                    Some(is_accepted) => trials.push((leaf, is_accepted)),
+                    None => {}
+                }
+            }
+            let evidence = Evidence { seen, ours: &ours, trials, is_open };
+            report.answer(Question::TrustsCa, seen.is_verified.then(|| evidence.trusts(file)));
         }
         if let Some(bundle) = bundle {
             report.answer(
@@ -154,7 +184,7 @@ impl Examiner<'_> {
         if let Some(keys) = retired {
             report.answer(
                 Question::RefusesRetired,
-                trial(keys).await.map(|trial| refuses(&keys.current(), &trial)),
+                trial(keys).await.map(|trial| refuses(&keys.current(), &trial, self.region())),
             );
         }
     }
@@ -185,7 +215,8 @@ pub(crate) fn to_finding(error: &Error) -> Finding {
     };
     let told =
         Finding::critical(fault, format!("{server}: {headline}{}", finding.cause()), finding.fix());
-    told.at_any(finding.path())
+    let severity = if fault == Fault::Unconfirmed { Severity::Warning } else { Severity::Critical };
+    told.with_severity(severity).at_any(finding.path())
 }
 
 fn clock_skew(target: &Target, theirs: Timestamp) -> Option<Finding> {

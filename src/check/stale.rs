@@ -88,7 +88,10 @@ impl CertFile {
         }
         let mut extra: Vec<_> = extra
             .into_iter()
-            .filter_map(|subject| Some(X509Name::from_der(subject).ok()?.1.to_string()))
+            .map(|subject| match X509Name::from_der(subject) {
+                Ok((_, name)) if name.iter().next().is_some() => name.to_string(),
+                Ok(_) | Err(_) => "a CA with no readable name".into(),
+            })
             .collect();
         // Consul adds the CAs of Connect to those of its file.
         extra.retain(|subject| !subject.contains("CN=Consul CA ") && !subject.ends_with(".consul"));

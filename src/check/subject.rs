@@ -71,13 +71,40 @@ impl Subject {
 
     /// The TLS servers that it is set up for.
     pub(super) fn upstreams(&self) -> Vec<Target> {
-        let addresses = self.settings.iter().flat_map(|settings| &settings.addresses);
-        let url = |address: &String| match self.product {
-            Some(Product::Nomad) => format!("nomad://{address}"),
-            _ if address.contains("://") => address.clone(),
-            _ => format!("https://{address}"),
-        };
-        addresses.filter_map(|address| Target::new(&url(address)).ok()).collect()
+        self.parse_upstreams().into_iter().flatten().collect()
+    }
+
+    /// Adds those servers, and a finding for each address that is not valid.
+    pub(super) fn add_upstreams(&mut self) {
+        for upstream in self.parse_upstreams() {
+            match upstream {
+                Ok(target) => self.add(target),
+                Err(error) => {
+                    let cause = format!("a server of {} is not examined: {error}", self.name);
+                    self.findings.push(Finding::warning(
+                        Fault::Unconfirmed,
+                        cause,
+                        "correct its address",
+                    ));
+                }
+            }
+        }
+    }
+
+    fn parse_upstreams(&self) -> Vec<Result<Target, Error>> {
+        let mut upstreams = Vec::new();
+        for address in self.settings.iter().flat_map(|settings| &settings.addresses) {
+            if self.product == Some(Product::Nomad) {
+                upstreams.push(Target::new(&format!("nomad://{address}")));
+            } else if ["http://", "unix:"].iter().any(|plain| address.starts_with(plain)) {
+                continue;
+            } else if address.contains("://") {
+                upstreams.push(Target::new(address));
+            } else {
+                upstreams.push(Target::new(&format!("https://{address}")));
+            }
+        }
+        upstreams
     }
 
     /// Adds a server, unless it is there.

@@ -1,11 +1,15 @@
 //! Finds the identities and the servers that `freshtls check` is asked about, and checks each.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use tokio::sync::Semaphore;
 
 use super::agent::{older_than, own_ports};
-use super::builder::Check;
+use super::builder::{CONCURRENCY, Check};
 use super::describe::describe;
-use super::discover::add_discovered;
+use super::discover::{Needs, add_discovered};
 use super::processes::{Process, running};
 use super::report::Report;
 use super::subject::{Subject, clash_among, no_route, read_routes, route_behind, try_socket};
@@ -14,7 +18,7 @@ use super::target::{Protocol, Target};
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;
-use crate::error::finding::Fault;
+use crate::error::finding::{Fault, Severity};
 use crate::error::printable::printable;
 use crate::error::redact::Redacted;
 use crate::net::address::Address;
@@ -77,22 +81,28 @@ impl Survey {
             self.add_configured(subject, sources, is_probing, nomad.as_ref());
         }
         if self.discover {
-            add_discovered(&mut subjects, sources, &flags, self.timeout).await;
+            let needs = Needs { completeness: self.has_gate(), vault: !self.no_vault };
+            add_discovered(&mut subjects, sources, &flags, self.timeout, needs).await;
         }
-        if self.has_gate()
-            && subjects
-                .iter()
-                .all(|subject| subject.targets.is_empty() && subject.findings.is_empty())
-        {
+        let is_silent =
+            |subject: &Subject| subject.findings.iter().all(|it| it.severity() == Severity::Note);
+        if self.has_gate() && subjects.iter().all(|it| it.targets.is_empty() && is_silent(it)) {
             return Err(Error::invalid(
                 "there is no server to ask. Fix: give --connect or --discover",
             ));
         }
-        let mut reports = Vec::new();
+        let names: Vec<_> = subjects.iter().map(|subject| printable(&subject.name)).collect();
+        let turns = Arc::new(Semaphore::new(CONCURRENCY));
+        // Files are read on threads, of which a large route file must not take one for each route.
+        let identities = Semaphore::new(CONCURRENCY);
+        let mut checks = Vec::new();
         for subject in subjects {
-            reports.push((printable(&subject.name), self.check(subject).await?));
+            checks.push(async {
+                let _turn = identities.acquire().await;
+                self.check(subject, &turns).await
+            });
         }
-        Ok(reports)
+        Ok(names.into_iter().zip(try_join_all(checks).await?).collect())
     }
 
     fn has_gate(&self) -> bool {
@@ -214,11 +224,11 @@ impl Survey {
                     subject.add(port)
                 }
                 Err(finding) if is_probing => subject.findings.push(finding),
-                _ => {}
+                Ok(_) | Err(_) => {}
             }
         }
-        for target in subject.upstreams().into_iter().filter(|_| is_probing) {
-            subject.add(target);
+        if is_probing {
+            subject.add_upstreams();
         }
         if let (Some(nomad), Some(settings), None, false) =
             (nomad, &subject.settings, &subject.route, is_agents_own)
@@ -229,7 +239,7 @@ impl Survey {
         }
     }
 
-    async fn check(&self, subject: Subject) -> Result<Report, Error> {
+    async fn check(&self, subject: Subject, turns: &Arc<Semaphore>) -> Result<Report, Error> {
         let mut report = match subject
             .settings
             .as_ref()
@@ -252,6 +262,7 @@ impl Survey {
                     candidate: pair(&self.accepts, &self.accepts_key),
                     retired: pair(&self.refuses, &self.refuses_key),
                     server_name: Redacted(settings.server_name.clone()),
+                    turns: turns.clone(),
                     ..Check::new(files)
                 };
                 check.margin(self.warn_expiry).timeout(self.timeout).grace(self.grace).run().await?

@@ -21,6 +21,9 @@ pub struct Survey {
     /// Also examine the servers and agents that Nomad and Consul know
     #[arg(long)]
     pub(super) discover: bool,
+    /// With --discover: do not warn when no Vault is found, as there is none or --connect names it
+    #[arg(long, requires = "discover")]
+    pub(super) no_vault: bool,
     /// Check the names as Nomad's RPC port in this region would
     #[arg(long)]
     pub(super) region: Option<String>,

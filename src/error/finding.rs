@@ -211,6 +211,8 @@ faults! {
     AcceptsAnybody = "accepts_anybody",
     /// Something that was asked could not be found out.
     Unconfirmed = "unconfirmed",
+    /// No fault: a count of the listeners that discovery has found.
+    Discovered = "discovered",
 }
 
 /// Why an identity or a token could not be loaded.

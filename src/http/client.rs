@@ -23,7 +23,7 @@ use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
 use crate::identity::keyloader::Keyloader;
 use crate::net::address::{Address, Unparsed};
-use crate::net::dialer::TlsSettings;
+use crate::net::handshake::TlsSettings;
 use crate::net::options::Options;
 use crate::net::pool::{Checkout, Pool};
 use crate::net::retry::{Call, Resend};

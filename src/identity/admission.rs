@@ -22,7 +22,7 @@ pub(super) fn admit(
     let now = Timestamp::now();
     check_dates(&next, now)?;
     // Once ours has expired, anything that loads is better.
-    if now < current.not_after()
+    if now <= current.not_after()
         && let Some(finding) = next.lost_intermediate(current)
     {
         return Err(finding);

@@ -200,6 +200,20 @@ impl Certificate {
         self.0.common_name.as_deref()
     }
 
+    /// The subject for a message. It may be empty where there are alternative names.
+    pub(crate) fn shown_subject(&self) -> &str {
+        if self.subject().is_empty() { "a certificate with no subject" } else { self.subject() }
+    }
+
+    pub(crate) fn shown_issuer(&self) -> &str {
+        if self.issuer().is_empty() { "a CA with no name" } else { self.issuer() }
+    }
+
+    /// Whether it may vouch for others from the CA file. webpki would let even a leaf do so.
+    pub(crate) fn may_be_anchor(&self) -> bool {
+        self.is_ca() || self.is_self_signed()
+    }
+
     pub(crate) fn validity(&self) -> Validity {
         self.0.validity
     }
@@ -229,6 +243,11 @@ impl Certificate {
     #[cfg(any(feature = "check", feature = "vault-pki"))]
     pub(crate) fn raw_subject(&self) -> &[u8] {
         &self.0.raw_subject
+    }
+
+    #[cfg(feature = "check")]
+    pub(crate) fn raw_issuer(&self) -> &[u8] {
+        &self.0.raw_issuer
     }
 
     pub(crate) fn allows_client_auth(&self) -> bool {

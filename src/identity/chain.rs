@@ -5,14 +5,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
-use rustls::server::ParsedCertificate;
 use rustls::sign::{CertifiedKey, SigningKey};
 
 use super::certificate::Certificate;
 use super::material::Material;
 use super::parse::item::{Item, Kind};
 use super::parse::key::private_keys;
-use super::profile::Profile;
+use super::profile::unparsable;
 use super::signer::{ExternalKey, owners};
 use crate::error::finding::{Fault, Finding};
 use crate::util::named_bytes::NamedBytes;
@@ -62,7 +61,7 @@ impl Chain {
         for other in &certificates {
             if other != leaf && !intermediates.contains(other) && !other.is_self_signed() {
                 let why = "it is not on the path from our certificate to a root";
-                notes.push(cert.skipped(other.subject(), why));
+                notes.push(cert.skipped(other.shown_subject(), why));
             }
         }
         let ders =
@@ -123,11 +122,12 @@ fn check_form(cert: &NamedBytes, leaf: &Certificate) -> Result<(), Finding> {
         let fix = "issue it again as version 3; with `openssl x509 -req`, add `-extfile` with a subjectAltName";
         return Err(cert.fault(Fault::Unsupported, cause, fix));
     }
-    if ParsedCertificate::try_from(leaf.der()).is_ok() {
-        return Ok(());
+    match unparsable(leaf) {
+        Some((cause, fix)) => {
+            Err(cert.fault(Fault::Nonconforming, format!("the certificate {cause}"), fix))
+        }
+        None => Ok(()),
     }
-    let (cause, fix) = Profile::of(leaf).unparsable();
-    Err(cert.fault(Fault::Nonconforming, format!("the certificate {cause}"), fix))
 }
 
 /// Every certificate in a file of any kind, of which there is at least one.
@@ -227,7 +227,7 @@ fn unusable_key(key: &NamedBytes, leaf: &Certificate) -> Finding {
 }
 
 fn mismatch(cert: &NamedBytes, material: &Material, leaf: &Certificate) -> Finding {
-    let (subject, serial) = (leaf.subject(), leaf.serial());
+    let (subject, serial) = (leaf.shown_subject(), leaf.serial());
     let unmatched = format!("the certificate ({subject}, serial {serial}) does not match");
     if material.signer.is_some() {
         let fix = "push the chain that was issued for this key";

@@ -5,11 +5,13 @@ use std::sync::atomic::AtomicU64;
 
 use rustls::crypto::CryptoProvider;
 use rustls::sign::CertifiedKey;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::certificate::Certificate;
 use super::chain::Chain;
 use super::material::Material;
+use super::path::path_to_root;
 use super::trust::Trust;
 use super::validity::Validity;
 use crate::error::finding::{Fault, Finding};
@@ -22,8 +24,8 @@ pub struct Generation {
     pub(super) number: u64,
     /// The number of the generation that brought this chain.
     pub(super) chain_number: u64,
-    /// Only a fall-back has it. It is cancelled when that may no longer be used.
-    pub(super) withdrawn: Option<CancellationToken>,
+    /// Only a fall-back has it.
+    pub(super) term: Option<FallBackTerm>,
     pub(super) chain: Option<Arc<Chain>>,
     pub(super) trust: Arc<Trust>,
     /// The issuers between the leaf and `anchor`, without cross-signed alternatives.
@@ -34,6 +36,14 @@ pub struct Generation {
     notes: Vec<Finding>,
     /// Connections that were made with this generation and are still open.
     pub(super) connections: Arc<AtomicU64>,
+}
+
+/// How long a fall-back may be used.
+#[cfg_attr(not(any(feature = "http", feature = "nomad")), expect(dead_code, reason = "no client"))]
+pub(super) struct FallBackTerm {
+    pub(super) end: Instant,
+    /// Cancelled if it ends sooner.
+    pub(super) withdrawn: CancellationToken,
 }
 
 impl Generation {
@@ -77,37 +87,16 @@ impl Generation {
         Self::combine(None, self.trust.clone(), self.provider.clone(), Timestamp::now())
     }
 
-    /// An earlier chain with our trust, unless it has expired or our lists revoke it. Blocks.
-    #[cfg(any(feature = "http", feature = "nomad"))]
-    pub(super) fn with_earlier(&self, chain: Arc<Chain>, chain_number: u64) -> Option<Self> {
-        let now = Timestamp::now();
-        let fall_back = Self {
-            number: self.number,
-            chain_number,
-            withdrawn: Some(CancellationToken::new()),
-            connections: self.connections.clone(),
-            ..Self::combine(Some(chain), self.trust.clone(), self.provider.clone(), now)
-        };
-        let is_revoked = fall_back
-            .leaf()
-            .into_iter()
-            .chain(&fall_back.path)
-            .any(|each| self.trust.revokes(each));
-        (!is_revoked && fall_back.date_faults(now).is_empty()).then_some(fall_back)
-    }
-
-    pub(crate) fn is_withdrawn(&self) -> bool {
-        self.withdrawn.as_ref().is_some_and(CancellationToken::is_cancelled)
-    }
-
     fn combine(
         chain: Option<Arc<Chain>>,
         trust: Arc<Trust>,
         provider: Arc<CryptoProvider>,
         now: Timestamp,
     ) -> Self {
-        let (path, anchor) =
-            chain.as_ref().map(|chain| own_path(chain, &trust, now)).unwrap_or_default();
+        let (path, anchor) = chain
+            .as_ref()
+            .map(|chain| own_path(&chain.leaf, &chain.intermediates, &trust, now))
+            .unwrap_or_default();
         let mut notes = Vec::from_iter(trust.first_due_crl().and_then(|crl| crl.overdue(now)));
         notes.extend(chain.iter().flat_map(|chain| &chain.notes).chain(&trust.notes).cloned());
         if notes.len() > MAX_NOTES {
@@ -117,7 +106,7 @@ impl Generation {
         Self {
             number: 1,
             chain_number: 1,
-            withdrawn: None,
+            term: None,
             chain,
             trust,
             path,
@@ -189,6 +178,14 @@ impl Generation {
         &self.path
     }
 
+    /// The certificates that vouch for a peer that has presented `chain`, from its leaf to our root.
+    #[cfg(feature = "check")]
+    pub(crate) fn path_of(&self, chain: &[Certificate]) -> Vec<Certificate> {
+        let Some((leaf, intermediates)) = chain.split_first() else { return Vec::new() };
+        let (path, root) = own_path(leaf, intermediates, &self.trust, Timestamp::now());
+        [leaf.clone()].into_iter().chain(path).chain(root.filter(|root| root != leaf)).collect()
+    }
+
     pub(crate) fn certified_key(&self) -> Option<&Arc<CertifiedKey>> {
         self.chain.as_ref().map(|chain| &chain.certified)
     }
@@ -247,14 +244,14 @@ impl Generation {
         {
             let cause = format!(
                 "this file's copy of the issuer ({}) has expired, so only servers that have that CA as a root accept the chain",
-                expired.subject()
+                expired.shown_subject()
             );
             let fix = "if it is a cross-signed root, remove it from this file; if it is an intermediate, renew it";
             return Some(self.in_cert(Finding::warning(Fault::MissingIntermediate, cause, fix)));
         }
         let cause = format!(
             "the issuer ({}) is neither in this file nor among our CA certificates",
-            top.issuer()
+            top.shown_issuer()
         );
         let fix =
             "if that is an intermediate, append it to this file (Vault returns it as ca_chain)";
@@ -276,6 +273,55 @@ impl Generation {
 
     pub(crate) fn same_content(&self, other: &Self) -> bool {
         self.chain == other.chain && self.trust == other.trust
+    }
+}
+
+#[cfg(any(feature = "http", feature = "nomad"))]
+impl Generation {
+    /// An earlier chain with our trust, until `end` or until just before it expires. `None` if it has
+    /// expired, or our lists revoke it. Blocks.
+    pub(crate) fn with_earlier(
+        &self,
+        chain: Arc<Chain>,
+        chain_number: u64,
+        end: Instant,
+    ) -> Option<Self> {
+        let now = Timestamp::now();
+        let earlier = Self::combine(Some(chain), self.trust.clone(), self.provider.clone(), now);
+        let is_revoked =
+            earlier.leaf().into_iter().chain(&earlier.path).any(|it| self.trust.revokes(it));
+        if is_revoked || !earlier.date_faults(now).is_empty() {
+            return None;
+        }
+        let end = end.min(crate::util::time::after(earlier.time_left()));
+        let term = Some(FallBackTerm { end, withdrawn: CancellationToken::new() });
+        let connections = self.connections.clone();
+        Some(Self { number: self.number, chain_number, term, connections, ..earlier })
+    }
+
+    pub(crate) fn chain_number(&self) -> u64 {
+        self.chain_number
+    }
+
+    pub(crate) fn fall_back_end(&self) -> Option<Instant> {
+        self.term.as_ref().map(|term| term.end)
+    }
+
+    pub(crate) fn withdraw(&self) {
+        self.term.as_ref().inspect(|term| term.withdrawn.cancel());
+    }
+
+    /// Whether it is a fall-back that may no longer be used.
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.term.as_ref().is_some_and(|it| it.withdrawn.is_cancelled() || Instant::now() >= it.end)
+    }
+
+    /// With a second to spare, so that no handshake meets the expiry.
+    fn time_left(&self) -> std::time::Duration {
+        self.not_after()
+            .remaining()
+            .unwrap_or_default()
+            .saturating_sub(std::time::Duration::from_secs(1))
     }
 }
 
@@ -316,32 +362,18 @@ impl Halves {
 
 /// Follows the longest-lived issuers from the leaf up to the first trusted root.
 fn own_path(
-    chain: &Chain,
+    leaf: &Certificate,
+    intermediates: &[Certificate],
     trust: &Trust,
     now: Timestamp,
 ) -> (Vec<Certificate>, Option<Certificate>) {
-    let mut path: Vec<Certificate> = Vec::new();
-    loop {
-        let child = path.last().unwrap_or(&chain.leaf);
-        let root = trust
-            .certificates()
-            .filter(|root| child.is_issued_by(root))
-            .max_by_key(|root| root.not_after());
-        let unused = chain
-            .intermediates
-            .iter()
-            .filter(|issuer| !path.contains(issuer) && child.is_issued_by(issuer));
-        let anchored =
-            |issuer: &Certificate| trust.certificates().any(|root| issuer.is_issued_by(root));
-        match (root, unused.max_by_key(|issuer| (anchored(issuer), issuer.not_after()))) {
-            (None, Some(issuer)) => path.push(issuer.clone()),
-            (Some(root), _) => return (path, Some(root.clone())),
-            (None, None) => break,
-        }
+    let (mut path, root) = path_to_root(leaf, intermediates, trust);
+    if root.is_some() {
+        return (path, root);
     }
     // The servers trust a root that we do not know. It may well have replaced one that an expired
     // certificate further up has cross-signed.
-    let expired = path.iter().skip(1).position(|issuer| issuer.not_after() <= now);
+    let expired = path.iter().skip(1).position(|issuer| issuer.not_after() < now);
     path.truncate(expired.map_or(path.len(), |index| index + 1));
     (path, None)
 }
@@ -349,7 +381,7 @@ fn own_path(
 /// Set when `certificate`, which the message calls `what`, is not valid `now`.
 pub(crate) fn date_fault(what: &str, certificate: &Certificate, now: Timestamp) -> Option<Finding> {
     let (from, until) = (certificate.not_before(), certificate.not_after());
-    let (fault, state, fix) = if now >= until {
+    let (fault, state, fix) = if now > until {
         (
             Fault::Expired,
             "has expired",
@@ -364,7 +396,7 @@ pub(crate) fn date_fault(what: &str, certificate: &Certificate, now: Timestamp) 
     } else {
         return None;
     };
-    let (subject, serial) = (certificate.subject(), certificate.serial());
+    let (subject, serial) = (certificate.shown_subject(), certificate.serial());
     let cause = format!(
         "{what} ({subject}, serial {serial}) {state}: it is valid from {from} to {until}, and it is now {now}"
     );

@@ -2,9 +2,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::generation::Generation;
-use super::standing::ServerRefusal;
 use super::store::Store;
 use super::traffic::{CallCount, HandshakeResult};
+use super::verdicts::ServerRefusal;
 use crate::refresh::health::Health;
 use crate::util::time::Timestamp;
 
@@ -28,7 +28,7 @@ impl Status {
         Self {
             name: store.name().clone(),
             health: store.record().health(),
-            refusals: store.acceptance().refusals(&generation),
+            refusals: store.servers().refusals(&generation),
             current_connections,
             draining_connections: store
                 .traffic

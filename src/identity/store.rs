@@ -1,15 +1,18 @@
 //! The one place where generations are admitted and published.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use arc_swap::ArcSwap;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
-use super::acceptance::Acceptance;
 use super::admission::{Admitted, admit, check_dates};
+use super::chain::Chain;
+use super::fall_back_keys::{FallBackKeys, ReplacedKey};
 use super::generation::Generation;
 use super::traffic::{OpenConnection, Traffic};
 use super::trust::Trust;
+use super::verdicts::KnownServers;
 use crate::error::finding::Finding;
 use crate::error::printable::printable;
 use crate::refresh::follow::Judgement;
@@ -33,7 +36,8 @@ pub(crate) struct Store {
     replaced_trust: Mutex<Weak<Trust>>,
     pub(super) published: watch::Sender<u64>,
     record: HealthRecord,
-    acceptance: Acceptance,
+    servers: KnownServers,
+    earlier_keys: Mutex<FallBackKeys<Arc<Chain>>>,
     pub(super) traffic: Arc<Traffic>,
 }
 
@@ -55,7 +59,8 @@ impl Store {
             record: HealthRecord::new(Self::subject(name), Some(first.not_after())),
             current: ArcSwap::from_pointee(first),
             replaced_trust: Mutex::default(),
-            acceptance: Acceptance::default(),
+            servers: KnownServers::default(),
+            earlier_keys: Mutex::default(),
             traffic: Arc::default(),
         })
     }
@@ -73,8 +78,12 @@ impl Store {
         &self.record
     }
 
-    pub(crate) fn acceptance(&self) -> &Acceptance {
-        &self.acceptance
+    pub(crate) fn servers(&self) -> &KnownServers {
+        &self.servers
+    }
+
+    pub(crate) fn earlier_keys(&self) -> MutexGuard<'_, FallBackKeys<Arc<Chain>>> {
+        lock(&self.earlier_keys)
     }
 
     pub(crate) fn current(&self) -> Arc<Generation> {
@@ -95,10 +104,9 @@ impl Store {
     #[cfg(any(feature = "http", feature = "nomad"))]
     pub(crate) async fn retired(&self, generation: &Generation) {
         let superseded = self.superseded(generation.number);
-        match &generation.withdrawn {
-            Some(withdrawn) => drop(withdrawn.run_until_cancelled(superseded).await),
-            None => superseded.await,
-        }
+        let Some(term) = &generation.term else { return superseded.await };
+        let _ =
+            tokio::time::timeout_at(term.end, term.withdrawn.run_until_cancelled(superseded)).await;
     }
 
     /// Counts a connection that uses `generation`.
@@ -136,7 +144,7 @@ impl Store {
             next.chain_number = previous.chain_number;
         } else {
             next.chain_number = next.number;
-            self.acceptance.replacing(&previous);
+            self.keep_for_fall_back(&previous);
         }
         let next = Arc::new(next);
         self.current.store(next.clone());
@@ -150,6 +158,18 @@ impl Store {
             self.retire_trust(&previous.trust);
         }
         Reload::Changed
+    }
+
+    fn keep_for_fall_back(&self, replaced: &Generation) {
+        let Some(key) = replaced.chain.clone() else { return };
+        let proven = self.servers.proven_chains();
+        let time_left = key.leaf.not_after().remaining().unwrap_or_default();
+        let mut keys = self.earlier_keys();
+        keys.previous_serial = Some(key.leaf.serial().into());
+        keys.add(
+            ReplacedKey { key, chain: replaced.chain_number, at: Instant::now(), time_left },
+            &proven,
+        );
     }
 
     /// A long connection keeps its generation, but only handshakes need the verifiers. Some may still

@@ -28,6 +28,16 @@ pub(crate) enum Purpose {
     Clients,
 }
 
+impl Purpose {
+    /// As an extended key usage.
+    pub(crate) fn usage_name(self) -> &'static str {
+        match self {
+            Self::Servers => "serverAuth",
+            Self::Clients => "clientAuth",
+        }
+    }
+}
+
 /// A generation's trust half.
 pub(crate) struct Trust {
     /// The CA file or directory.
@@ -148,11 +158,14 @@ impl Trust {
         if let Some(cached) = self.cached.load_full().filter(|cached| cached.span.contains(now)) {
             return cached;
         }
-        let edges = self.certificates().flat_map(|root| [root.not_before(), root.not_after()]);
-        let (past, future): (Vec<_>, Vec<_>) = edges.partition(|edge| *edge <= now);
+        // Each edge is the first second in which a root is valid, or is no longer so.
+        let edges = self
+            .certificates()
+            .flat_map(|root| [root.not_before().unix(), root.not_after().unix() + 1]);
+        let (past, future): (Vec<_>, Vec<_>) = edges.partition(|edge| *edge <= now.unix());
         let span = Validity::new(
-            past.into_iter().max().unwrap_or(Timestamp::MIN),
-            future.into_iter().min().unwrap_or(Timestamp::MAX),
+            past.into_iter().max().map_or(Timestamp::MIN, Timestamp::from_unix),
+            future.into_iter().min().map_or(Timestamp::MAX, |edge| Timestamp::from_unix(edge - 1)),
         );
         let server_roots = self.store(Purpose::Servers, |dates| dates.contains(now));
         let servers = WebPkiServerVerifier::builder_with_provider(
@@ -183,7 +196,12 @@ impl Trust {
     /// The certificate of the CA file that a server has presented as its own.
     pub(crate) fn pinned(&self, leaf: &CertificateDer<'_>) -> Option<&Certificate> {
         let found = self.certificates().find(|root| root.der() == leaf)?;
-        self.rejected(Purpose::Servers).all(|key| key != found.raw_public_key()).then_some(found)
+        (!self.rejects(found, Purpose::Servers)).then_some(found)
+    }
+
+    /// Whether trust settings forbid the key of `certificate` for `purpose`.
+    pub(crate) fn rejects(&self, certificate: &Certificate, purpose: Purpose) -> bool {
+        self.rejected(purpose).any(|key| key == certificate.raw_public_key())
     }
 
     pub(crate) fn revokes(&self, certificate: &Certificate) -> bool {
@@ -271,10 +289,9 @@ impl Root {
             return Ok(None);
         }
         let (certificate, trailer) = Certificate::from_item(item, source)?;
-        // webpki would let any anchor sign for others, even a leaf.
-        let may_issue = certificate.is_ca() || certificate.is_self_signed();
+        let may_issue = certificate.may_be_anchor();
         if !may_issue && ours.iter().any(|own| own.der == item.der) {
-            notes.push(source.skipped(certificate.subject(), "it is not a CA certificate"));
+            notes.push(source.skipped(certificate.shown_subject(), "it is not a CA certificate"));
             return Ok(None);
         }
         let damaged = |part| {
@@ -289,12 +306,10 @@ impl Root {
             _ => return Err(damaged("end")),
         };
         if settings[Purpose::Servers as usize] == TrustSetting::Rejected {
-            notes.push(
-                source.skipped(
-                    certificate.subject(),
-                    "its trust settings do not allow it for servers",
-                ),
-            );
+            notes.push(source.skipped(
+                certificate.shown_subject(),
+                "its trust settings do not allow it for servers",
+            ));
         }
         let mut store = RootCertStore::empty();
         let anchor = store.add(certificate.der().clone()).ok().and_then(|()| store.roots.pop());

@@ -17,14 +17,14 @@ impl Validity {
         self.not_before
     }
 
-    /// When it ends.
+    /// Its last second.
     pub fn not_after(self) -> Timestamp {
         self.not_after
     }
 
-    /// The last second does not count, as Go servers refuse a certificate once it has begun.
+    /// Both ends count, as RFC 5280 and webpki have it. Go refuses once the last second has begun.
     pub(crate) fn contains(self, time: Timestamp) -> bool {
-        self.not_before <= time && time < self.not_after
+        self.not_before <= time && time <= self.not_after
     }
 
     pub(crate) fn overlap(self, other: Self) -> Self {

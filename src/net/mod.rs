@@ -4,6 +4,8 @@ pub(crate) mod address;
 pub(crate) mod connection;
 pub(crate) mod dialer;
 pub(crate) mod failover;
+pub(crate) mod fall_back;
+pub(crate) mod handshake;
 pub(crate) mod host;
 pub(crate) mod long_poll;
 pub(crate) mod options;

@@ -11,7 +11,8 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 
 use super::address::Address;
-use super::dialer::{Dialer, TlsSettings};
+use super::dialer::Dialer;
+use super::handshake::TlsSettings;
 use super::options::Options;
 use super::pool::Pool;
 use super::protocol::Protocol;

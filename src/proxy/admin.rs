@@ -16,7 +16,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::redact::redact_value;
 use crate::identity::certificate::Certificate;
-use crate::identity::standing::ServerRefusal;
+use crate::identity::verdicts::ServerRefusal;
 use crate::metrics::collector::encode;
 use crate::util::accept::next_connection;
 use crate::util::throttle::Throttle;

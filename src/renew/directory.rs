@@ -348,7 +348,11 @@ pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Error {
         io::ErrorKind::AlreadyExists | io::ErrorKind::NotADirectory => {
             "name a directory, and not a file"
         }
-        _ => "let this user write there, and give files to their owner and group",
+        io::ErrorKind::PermissionDenied => {
+            "let this user write there, and give files to their owner and group"
+        }
+        io::ErrorKind::ReadOnlyFilesystem => "mount it for writing, or name another directory",
+        _ => "see the system's log, since more than that error is not known",
     };
     Error::new(
         ErrorKind::Io,
@@ -359,3 +363,16 @@ pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Error {
 const SETS: &str = ".sets";
 const METADATA: &str = "renew.json";
 pub(super) const MEMORY: &str = ".memory.json";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_denial_is_blamed_on_permissions() {
+        let text = |kind: io::ErrorKind| cannot_write(Path::new("out"), &kind.into()).to_string();
+        assert!(text(io::ErrorKind::PermissionDenied).contains("let this user write"));
+        assert!(text(io::ErrorKind::ReadOnlyFilesystem).contains("mount it for writing"));
+        assert!(text(io::ErrorKind::StaleNetworkFileHandle).contains("is not known"));
+    }
+}

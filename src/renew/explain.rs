@@ -127,7 +127,7 @@ impl Explainer<'_> {
                 let fix = if candidate.is_some_and(|it| !it.chain[0].allows_client_auth()) {
                     "set client_flag=true on the role".into()
                 } else if let Some(error) = error.filter(|_| is_login) {
-                    let words = error.server_message().unwrap_or_default();
+                    let words = error.server_message().unwrap_or(error.message());
                     format!("let the new one's CA log in with the cert method, which says: {words}")
                 } else {
                     "have that peer load the CA of the new one, for which Vault needs a restart; its \
@@ -138,7 +138,7 @@ impl Explainer<'_> {
             }
             Hold::NoVerdict(index) => {
                 let (name, error) = peer(index);
-                let why = error.map(Error::to_string).unwrap_or_default();
+                let why = error.map_or(NO_KNOWN_CAUSE.into(), Error::to_string);
                 format!("{name} must accept it first, and has given no verdict: {why}")
             }
             Hold::Untrusted => "its issuer is above the intermediate that the CA file ends at, and would let \
@@ -172,11 +172,14 @@ impl Explainer<'_> {
         let reload = "see its log, and check that it reads these files and reloads on that signal";
         let (state, fix) = match fault {
             ListenerFault::Harmed => {
-                let trouble = trouble().unwrap_or_default();
+                let trouble = trouble().unwrap_or(NO_KNOWN_CAUSE.into());
                 return format!("the process does worse with the new files: {trouble}");
             }
             ListenerFault::Silent => {
-                return format!("a listener gives no answer: {}", trouble().unwrap_or_default());
+                return format!(
+                    "a listener gives no answer: {}",
+                    trouble().unwrap_or(NO_KNOWN_CAUSE.into())
+                );
             }
             ListenerFault::UnfitLeaf => {
                 return format!(
@@ -223,3 +226,5 @@ fn listed_name(seen: &Observation, subject: Digest) -> String {
         Some(Err(_)) | None => "that was removed".into(),
     }
 }
+
+const NO_KNOWN_CAUSE: &str = "the cause is not known";

@@ -132,6 +132,7 @@ impl Role {
             "rsa" => has.starts_with("RSA ") && bits >= Some(self.key_bits),
             "ec" => has.starts_with("ECDSA ") && bits >= Some(self.key_bits),
             "ed25519" => has == "Ed25519",
+            // "any", or a type that we do not know. Vault judges the key when it signs.
             _ => true,
         }
     }

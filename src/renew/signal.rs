@@ -103,11 +103,10 @@ fn hang_up(path: &Path) -> Result<String, Error> {
         text.trim().lines().next().unwrap_or_default().trim().parse::<i32>().unwrap_or(0).max(0);
     let pid = Pid::from_raw(id).ok_or_else(|| failed("the file holds no process ID".into()))?;
     test_kill_process(pid).map_err(|error| failed(format!("process {id}: {error}")))?;
-    let written = path.metadata().and_then(|file| file.modified()).ok();
-    if start_time(id.unsigned_abs())
-        .zip(written)
-        .is_some_and(|(started, written)| started > written + CLOCK_SLACK)
-    {
+    // Without its date, a file that was left behind could name any process.
+    let written = path.metadata().and_then(|file| file.modified());
+    let written = written.map_err(|error| failed(format!("its date cannot be read: {error}")))?;
+    if start_time(id.unsigned_abs()).is_some_and(|started| started > written + CLOCK_SLACK) {
         return Err(failed(format!("process {id} is younger than the file, so it is another one")));
     }
     kill_process(pid, Number::HUP).map_err(|error| failed(format!("process {id}: {error}")))?;

@@ -36,7 +36,12 @@ impl Authority {
 
     /// An intermediate below this authority, valid for half a year.
     pub fn intermediate(&self, name: &str) -> Self {
-        Self::make(name, from_now(YEAR / 2), Some(self))
+        self.expiring_intermediate(name, from_now(YEAR / 2))
+    }
+
+    /// An intermediate below this authority that expires at `not_after`.
+    pub fn expiring_intermediate(&self, name: &str, not_after: Timestamp) -> Self {
+        Self::make(name, not_after, Some(self))
     }
 
     /// The root's certificate, for a CA file.

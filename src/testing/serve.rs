@@ -17,7 +17,7 @@ use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::ServerConfig;
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, BufWriter};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::server::TlsStream;
@@ -144,8 +144,11 @@ impl Connection {
     }
 
     async fn serve_rpc(self: Arc<Self>, mut tls: TlsStream<TcpStream>) -> Option<()> {
-        if tls.read_u8().await.ok()? == 1 {
-            return self.serve_calls(Channel::new(tls.compat())).await;
+        match tls.read_u8().await {
+            Ok(1) => return self.serve_calls(Channel::new(tls.compat())).await,
+            Ok(_multiplexed) => {}
+            // Like Nomad, it answers a client's goodbye with its own.
+            Err(_) => return tls.shutdown().await.ok(),
         }
         let mut streams = yamux::Connection::new(
             BufWriter::new(tls).compat(),

@@ -117,7 +117,7 @@ fn explain(error: io::Error, side: &ServerSide, generation: &Generation) -> Erro
             let whose = side
                 .presented()
                 .first()
-                .map(|client| format!(" ({}, serial {})", client.subject(), client.serial()));
+                .map(|client| format!(" ({}, serial {})", client.shown_subject(), client.serial()));
             let headline =
                 format!("we refused the client's certificate{}", whose.unwrap_or_default());
             Some(Error::diagnosed(

@@ -96,9 +96,9 @@ pub(super) fn refusal(alert: Alert, generation: &Generation, side: Side<'_>) -> 
     let headline = format!(
         "our certificate was refused (alert: {}; {}, serial {}, issued by {}, expiry {} {})",
         in_words(alert),
-        leaf.subject(),
+        leaf.shown_subject(),
         leaf.serial(),
-        leaf.issuer(),
+        leaf.shown_issuer(),
         leaf.not_after(),
         leaf.not_after().relative_to(now),
     );

@@ -3,13 +3,15 @@
 use std::net::IpAddr;
 
 use rustls::CertificateError;
-use rustls::server::ParsedCertificate;
 
 use super::names::server_name;
+use super::nonconforming::{nonconforming, too_long, weak_link, webpki_error};
 use crate::error::finding::{Fault, Finding};
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::{Generation, date_fault};
-use crate::identity::profile::Profile;
+use crate::identity::path::path_to_root;
+use crate::identity::profile::{Profile, unknown_cause};
+use crate::identity::trust::Purpose;
 use crate::util::time::Timestamp;
 
 /// Why we refused `chain`, which the peer presented when we asked for `name`. For a client
@@ -21,70 +23,123 @@ pub(crate) fn distrust(
     ours: &Generation,
 ) -> Finding {
     let now = Timestamp::now();
-    let (Some(leaf), Some(top)) = (chain.first(), chain.last()) else {
-        return Finding::critical(
-            Fault::Malformed,
-            "it is not valid X.509",
-            "issue it again, with a current tool",
-        );
+    let Some((leaf, pool)) = chain.split_first() else {
+        let cause = format!("it cannot be read as X.509. The verifier says \"{}\"", quote(error));
+        return Finding::critical(Fault::Malformed, cause, "issue it again, with a current tool");
     };
-    if matches!(error, CertificateError::BadSignature) || is_about_an_algorithm(error) {
-        let roots = ours.roots().filter(|root| chain.iter().any(|link| link.is_issued_by(root)));
-        if let Some(finding) = weak_link(chain, roots) {
-            return finding;
-        }
-    }
-    match error {
+    let purpose = if name.is_empty() { Purpose::Clients } else { Purpose::Servers };
+    // What the peer sends beside its path has no part in the verdict, and must not be blamed.
+    let (mut path, root) = path_to_root(leaf, pool, ours.trust());
+    path.insert(0, leaf.clone());
+    let top = path.last().unwrap_or(leaf);
+    let explained = match error {
         CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
-            name_mismatch(leaf, name)
+            Some(name_mismatch(leaf, name))
         }
-        // With two roots of one name, webpki may report the wrong root's failure, not the list's.
-        CertificateError::BadSignature
-            if ours.crl_next_update().is_some() && issuer_has_twin(top, ours, now) =>
-        {
-            foreign_list()
-        }
-        CertificateError::UnknownIssuer | CertificateError::BadSignature => {
-            let issuers =
-                || ours.roots().filter(|root| chain.iter().any(|link| link.is_issued_by(root)));
-            let lapsed = issuers().find_map(|root| date_fault("the CA that issued it", root, now));
-            let why = if issuers().next().is_some() {
-                "is in this file, but its trust settings do not allow this use"
-            } else if ours.roots().any(|root| root.subject() == top.issuer()) {
-                "has the name of a CA in this file, but another key"
-            } else {
-                "is not in this file"
-            };
-            let cause = format!("its issuer ({}) {why}", top.issuer());
-            let fix = "add that CA to this file; if it is an intermediate, have the peer send its whole chain";
-            ours.in_ca(
-                lapsed.unwrap_or_else(|| Finding::critical(Fault::UnknownIssuer, cause, fix)),
-            )
-        }
-        CertificateError::ApplicationVerificationFailure => {
-            let cause = format!(
-                "it is valid, but none of its names [{}] is allowed",
-                leaf.names().join(", ")
-            );
-            Finding::critical(
-                Fault::NameMismatch,
-                cause,
-                "add one of them to the acceptor's peers, if it should get in",
-            )
-        }
+        CertificateError::UnknownIssuer => unusable_issuer(&path, purpose, ours, now),
+        // With two CAs of one name, webpki may report the wrong one's failure and hide the true one.
+        CertificateError::BadSignature => weak_link(&path, root.as_ref())
+            .or_else(|| unusable_issuer(&path, purpose, ours, now))
+            .or_else(|| out_of_date(&path, now))
+            .or_else(|| wrong_usage(&path, purpose))
+            .or_else(|| too_long(&path))
+            .or_else(|| {
+                let has_lists = ours.crl_next_update().is_some();
+                (has_lists && issuer_has_twin(top, ours, now)).then(foreign_list)
+            }),
+        CertificateError::ApplicationVerificationFailure => Some(not_allowed(leaf)),
         CertificateError::Revoked => {
             let cause = format!("serial {} or its issuer is on a revocation list", leaf.serial());
-            Finding::critical(Fault::Revoked, cause, "give the peer a new certificate")
+            Some(Finding::critical(Fault::Revoked, cause, "give the peer a new certificate"))
         }
-        CertificateError::UnknownRevocationStatus => foreign_list(),
+        CertificateError::UnknownRevocationStatus => Some(foreign_list()),
         CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. } => {
-            wrong_usage(chain, name.is_empty())
+            wrong_usage(&path, purpose).or_else(|| wrong_usage(chain, purpose))
         }
-        _ => chain
-            .iter()
-            .find_map(|link| date_fault("the peer's certificate", link, now))
-            .unwrap_or_else(|| nonconforming(error, chain, name.is_empty())),
+        CertificateError::Expired
+        | CertificateError::ExpiredContext { .. }
+        | CertificateError::NotValidYet
+        | CertificateError::NotValidYetContext { .. } => {
+            // By now a certificate that was not valid yet may have begun.
+            let then = time_of(error).unwrap_or(now);
+            out_of_date(&path, then).or_else(|| out_of_date(chain, then))
+        }
+        other => nonconforming(other, &path, root.as_ref(), purpose),
+    };
+    explained.unwrap_or_else(|| {
+        let cause =
+            format!("{} does not pass, and {}", leaf.shown_subject(), unknown_cause(&quote(error)));
+        Finding::critical(Fault::Nonconforming, cause, SECOND_OPINION)
+    })
+}
+
+/// The verifier's own words, without the wrapping that rustls adds.
+fn quote(error: &CertificateError) -> String {
+    webpki_error(error).map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+fn time_of(error: &CertificateError) -> Option<Timestamp> {
+    match error {
+        CertificateError::ExpiredContext { time, .. }
+        | CertificateError::NotValidYetContext { time, .. } => Some(Timestamp::from_rustls(*time)),
+        _ => None,
     }
+}
+
+fn out_of_date(links: &[Certificate], now: Timestamp) -> Option<Finding> {
+    links.iter().find_map(|link| date_fault("the peer's certificate", link, now))
+}
+
+/// Why the CA file does not vouch for `path`, or `None` if it seems to.
+fn unusable_issuer(
+    path: &[Certificate],
+    purpose: Purpose,
+    ours: &Generation,
+    now: Timestamp,
+) -> Option<Finding> {
+    let top = path.last()?;
+    let unknown_issuer = |issuer: &str, why: &str, fix: &str| {
+        let cause = format!("its issuer ({issuer}) {why}");
+        Some(ours.in_ca(Finding::critical(Fault::UnknownIssuer, cause, fix)))
+    };
+    let roots: Vec<_> = ours.roots().filter(|root| top.is_issued_by(root)).collect();
+    let mut issuers = path.iter().skip(1).chain(roots.iter().copied());
+    if let Some(rejected) = issuers.find(|issuer| ours.trust().rejects(issuer, purpose)) {
+        let why = "is in this file, but its trust settings do not allow this use";
+        let fix = "if it should be trusted, put it in this file as a plain certificate";
+        return unknown_issuer(rejected.shown_subject(), why, fix);
+    }
+    if roots.iter().any(|root| root.may_be_anchor() && root.validity().contains(now)) {
+        return None;
+    }
+    if let Some(lapsed) = roots.iter().find(|root| root.may_be_anchor()) {
+        return Some(ours.in_ca(date_fault("the CA that issued it", lapsed, now)?));
+    }
+    if !roots.is_empty() {
+        let why = "is in this file, but is not a CA certificate (CA:TRUE)";
+        return unknown_issuer(top.shown_issuer(), why, "give the peer a certificate from a CA");
+    }
+    let why = if ours.roots().any(|root| root.subject() == top.issuer()) {
+        "has the name of a CA in this file, but another key"
+    } else {
+        "is not in this file"
+    };
+    let fix =
+        "add that CA to this file; if it is an intermediate, have the peer send its whole chain";
+    unknown_issuer(top.shown_issuer(), why, fix)
+}
+
+fn not_allowed(leaf: &Certificate) -> Finding {
+    let names = leaf.names();
+    if names.is_empty() {
+        let cause =
+            "it is valid, but has no subject alternative name, and only named peers are allowed";
+        let fix = "issue it with one of the acceptor's peers as a name, if it should get in";
+        return Finding::critical(Fault::NameMismatch, cause, fix);
+    }
+    let cause = format!("it is valid, but none of its names [{}] is allowed", names.join(", "));
+    let fix = "add one of them to the acceptor's peers, if it should get in";
+    Finding::critical(Fault::NameMismatch, cause, fix)
 }
 
 fn issuer_has_twin(top: &Certificate, ours: &Generation, now: Timestamp) -> bool {
@@ -111,7 +166,7 @@ fn name_mismatch(leaf: &Certificate, wanted: &str) -> Finding {
     let cause = if names.is_empty() {
         format!(
             "it has no subject alternative name, and its subject ({}) does not count",
-            leaf.subject()
+            leaf.shown_subject()
         )
     } else if is_address && lists(wanted) {
         format!("it lists {wanted} as a DNS name, and an address counts only as an IP SAN")
@@ -137,125 +192,19 @@ fn name_mismatch(leaf: &Certificate, wanted: &str) -> Finding {
     Finding::critical(Fault::NameMismatch, cause, fix)
 }
 
-fn wrong_usage(chain: &[Certificate], is_client: bool) -> Finding {
-    let wanted = if is_client { "clientAuth" } else { "serverAuth" };
-    let lacking = chain.iter().find_map(|link| {
+fn wrong_usage(links: &[Certificate], purpose: Purpose) -> Option<Finding> {
+    let wanted = purpose.usage_name();
+    let (whose, is_any) = links.iter().find_map(|link| {
         let usage = Profile::of(link).usage?;
-        (!if is_client { usage.client } else { usage.server })
-            .then_some((link.subject(), usage.any))
-    });
-    let (whose, is_any) = lacking.unwrap_or(("its chain", false));
+        (!usage.lists(purpose)).then_some((link.shown_subject(), usage.any))
+    })?;
     let cause = match is_any {
         true => format!(
             "the extended key usage of {whose} is \"any\", which Go takes for {wanted} and rustls does not"
         ),
         false => format!("the extended key usage of {whose} does not include {wanted}"),
     };
-    Finding::critical(Fault::WrongUsage, cause, format!("issue {whose} again, with {wanted}"))
+    Some(Finding::critical(Fault::WrongUsage, cause, format!("issue {whose} again, with {wanted}")))
 }
 
-fn is_about_an_algorithm(error: &CertificateError) -> bool {
-    matches!(
-        error,
-        CertificateError::UnsupportedSignatureAlgorithmContext { .. }
-            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. }
-    )
-}
-
-/// A signature or a key that rustls cannot check.
-fn weak_link<'a>(
-    chain: &'a [Certificate],
-    roots: impl Iterator<Item = &'a Certificate>,
-) -> Option<Finding> {
-    for link in chain.iter().filter(|link| link.subject() != link.issuer()) {
-        if let Some(hash) = Profile::of(link).weak_hash {
-            let cause = format!("{} is signed with {hash}", link.subject());
-            return Some(Finding::critical(
-                Fault::Nonconforming,
-                cause,
-                "issue it again with SHA-256",
-            ));
-        }
-    }
-    let unusual = chain.iter().chain(roots).find(|link| !link.has_usual_key())?;
-    let cause = format!(
-        "the key of {} is {}, which rustls cannot verify",
-        unusual.subject(),
-        unusual.key_type()
-    );
-    let fix =
-        "replace that key with an ECDSA P-256 or RSA 2048 one, and issue anew what it has signed";
-    Some(Finding::critical(Fault::Nonconforming, cause, fix))
-}
-
-pub(super) fn webpki_error(error: &CertificateError) -> Option<&webpki::Error> {
-    let CertificateError::Other(other) = error else { return None };
-    other.0.downcast_ref()
-}
-
-/// The rest of what webpki refuses, much of which Go lets pass. `chain` is not empty.
-fn nonconforming(error: &CertificateError, chain: &[Certificate], is_client: bool) -> Finding {
-    use webpki::Error as Webpki;
-    let (cause, fix) = match webpki_error(error) {
-        Some(Webpki::UnsupportedCertVersion) => (
-            "it, or an intermediate, is X.509 version 1",
-            "issue it as version 3, with a subject alternative name",
-        ),
-        Some(Webpki::CaUsedAsEndEntity) if is_client => (
-            "it is a CA certificate (CA:TRUE) in use as a leaf, which Go allows and rustls does not",
-            "issue a leaf from that CA",
-        ),
-        Some(Webpki::CaUsedAsEndEntity) => (
-            "it is a CA certificate (CA:TRUE) in use as a leaf, and is not itself in our CA file",
-            "add this very certificate to the CA file, or give the server a leaf",
-        ),
-        Some(Webpki::EndEntityUsedAsCa) => {
-            ("its issuer is not a CA certificate (CA:TRUE)", "issue it from a CA")
-        }
-        Some(Webpki::PathLenConstraintViolated) => (
-            "its chain has more intermediates than a CA above them allows (pathlen)",
-            "issue it from a CA that is nearer the root",
-        ),
-        Some(Webpki::NameConstraintViolation | Webpki::UnsupportedNameType) => (
-            "its CA's name constraints forbid one of its names, or are for URIs or directory names, which rustls cannot match",
-            "issue it without that name, or from a CA without that constraint",
-        ),
-        Some(
-            Webpki::MalformedNameConstraint
-            | Webpki::InvalidNetworkMaskConstraint
-            | Webpki::MalformedDnsIdentifier,
-        ) => (
-            "one of its names, or one of its CA's name constraints, is not a valid DNS name or network",
-            "issue that certificate again without it",
-        ),
-        Some(
-            Webpki::MaximumPathDepthExceeded
-            | Webpki::MaximumPathBuildCallsExceeded
-            | Webpki::MaximumSignatureChecksExceeded
-            | Webpki::MaximumNameConstraintComparisonsExceeded,
-        ) => (
-            "its chain has more than six intermediates, or too many paths or name constraints to try",
-            "add an intermediate that is near it to the CA file",
-        ),
-        Some(Webpki::EmptyEkuExtension) => {
-            ("its extended key usage is empty", "issue it with serverAuth and clientAuth")
-        }
-        _ if is_about_an_algorithm(error) => (
-            "its chain has a signature that rustls cannot check, such as RSA-PSS whose salt is not as long as its hash",
-            "issue it again with a plain SHA-256 signature",
-        ),
-        _ => {
-            let culprit = chain
-                .iter()
-                .find(|link| ParsedCertificate::try_from(link.der()).is_err())
-                .unwrap_or(&chain[0]);
-            let (cause, fix) = Profile::of(culprit).unparsable();
-            return Finding::critical(
-                Fault::Nonconforming,
-                format!("{} {cause}", culprit.subject()),
-                fix,
-            );
-        }
-    };
-    Finding::critical(Fault::Nonconforming, cause, fix)
-}
+pub(super) const SECOND_OPINION: &str = "run `openssl verify` on its chain for a second opinion";

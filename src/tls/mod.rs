@@ -7,6 +7,7 @@ pub(crate) mod acceptor;
 pub(crate) mod connector;
 pub(crate) mod diagnosis;
 pub(crate) mod distrust;
+pub(crate) mod go_rules;
 #[cfg(feature = "server")]
 pub(crate) mod guarded_body;
 pub(crate) mod handshake;
@@ -17,11 +18,14 @@ pub(crate) mod http_policy;
 pub(crate) mod listener;
 pub(crate) mod live;
 pub(crate) mod names;
+pub(crate) mod nonconforming;
 pub(crate) mod objections;
 #[cfg(feature = "server")]
 pub(crate) mod serve_http;
 pub(crate) mod server_stream;
 pub(crate) mod stream;
+#[cfg(any(feature = "http", feature = "nomad"))]
+pub(crate) mod verdict;
 pub(crate) mod verify;
 
 pub use acceptor::Acceptor;

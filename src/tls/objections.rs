@@ -3,86 +3,53 @@
 use rustls::CertificateError;
 use rustls::pki_types::UnixTime;
 
-use super::distrust::{distrust, webpki_error};
+use super::distrust::{SECOND_OPINION, distrust};
+use super::go_rules::GoRefusal;
+use super::nonconforming::{cannot_match, webpki_error};
+use super::verify::blame_certificate;
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::identity::certificate::{Certificate, usage_fault};
 use crate::identity::generation::Generation;
-use crate::identity::profile::Profile;
+use crate::identity::name_constraints::NameConstraints;
+use crate::identity::profile::unknown_cause;
+use crate::identity::trust::Purpose;
 use crate::util::time::Timestamp;
 
 /// It is critical if Go would refuse the chain, and a warning if only rustls would.
 pub(crate) fn objection(generation: &Generation) -> Option<Finding> {
     let leaf = generation.leaf()?;
-    let sent = || [leaf].into_iter().chain(generation.path());
+    let mut sent = vec![leaf.clone()];
+    sent.extend_from_slice(generation.intermediates());
+    let by_go = || {
+        GoRefusal::of_path(leaf, generation.path(), generation.anchor(), Purpose::Clients)
+            .or_else(|| sent.iter().find_map(GoRefusal::of_encoding))
+    };
     let found = usage_fault(leaf)
-        .or_else(|| sent().find_map(go_objection))
-        .or_else(|| generation.path().iter().chain(generation.anchor()).find_map(issuer_objection))
-        .or_else(|| webpki_objection(generation, &Vec::from_iter(sent().cloned())))?;
+        .or_else(|| Some(by_go()?.by("servers")))
+        .or_else(|| webpki_objection(generation, &sent))?;
     Some(generation.in_cert(found))
 }
 
-/// Why Go would refuse any chain that has this certificate.
-pub(crate) fn go_objection(certificate: &Certificate) -> Option<Finding> {
-    let profile = Profile::of(certificate);
-    let (cause, fix) = if profile.has_negative_serial {
-        ("has a negative serial number".into(), "issue it again with a positive one")
-    } else if profile.repeats_an_extension {
-        ("has one extension twice".into(), "issue it with each extension once")
-    } else if let Some(name) = profile.critical_for_go {
-        (format!("marks {name} as critical"), "issue it with that extension not critical")
-    } else {
-        let hash = profile.weak_hash.filter(|_| certificate.subject() != certificate.issuer())?;
-        (format!("is signed with {hash}"), "issue it again with SHA-256")
-    };
-    Some(refused_by_go(certificate, &cause, fix))
-}
-
-fn issuer_objection(issuer: &Certificate) -> Option<Finding> {
-    let profile = Profile::of(issuer);
-    let rsa_bits = issuer.key_type().strip_prefix("RSA ").and_then(|bits| bits.parse::<u32>().ok());
-    let go_has_key =
-        issuer.has_usual_key() || issuer.key_type() == "ECDSA P-224" || rsa_bits >= Some(1024);
-    let (cause, fix) = if profile.usage.is_some_and(|usage| !usage.client && !usage.any) {
-        (
-            "is an issuer whose extended key usage lacks clientAuth".into(),
-            "issue from a CA that has it, or that has no such limit",
-        )
-    } else if profile.may_not_issue {
-        (
-            "is an issuer whose key usage lacks keyCertSign".into(),
-            "issue that CA again with keyCertSign",
-        )
-    } else if !issuer.is_ca() && !issuer.is_v1() {
-        ("is an issuer without CA:TRUE".into(), "issue from a CA")
-    } else if !go_has_key {
-        (
-            format!("is an issuer whose key is {}", issuer.key_type()),
-            "issue from an ECDSA P-256 or RSA 2048 CA",
-        )
-    } else {
-        return go_objection(issuer);
-    };
-    Some(refused_by_go(issuer, &cause, fix))
-}
-
-fn refused_by_go(certificate: &Certificate, cause: &str, fix: &str) -> Finding {
-    let cause = format!("{} {cause}, which current Go servers refuse", certificate.subject());
-    Finding::critical(Fault::Nonconforming, cause, fix)
-}
-
-/// Why a rustls server with our roots would refuse `chain`, which is not empty.
+/// Why a rustls server with our roots would refuse `chain`, which is all that we send.
 fn webpki_objection(generation: &Generation, chain: &[Certificate]) -> Option<Finding> {
     let (now, sent) = (UnixTime::now(), &generation.certified_key()?.cert);
     let verifier = generation.trust().client_verifier(Timestamp::from_rustls(now))?;
-    let Err(rustls::Error::InvalidCertificate(error)) =
-        verifier.verify_client_cert(&sent[0], &sent[1..], now)
-    else {
-        return None;
+    let verdict = verifier.verify_client_cert(&sent[0], &sent[1..], now);
+    let error = match verdict.map_err(blame_certificate) {
+        Ok(_) => return None,
+        Err(rustls::Error::InvalidCertificate(error)) => error,
+        Err(other) => {
+            let cause = format!("rustls refuses the chain, and {}", unknown_cause(&other));
+            return Some(Finding::warning(Fault::Nonconforming, cause, SECOND_OPINION));
+        }
     };
     let finding = distrust(&error, chain, "", generation);
     let go_agrees = match webpki_error(&error) {
         Some(webpki::Error::PathLenConstraintViolated) => true,
-        Some(webpki::Error::NameConstraintViolation) => chain[0].uris().is_empty(),
+        Some(webpki::Error::NameConstraintViolation) => {
+            let issuers = generation.path().iter().chain(generation.anchor());
+            !issuers.filter_map(NameConstraints::of).any(|it| cannot_match(&it, &chain[0]))
+        }
         _ => error == CertificateError::Revoked,
     };
     match finding.fault() {

@@ -8,6 +8,8 @@ use tokio_rustls::client::TlsStream;
 
 use super::diagnosis;
 use super::diagnosis::ServerRules;
+#[cfg(any(feature = "http", feature = "nomad"))]
+use super::verdict::Verdict;
 use super::verify::ClientSide;
 use crate::error::call::Error;
 use crate::identity::certificate::Certificate;
@@ -32,7 +34,7 @@ pub(crate) trait Observer: Send + Sync {
     /// At the end of a handshake, even one that has failed, so nothing in `side` is vouched for.
     fn saw(&self, _side: &Arc<ClientSide>) {}
 
-    fn accepted(&self, generation: &Generation);
+    fn accepted(self: Arc<Self>, generation: &Generation);
 
     fn refused(self: Arc<Self>, generation: &Generation, error: &Error);
 }
@@ -130,18 +132,23 @@ impl<S: AsyncRead + AsyncWrite + Unpin> ClientStream<S> {
     /// Learns the server's verdict with no byte of any protocol, and tells the observer.
     ///
     /// Under TLS 1.3 only a refusal is spoken. So we close our half: a server that has accepted us
-    /// closes too, or greets us, or at least has not objected within `patience`.
+    /// closes too, in good order, or greets us.
     #[cfg(any(feature = "http", feature = "nomad"))]
-    pub(crate) async fn await_verdict(mut self, patience: std::time::Duration) {
+    pub(crate) async fn close_and_wait(mut self, patience: std::time::Duration) -> Verdict {
         let answer = tokio::time::timeout(patience, async {
             let _ = std::future::poll_fn(|cx| Pin::new(&mut self.tls).poll_shutdown(cx)).await;
             std::future::poll_fn(|cx| Pin::new(&mut self.tls).poll_fill_buf(cx).map_ok(drop)).await
         });
         match answer.await {
-            Ok(Err(error)) if error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) => {
-                self.explain(error);
+            Ok(Ok(())) => {
+                self.note_acceptance();
+                Verdict::Accepted
             }
-            _ => self.note_acceptance(),
+            Ok(Err(error)) => {
+                self.explain(error);
+                self.refusal.get().cloned().map_or(Verdict::Inconclusive, Verdict::Refused)
+            }
+            Err(_silence) => Verdict::Inconclusive,
         }
     }
 

@@ -310,7 +310,7 @@ pub(super) fn still_admits(
 }
 
 /// A list that does not fit the peer's issuer refuses that peer, and must be reported as such.
-fn blame_certificate(error: Error) -> Error {
+pub(super) fn blame_certificate(error: Error) -> Error {
     match error {
         Error::InvalidCertRevocationList(_) => CertificateError::UnknownRevocationStatus.into(),
         other => other,

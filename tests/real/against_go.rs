@@ -1,8 +1,11 @@
 //! Odd certificates, with the `vault` command line and server as the reference. Where Go
-//! connects, we connect or name the true cause, and our advice works.
+//! connects, we connect or name the true cause, and our advice works. Where only we connect,
+//! `check` warns.
 
 use std::fmt::Write;
 
+use freshtls::Timestamp;
+use freshtls::testing::{Authority, Leaf};
 use futures_util::{StreamExt, stream};
 use tokio::process::Command;
 
@@ -13,20 +16,30 @@ struct Case {
     /// more settings for the server.
     make: &'static str,
     go_connects: bool,
-    /// What we say, and shell that follows our advice. `None` if we connect.
+    is_critical: bool,
+    /// What we say, and shell that follows our advice. `None` if we have nothing against it.
     refusal: Option<(&'static str, &'static str)>,
 }
 
 const fn both(make: &'static str) -> Case {
-    Case { make, go_connects: true, refusal: None }
+    Case { make, go_connects: true, is_critical: false, refusal: None }
 }
 
 const fn only_go(make: &'static str, says: &'static str, mend: &'static str) -> Case {
-    Case { make, go_connects: true, refusal: Some((says, mend)) }
+    Case { make, go_connects: true, is_critical: true, refusal: Some((says, mend)) }
 }
 
 const fn neither(make: &'static str, says: &'static str, mend: &'static str) -> Case {
-    Case { make, go_connects: false, refusal: Some((says, mend)) }
+    Case { make, go_connects: false, is_critical: true, refusal: Some((says, mend)) }
+}
+
+const fn only_we(make: &'static str, says: &'static str, mend: &'static str) -> Case {
+    Case { make, go_connects: false, is_critical: false, refusal: Some((says, mend)) }
+}
+
+/// A fault of the CA file that this connection does not depend on.
+const fn warned(make: &'static str, says: &'static str, mend: &'static str) -> Case {
+    Case { make, go_connects: true, is_critical: false, refusal: Some((says, mend)) }
 }
 
 #[rustfmt::skip]
@@ -61,7 +74,28 @@ const THEIRS: &[Case] = &[
     only_go(r"server ca $SAN\\nextendedKeyUsage=anyExtendedKeyUsage", "is \"any\"", r"server ca $SAN\\nextendedKeyUsage=serverAuth"),
     neither(r"server_below $CA\\nextendedKeyUsage=clientAuth", "CN=middle does not include serverAuth", "server_below $CA"),
     neither("server_below basicConstraints=CA:FALSE", "not a CA certificate", "server_below $CA"),
-    neither(r"server_below $CA\\nnameConstraints=permitted\;DNS:other.test", "name constraints", "server_below $CA"),
+    neither(r"server_below $CA\\nnameConstraints=permitted\;DNS:other.test", "CN=middle (permitted: DNS:other.test) do not allow vault.test", "server_below $CA"),
+    neither(r"other P-256 $CA\\nnameConstraints=excluded\;IP:10.0.0.0/255.0.0.0; server other $SAN,IP:10.1.1.1", "(excluded: IP:10.0.0.0/255.0.0.0) do not allow at least one of vault.test, 10.1.1.1", "server other"),
+    neither(r"issue stray ca $CA -days -1; server_below $CA\\nnameConstraints=permitted\;DNS:other.test; cat stray.pem >> s.pem", "name constraints", "server_below $CA"),
+    neither("other dsa; server other", "CN=s is signed with DSA", "server"),
+    neither("issue plain ca basicConstraints=CA:FALSE; cat plain.pem >> ca.pem; server plain", "is in this file, but is not a CA certificate", "server"),
+    neither("issue a ca $CA; issue b a $CA; server b; cat a.pem >> s.pem", "(CN=b) is not in this file", "cat b.pem >> s.pem"),
+    both("SUBJECT=/CN=ca issue again ca $CA; server again; cat again.pem >> s.pem"),
+    neither("issue a ca $CA,pathlen:0; SUBJECT=/CN=a issue b a $CA; server b; cat b.pem a.pem >> s.pem", "pathlen", "server a; cat a.pem >> s.pem"),
+    neither(r"SUBJECT=/CN=ca issue again ca $CA\\nextendedKeyUsage=clientAuth; server again; cat again.pem >> s.pem", "does not include serverAuth", "server"),
+    neither(r"SUBJECT=/CN=ca issue again ca $CA\\nnameConstraints=permitted\;DNS:other.test; server again; cat again.pem >> s.pem", "the cause is not known. The verifier says", "server"),
+    neither("SUBJECT=/ server ca $SAN -sha1", "a certificate with no subject is signed with SHA-1", "server"),
+    only_we(r"other P-256 $CA\\n1.2.3.4=critical,DER:05:00; server other", "CN=other marks a private extension (number 1.2.3.4) as critical, which current Go clients", "usual"),
+    only_we("other P-256 keyUsage=keyCertSign; server other", "CN=other is an issuer without CA:TRUE, which current Go clients", "usual"),
+    only_we(r"other P-256 $CA\\nkeyUsage=digitalSignature; server other", "lacks keyCertSign, which current Go clients", "usual"),
+    only_we(r"other P-256 $CA\\nsubjectKeyIdentifier=critical,hash; server other", "subjectKeyIdentifier as critical, which current Go clients", "usual"),
+    only_we(r"other P-256 $CA\\nextendedKeyUsage=clientAuth; server other", "lacks serverAuth, which current Go clients", "usual"),
+    only_we("other P-256 $CA,pathlen:0; issue m other $CA; server m; cat m.pem >> s.pem", "(pathlen:0), which current Go clients", "server other"),
+    only_we("issue m ca $CA -set_serial -77; server m; cat m.pem >> s.pem", "negative serial number, which current Go clients", "server"),
+    only_we("issue stray ca $CA -set_serial -77; cat stray.pem >> s.pem", "negative serial number, which current Go clients", "server"),
+    only_we(r"issue stray ca $CA\\nsubjectKeyIdentifier=critical,hash; cat stray.pem >> s.pem", "as critical, which current Go clients", "server"),
+    both(r"issue stray ca $CA\\n1.2.3.4=critical,DER:05:00 -sha1; cat stray.pem >> s.pem"),
+    both("root top; issue m top $CA -sha1; cat m.pem >> ca.pem; server m"),
     only_go(r"issue m ca $CA\\nnameConstraints=permitted\;URI:a.test; server m $SAN,URI:spiffe://a.test/x; cat m.pem >> s.pem", "for URIs", "server m; cat m.pem >> s.pem"),
     neither("issue a ca $CA,pathlen:0; issue b a $CA; server b; cat b.pem a.pem >> s.pem", "pathlen", "server a; cat a.pem >> s.pem"),
     only_go("p=ca; for n in {1..7}; do issue m$n $p $CA; p=m$n; done; server m7; cat m{7..1}.pem >> s.pem", "more than six", "cat m7.pem >> ca.pem"),
@@ -89,11 +123,31 @@ const OURS: &[Case] = &[
     neither(r"client_below $CA\\nkeyUsage=digitalSignature", "lacks keyCertSign", r"client_below $CA\\nkeyUsage=keyCertSign"),
     neither("client_below basicConstraints=CA:FALSE", "without CA:TRUE", "client_below $CA"),
     neither(r"client_below $CA\\n1.2.3.4=critical,DER:05:00", "a private extension", "client_below $CA"),
-    neither(r"client_below $CA\\nnameConstraints=permitted\;DNS:other.test", "name constraints", "client_below $CA"),
+    neither(r"client_below $CA\\nnameConstraints=permitted\;DNS:other.test", "(permitted: DNS:other.test) do not allow client", "client_below $CA"),
+    neither("other dsa; client other", "is signed with DSA", "client"),
+    neither("other P-256 keyUsage=keyCertSign; client other", "without CA:TRUE", "usual"),
+    neither(r"other P-256 $CA\\n1.2.3.4=critical,DER:05:00; client other", "a private extension", "usual"),
+    neither("other P-256 $CA,pathlen:0; issue m other $CA; client m; cat m.pem >> cert.pem", "pathlen", "client other"),
+    both("root top; issue m top $CA -sha1; tee -a ca.pem < m.pem >> trust.pem; client m"),
+    warned(r"other P-256 $CA\\n1.2.3.4=critical,DER:05:00", "CN=other marks a private extension", "usual"),
+    warned("other P-256 keyUsage=keyCertSign", "CN=other is an issuer without CA:TRUE", "usual"),
     neither("issue a ca $CA,pathlen:0; issue b a $CA; client b; cat b.pem a.pem >> cert.pem", "pathlen", "client a; cat a.pem >> cert.pem"),
     neither("other secp256k1; client other", "secp256k1", "client"),
     only_go("client ca certificatePolicies=critical,1.2.3", "certificatePolicies as critical", "client ca certificatePolicies=1.2.3"),
     only_go("key cert rsa1024; client", "too weak (RSA 1024)", "key cert P-256; client"),
+];
+
+/// Raw values, empty names, and causes that none of the cases has.
+const NEVER_SAID: [&str; 9] = [
+    "Other(",
+    "Context",
+    "OID(",
+    "()",
+    "[]",
+    "[ca_expires_first]",
+    "strict DER",
+    "trust settings",
+    "SHA-3",
 ];
 
 /// One set of files, and the port that serves them.
@@ -102,6 +156,7 @@ struct Trial {
     port: u16,
     label: String,
     go_connects: Option<bool>,
+    is_critical: bool,
     says: Option<&'static str>,
 }
 
@@ -112,7 +167,7 @@ impl Trial {
         let made =
             Command::new("bash").args(["-c", &whole]).current_dir(&dir).output().await.unwrap();
         assert!(made.status.success(), "{script}: {made:?}");
-        Self { dir, port: free_port(), label: script, go_connects, says }
+        Self { dir, port: free_port(), label: script, go_connects, is_critical: false, says }
     }
 
     fn read(&self, name: &str) -> String {
@@ -154,11 +209,10 @@ impl Trial {
         // A fault of our own certificate must show without a server too.
         for connects in [true, !is_ours] {
             let (is_critical, text) = self.check(connects).await;
-            let is_raw = ["Other(", "Context", "OID(", "[ca_expires_first]"]
-                .iter()
-                .any(|raw| text.contains(raw));
-            if is_raw
-                || is_critical != self.says.is_some()
+            let is_false_alarm = self.says.is_none() && text.contains("which current Go");
+            if NEVER_SAID.iter().any(|words| text.contains(words))
+                || is_false_alarm
+                || is_critical != self.is_critical
                 || !text.contains(self.says.unwrap_or_default())
             {
                 return Some(format!("{}\n{text}", self.label));
@@ -183,24 +237,28 @@ fn vault_config(trials: &[Trial]) -> String {
     config
 }
 
-async fn compare(cases: &[Case], is_ours: bool) {
-    let mut trials = Vec::new();
-    for Case { make, go_connects, refusal } in cases {
-        trials.push(
-            Trial::new(make.to_string(), Some(*go_connects), refusal.map(|(says, _)| says)).await,
-        );
-        if let Some((_, mend)) = refusal {
-            trials.push(Trial::new(format!("{make}\n{mend}"), None, None).await);
-        }
-    }
+async fn serve(trials: &[Trial]) -> Process {
     let arguments = ["server", "-config=config.hcl"];
-    let mut vault =
-        Process::start(Release::Current, "vault", &arguments, |_| vault_config(&trials));
+    let mut vault = Process::start(Release::Current, "vault", &arguments, |_| vault_config(trials));
     until("Vault listens", async || {
         vault.assert_running();
         vault.log().contains("Vault server started")
     })
     .await;
+    vault
+}
+
+async fn compare(cases: &[Case], is_ours: bool) {
+    let mut trials = Vec::new();
+    for Case { make, go_connects, is_critical, refusal } in cases {
+        let says = refusal.map(|(says, _)| says);
+        let trial = Trial::new(make.to_string(), Some(*go_connects), says).await;
+        trials.push(Trial { is_critical: *is_critical, ..trial });
+        if let Some((_, mend)) = refusal {
+            trials.push(Trial::new(format!("{make}\n{mend}"), None, None).await);
+        }
+    }
+    let _vault = serve(&trials).await;
     let verdicts = stream::iter(&trials)
         .map(|trial| trial.judge(is_ours))
         .buffered(3)
@@ -220,4 +278,29 @@ async fn a_servers_certificate_is_judged_as_go_judges_it_or_the_cause_is_named()
 #[ignore = "needs real servers: scripts/real-server-tests"]
 async fn what_go_refuses_of_ours_is_critical_and_what_it_takes_is_not() {
     compare(OURS, true).await;
+}
+
+/// A connection that ends within the last second shows it, however slow the others are.
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn go_refuses_a_certificate_during_its_last_second() {
+    let ca = Authority::new("brief");
+    let trial = Trial::new(String::new(), None, None).await;
+    let write = |name: &str, text: &str| std::fs::write(trial.dir.path().join(name), text).unwrap();
+    write("trust.pem", ca.pem());
+    let _vault = serve(std::slice::from_ref(&trial)).await;
+    let present = |end: Timestamp| {
+        let issued = ca.issue(Leaf::client().valid(Timestamp::from_unix(end.unix() - 60), end));
+        write("cert.pem", issued.leaf_pem());
+        write("cert.key", issued.key_pem());
+    };
+    present(Timestamp::from_unix(Timestamp::now().unix() + 50));
+    assert!(trial.ask_go().await);
+    until("Go is asked within the last second", async || {
+        let end = Timestamp::now();
+        present(end);
+        assert!(!trial.ask_go().await);
+        Timestamp::now() == end
+    })
+    .await;
 }

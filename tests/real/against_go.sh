@@ -7,13 +7,14 @@ SAN='subjectAltName=DNS:vault.test'
 key() { # NAME KIND
     case $2 in
         rsa*) openssl genpkey -algorithm RSA -pkeyopt "rsa_keygen_bits:${2#rsa}" -out "$1.key" ;;
+        dsa) openssl dsaparam -genkey -noout -out "$1.key" 1024 ;;
         ed25519) openssl genpkey -algorithm ED25519 -out "$1.key" ;;
         *) openssl genpkey -algorithm EC -pkeyopt "ec_paramgen_curve:$2" -out "$1.key" ;;
     esac
 }
-sign() { # NAME EXTENSIONS OPTION...
+sign() { # NAME EXTENSIONS OPTION..., and SUBJECT if that is not to be the name
     [[ -f $1.key ]] || key "$1" P-256
-    openssl req -new -key "$1.key" -subj "/CN=$1" | openssl x509 -req -days 100 -extfile <(printf '%b\n' "$2") "${@:3}" -out "$1.pem"
+    openssl req -new -key "$1.key" -subj "${SUBJECT:-/CN=$1}" | openssl x509 -req -days 100 -extfile <(printf '%b\n' "$2") "${@:3}" -out "$1.pem"
 }
 root() { sign "$1" "${2:-$CA}" -key "$1.key" -days 900; }
 issue() { sign "$1" "$3" -CA "$2.pem" -CAkey "$2.key" "${@:4}"; } # NAME ISSUER EXTENSIONS OPTION...

@@ -10,7 +10,7 @@ use tokio::process::Command;
 use crate::support::*;
 
 /// The exit code and the report. The text form is printed, for docs/rotating-a-ca.md.
-async fn check(mut command: Command) -> (i32, Value) {
+pub(crate) async fn check(mut command: Command) -> (i32, Value) {
     command
         .env("NOMAD_TOKEN", NomadServer::ROOT_TOKEN)
         .env("CONSUL_HTTP_TOKEN", ConsulAgent::ROOT_TOKEN);
@@ -30,7 +30,7 @@ fn each<'a>(report: &'a Value, part: &'a str) -> impl Iterator<Item = &'a Value>
         .flat_map(move |identity| identity[part].as_array().unwrap())
 }
 
-fn faults(report: &Value) -> Vec<&str> {
+pub(crate) fn faults(report: &Value) -> Vec<&str> {
     let all = each(report, "findings").filter(|finding| finding["severity"] != "note");
     all.map(|finding| finding["fault"].as_str().unwrap())
         .filter(|fault| *fault != "key_exposed")
@@ -38,14 +38,14 @@ fn faults(report: &Value) -> Vec<&str> {
 }
 
 /// A letter for each server: yes, no or unknown.
-fn answers(report: &Value, question: &str) -> String {
+pub(crate) fn answers(report: &Value, question: &str) -> String {
     let letter = |server: &Value| {
         server["answers"][question].as_bool().map_or('?', |is_so| if is_so { 'y' } else { 'n' })
     };
     each(report, "servers").map(letter).collect()
 }
 
-fn text(path: impl AsRef<Path>) -> String {
+pub(crate) fn text(path: impl AsRef<Path>) -> String {
     path.as_ref().display().to_string()
 }
 

@@ -6,7 +6,6 @@ use std::time::Duration;
 use freshtls::http::{Client, Request};
 use freshtls::{HandshakeResult, Keyloader};
 use futures_util::future::join_all;
-use tokio::process::Command;
 
 use crate::support::*;
 
@@ -67,31 +66,13 @@ async fn a_long_poll_at_each_of_many_rotations_locks_nobody_out_of_consul() {
 #[ignore = "needs real servers: scripts/real-server-tests"]
 async fn a_cookie_that_makes_nginx_close_the_connection_costs_other_requests_nothing() {
     let pki = Pki::new();
-    let (identity, port) = (pki.identity("nginx.test"), free_port());
-    let (dir, cert, key, ca) = (identity.path(), identity.cert(), identity.key(), identity.ca());
+    let identity = pki.identity("nginx.test");
+    fs::write(identity.path().join("slow"), [b'x'; 24_000]).unwrap();
     // Replies are slow, so that the other requests are in flight.
-    let config = format!(
-        r#"daemon off; master_process off; pid nginx.pid; events {{}}
-        http {{
-            client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
-            uwsgi_temp_path .; scgi_temp_path .;
-            access_log access.log;
-            server {{
-                listen 127.0.0.1:{port} ssl http2;
-                ssl_certificate {cert:?}; ssl_certificate_key {key:?};
-                ssl_client_certificate {ca:?}; ssl_verify_client on;
-                location / {{ root .; limit_rate 8k; }}
-            }}
-        }}"#
-    );
-    fs::write(dir.join("nginx.conf"), config).unwrap();
-    fs::write(dir.join("slow"), [b'x'; 24_000]).unwrap();
-    let mut command = Command::new("nginx");
-    command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(dir).kill_on_drop(true);
-    let _nginx = Running::start(&mut command);
+    let nginx = front::nginx(&identity, "ssl_verify_client on; limit_rate 8k;").await;
     let keys = pki.keys("agent").await;
-    let client = Client::builder(&keys, format!("https://127.0.0.1:{port}")).build().unwrap();
-    eventually("nginx answers", async || client.get("/absent").await).await;
+    let client = Client::builder(&keys, &nginx.url).build().unwrap();
+    client.get("/absent").await.unwrap();
 
     let others = join_all((0..20).map(|_| client.get("/slow"))).await;
     let huge = Request::get("/slow").header("cookie", "a".repeat(20_000)).body(String::new());

@@ -29,5 +29,6 @@ mod sharing;
 mod support;
 mod vault_agent;
 mod vault_calls;
+mod verdicts;
 mod waiting_routes;
 mod watches;

@@ -35,4 +35,5 @@ mod sharing;
 mod spawning;
 mod support;
 mod tokens;
+mod unclear_verdicts;
 mod verification;

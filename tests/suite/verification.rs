@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use freshtls::testing::{Authority, Leaf};
-use freshtls::tls::Connector;
-use freshtls::{ErrorKind, Timestamp};
+use freshtls::tls::{Acceptor, Connector, Peers};
+use freshtls::{ErrorKind, Files, Keyloader, Timestamp};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -120,4 +120,60 @@ async fn a_leaf_in_the_ca_file_vouches_for_itself_and_for_nobody_else() {
     Handshake::between(&sibling, &client).await.client_refuses("is not in this file");
     client.set_crl(&ca.crl(&[&pinned.first], from_now(3600))).await;
     Handshake::between(&pinned, &client).await.client_refuses("revocation list");
+}
+
+#[tokio::test]
+async fn the_last_second_of_a_leaf_and_of_a_root_counts() {
+    let mut is_shown = false;
+    // Only a handshake that ends within that second shows anything.
+    for _ in 0..5 {
+        let end = from_now(2);
+        let ca = Authority::expiring("brief", end);
+        let server = End::new(&ca, Leaf::server().valid(from_now(-60), end)).await;
+        let client = End::new(&ca, Leaf::client().valid(from_now(-60), end)).await;
+        until("the last second has begun", || Timestamp::now() >= end).await;
+        let loaded = Keyloader::builder(client.dir.files()).start().await;
+        let handshake = Handshake::between(&server, &client).await;
+        if Timestamp::now() > end {
+            continue;
+        }
+        loaded.unwrap();
+        handshake.works();
+        until("it is over", || Timestamp::now() > end).await;
+        Handshake::between(&server, &client).await.client_refuses("has expired");
+        is_shown = true;
+        break;
+    }
+    assert!(is_shown);
+}
+
+#[tokio::test]
+async fn a_client_with_no_names_is_not_given_an_empty_list() {
+    let ca = Authority::new("root");
+    let server = End::new(&ca, Leaf::server()).await;
+    let client = End::new(&ca, Leaf::client()).await;
+    let key = rcgen::KeyPair::generate().unwrap();
+    let mut params = rcgen::CertificateParams::default();
+    params.distinguished_name = rcgen::DistinguishedName::new();
+    params.is_ca = rcgen::IsCa::ExplicitNoCa;
+    let mut root = rcgen::CertificateParams::default();
+    root.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    let root = rcgen::CertifiedIssuer::self_signed(root, rcgen::KeyPair::generate().unwrap());
+    let root = root.unwrap();
+    let [cert_file, key_file, ca_file] =
+        ["bare.pem", "bare.key", "bare-ca.pem"].map(|name| client.dir.path().join(name));
+    std::fs::write(&cert_file, params.signed_by(&key, &root).unwrap().pem()).unwrap();
+    std::fs::write(&key_file, key.serialize_pem()).unwrap();
+    std::fs::write(&ca_file, ca.pem()).unwrap();
+    let keys = Keyloader::builder(Files::new(cert_file, key_file, ca_file)).start().await.unwrap();
+    server.dir.set_ca(&root.pem());
+    server.keys.reload().await.unwrap();
+
+    let acceptor = Acceptor::new(&server.keys, Peers::named(["web"]));
+    let (near, far) = tokio::io::duplex(1 << 16);
+    let connector = Connector::new(&keys);
+    let both = async { tokio::join!(acceptor.accept(far), connector.connect("localhost", near)) };
+    let text = soon(both).await.0.unwrap_err().to_string();
+    assert!(text.contains("has no subject alternative name"), "{text}");
+    assert!(!text.contains("[]") && !text.contains("(,"), "{text}");
 }

@@ -68,6 +68,7 @@ fn server_json(server: &ServerReport) -> Value {
     json!({
         "url": server.url,
         "chain": server.chain.iter().map(Certificate::to_json).collect::<Value>(),
+        "not_after": server.not_after.map(|end| end.to_string()),
         "answers": server.answers.iter().map(|(question, answer)| (question.name().into(), json!(answer))).collect::<Map<_, _>>(),
         "faults": server.findings.iter().map(|finding| finding.fault().name()).collect::<Value>(),
     })
@@ -168,10 +169,7 @@ fn table(reports: &Reports) -> String {
     let mut rows =
         vec![Vec::from_iter(head.iter().map(|name| (name.to_uppercase(), Style::new().bold())))];
     for (identity, server) in servers {
-        let expiry = server
-            .chain
-            .first()
-            .map_or("?".into(), |leaf| leaf.not_after().relative_to(Timestamp::now()));
+        let expiry = server.not_after.map_or("?".into(), |end| end.relative_to(Timestamp::now()));
         let mut row = Vec::from(
             [server.url.clone(), identity.clone(), expiry].map(|cell| (cell, Style::new())),
         );

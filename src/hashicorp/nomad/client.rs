@@ -16,7 +16,7 @@ use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
 use crate::identity::keyloader::Keyloader;
 use crate::net::address::Unparsed;
-use crate::net::dialer::TlsSettings;
+use crate::net::handshake::TlsSettings;
 use crate::net::options::Options;
 use crate::net::retry::{Call, Resend};
 use crate::net::servers::{Finder, Servers};

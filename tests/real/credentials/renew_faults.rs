@@ -133,6 +133,19 @@ async fn a_good_certificate_is_kept_and_any_difference_brings_another() {
 
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
+async fn a_leaf_that_nginx_refuses_with_a_400_replaces_no_valid_one() {
+    let rig = Rig::new().await;
+    rig.once("", 0, "wrote serial").await;
+    let first = fs::read(rig.path("out/cert.pem")).unwrap();
+    // It has our bootstrap CA, and not Vault's.
+    let peer = front::nginx(&rig.bootstrap, "ssl_verify_client on; return 200;").await;
+    let flags = format!("--force --try-on {} --ca {}", peer.url, rig.bootstrap.ca().display());
+    rig.once(&flags, 1, "refuses it").await;
+    assert_eq!(fs::read(rig.path("out/cert.pem")).unwrap(), first);
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
 async fn a_lost_signal_heals_an_ignored_one_is_reported_and_a_harmful_set_is_taken_back() {
     let rig = Rig::new().await;
     rig.once("--alt-name a.test --pid-file nginx.pid", 1, "start it, or correct its pid file")

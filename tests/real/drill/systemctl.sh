@@ -1,6 +1,6 @@
 #!/bin/sh
 # Stands in for systemd on one host. The command of a unit is in /etc/units. As systemd does for
-# Type=notify, a start waits for READY=1 if the unit has a socket for that.
+# Type=notify, a start or a reload waits for READY=1 if the unit has a socket for that.
 
 start() {
     [ -e "/run/$1.pid" ] && return
@@ -12,6 +12,10 @@ start() {
         rm "/run/$1.pid"
     ) < /dev/null >> "/run/$1.log" 2>&1 &
     until [ -s "/run/$1.pid" ]; do sleep 0.05; done
+    await_ready "$1"
+}
+
+await_ready() {
     while [ -S "/run/$1.notify" ] && [ ! -e "/run/$1.ready" ]; do
         [ -e "/run/$1.pid" ] || { echo "$1 has exited" >&2; exit 1; }
         sleep 0.05
@@ -31,7 +35,7 @@ for unit in "$@"; do
         enable | start) start "$unit" ;;
         stop) stop "$unit" ;;
         restart) stop "$unit"; start "$unit" ;;
-        reload) kill -HUP "$(cat "/run/$unit.pid")" || exit 1 ;;
+        reload) await_ready "$unit"; kill -HUP "$(cat "/run/$unit.pid")" || exit 1 ;;
         *) echo "no such verb: $verb" >&2; exit 1 ;;
     esac
 done

@@ -1,6 +1,7 @@
 //! Real servers on loopback, which are killed when they are dropped.
 
 mod consul;
+pub(crate) mod front;
 mod load;
 mod namespace;
 mod nomad;
