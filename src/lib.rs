@@ -107,6 +107,7 @@ pub use identity::verdicts::ServerRefusal;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub use net::options::Options;
 pub use refresh::health::Health;
+pub use refresh::part::Part;
 pub use refresh::requests::Reload;
 /// The rustls that this crate's API is written against.
 pub use rustls;

@@ -6,7 +6,7 @@ use tokio::sync::Semaphore;
 
 use super::target::Target;
 use crate::error::redact::Redacted;
-use crate::identity::expiry::LATE_FRACTION;
+use crate::identity::validity::LATE_FRACTION;
 use crate::source::files::paths::Files;
 
 /// What to diagnose.

@@ -4,7 +4,7 @@ use crate::error::finding::{Finding, Severity};
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::path::path_to_root;
-use crate::identity::trust::Purpose;
+use crate::identity::roots::Purpose;
 use crate::tls::go_rules::GoRefusal;
 use crate::util::time::Timestamp;
 

@@ -97,11 +97,15 @@ impl Settings {
             );
         }
         let mut pki = asked.request(vault)?.name(name);
+        pki.following = self.following.clone();
         if self.following.sighup {
             pki = pki.reload_on_sighup();
         }
         if let Some(ca) = &settings.ca {
             pki = pki.also_trust(ca);
+        }
+        for crl in &settings.crls {
+            pki = pki.crl(crl);
         }
         pki.start().await
     }
@@ -112,11 +116,6 @@ impl ClientSettings {
     pub(crate) fn check_source(&self) -> Result<(), Error> {
         #[cfg(feature = "vault-pki")]
         if let Some(asked) = &self.vault_pki {
-            if !self.crls.is_empty() {
-                return Err(Error::invalid(
-                    "revocation lists go with identities from files, not with one from Vault's PKI",
-                ));
-            }
             asked.validate()?;
             return super::login::check_login(self);
         }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::finding::{Finding, LoadError};
+use super::finding::{Fault, Finding, LoadError};
 use super::flags::for_reader;
 use super::kind::ErrorKind;
 use super::printable::printable;
@@ -124,6 +124,10 @@ impl Error {
             retry_after: None,
             last_attempt: false,
         }))
+    }
+
+    pub(crate) fn fault_kind(&self) -> FaultKind {
+        FaultKind { kind: self.kind(), fault: self.finding().map(Finding::fault) }
     }
 
     pub(crate) fn invalid(message: impl fmt::Display) -> Self {
@@ -250,6 +254,18 @@ impl Error {
     pub(crate) fn was_last_attempt(&self) -> bool {
         self.0.last_attempt
     }
+}
+
+/// A fault that goes on is logged again only when this changes, since its text holds times and serials.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct FaultKind {
+    pub(crate) kind: ErrorKind,
+    fault: Option<Fault>,
+}
+
+impl FaultKind {
+    /// Of a failure that the program tells us of.
+    pub(crate) const REPORTED: Self = Self { kind: ErrorKind::Load, fault: Some(Fault::Renewal) };
 }
 
 impl From<LoadError> for Error {

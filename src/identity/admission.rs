@@ -1,42 +1,91 @@
-//! The rules that every source's candidate must pass.
+//! The rules that decide which parts of an update go in. They do no I/O, and read no clock.
+
+use std::sync::Arc;
 
 use super::generation::Generation;
-use crate::error::finding::Finding;
-use crate::refresh::follow::Judgement;
+use super::update::Update;
+use crate::error::finding::{Fault, Finding};
+use crate::refresh::part::Part;
 use crate::util::time::Timestamp;
 
-/// A generation that has passed them. Nothing else can be published.
-pub(crate) struct Admitted(Generation);
-
-impl Admitted {
-    pub(super) fn into_generation(self) -> Generation {
-        self.0
-    }
+/// What becomes of an update that has a bad part.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Merge {
+    /// A writer may still be at work, so nothing goes in and nothing is reported.
+    Provisional,
+    AllOrNothing,
+    GoodParts,
 }
 
+/// Returns what may go in, and why the rest may not. A part that is in use is not judged again, so an
+/// expired leaf holds back no revocation list.
 pub(super) fn admit(
-    next: Generation,
+    mut update: Update,
     current: &Generation,
-    judgement: Judgement,
-) -> Result<Admitted, Finding> {
-    let now = Timestamp::now();
-    check_dates(&next, now)?;
+    merge: Merge,
+    now: Timestamp,
+) -> Update {
+    if (update.roots.is_some() || update.issuers.is_some())
+        && let Some(fault) = current.with(&update, now).ca_date_fault(now)
+    {
+        let part = if update.roots.is_some() { Part::Ca } else { Part::Certificate };
+        update.remove(part);
+        update.add_fault(part, fault);
+    }
+    let is_ca_stale = update.is_ca_unknown || update.faults.contains_key(&Part::Ca);
+    if update.chain.is_some() {
+        let next = current.with(&update, now);
+        let mut fault = chain_fault(&next, current, merge, now);
+        if is_ca_stale && merge != Merge::AllOrNothing {
+            fault = fault.or_else(|| waits_for_ca(&next, current, now));
+        }
+        if let Some(fault) = fault {
+            update.remove(Part::Certificate);
+            update.add_fault(Part::Certificate, fault);
+        }
+    }
+    // A CA that should have gone is still trusted, so its list must stay too.
+    if is_ca_stale && let Some(crls) = &update.crls {
+        update.crls = Some(Arc::new(crls.also_covering(current.trust().crls())));
+    }
+    if merge != Merge::GoodParts && !update.faults.is_empty() {
+        for part in update.parts() {
+            update.remove(part);
+        }
+    }
+    update
+}
+
+fn chain_fault(
+    next: &Generation,
+    current: &Generation,
+    merge: Merge,
+    now: Timestamp,
+) -> Option<Finding> {
+    if let Some(fault) = next.chain_date_faults(now).into_iter().next() {
+        return Some(fault);
+    }
     // Once ours has expired, anything that loads is better.
     if now <= current.not_after()
-        && let Some(finding) = next.lost_intermediate(current)
+        && let Some(fault) = next.lost_intermediate(current)
     {
-        return Err(finding);
+        return Some(fault);
     }
     // A leaf from a new intermediate, whose chain may be appended in a moment.
-    if judgement == Judgement::Provisional
-        && next.intermediates().len() < current.intermediates().len()
-        && let Some(finding) = next.unanchored()
-    {
-        return Err(finding);
-    }
-    Ok(Admitted(next))
+    let is_shorter = next.intermediates().len() < current.intermediates().len();
+    if merge == Merge::Provisional && is_shorter { next.unanchored() } else { None }
 }
 
-pub(super) fn check_dates(generation: &Generation, now: Timestamp) -> Result<(), Finding> {
-    generation.date_faults(now).into_iter().next().map_or(Ok(()), Err)
+/// A leaf from an unknown CA most likely belongs with the CA file that we cannot use.
+fn waits_for_ca(next: &Generation, current: &Generation, now: Timestamp) -> Option<Finding> {
+    let last_minute = Timestamp::from_unix(current.not_after().unix() - 60);
+    let latest = current.leaf()?.validity().late_from().min(last_minute);
+    if current.anchor().is_none() || next.anchor().is_some() || now >= latest {
+        return None;
+    }
+    let cause = format!(
+        "the new certificate leads to none of the last good CAs, so it waits for a usable CA \
+         file, until {latest} at most"
+    );
+    Some(next.in_cert(Finding::critical(Fault::MissingIntermediate, cause, "repair the CA file")))
 }

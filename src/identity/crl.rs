@@ -25,12 +25,7 @@ pub(super) struct Crl {
 /// The content of one file of lists. It is parsed only once, however many generations use it.
 pub(crate) struct CrlFile {
     source: NamedBytes,
-    parsed: OnceLock<Result<Parsed, Finding>>,
-}
-
-struct Parsed {
-    lists: Vec<Arc<Crl>>,
-    notes: Vec<Finding>,
+    parsed: OnceLock<Result<Crls, Finding>>,
 }
 
 impl CrlFile {
@@ -46,7 +41,7 @@ impl CrlFile {
         self.parsed().map(drop)
     }
 
-    fn parsed(&self) -> Result<&Parsed, Finding> {
+    fn parsed(&self) -> Result<&Crls, Finding> {
         self.parsed.get_or_init(|| parse(&self.source)).as_ref().map_err(Finding::clone)
     }
 }
@@ -65,24 +60,45 @@ impl fmt::Debug for CrlFile {
     }
 }
 
-/// The newest list of each issuer comes first, since the verifier consults only the first.
-pub(super) fn load(
-    files: &[Arc<CrlFile>],
-    notes: &mut Vec<Finding>,
-) -> Result<Vec<Arc<Crl>>, Finding> {
-    let mut crls = Vec::new();
-    for file in files {
-        let parsed = file.parsed()?;
-        crls.extend_from_slice(&parsed.lists);
-        notes.extend_from_slice(&parsed.notes);
-    }
-    crls.sort_by(|a, b| (&b.age, b.der.as_ref()).cmp(&(&a.age, a.der.as_ref())));
-    // Order and repeats mean nothing, so they must not make a new generation.
-    crls.dedup();
-    Ok(crls)
+/// The lists of an identity.
+#[derive(Default, PartialEq)]
+pub(crate) struct Crls {
+    /// The newest of each issuer comes first, since the verifier consults only the first.
+    pub(super) lists: Vec<Arc<Crl>>,
+    pub(super) notes: Vec<Finding>,
 }
 
-fn parse(source: &NamedBytes) -> Result<Parsed, Finding> {
+impl Crls {
+    pub(super) fn load(files: &[Arc<CrlFile>]) -> Result<Self, Finding> {
+        let mut all = Self::default();
+        for file in files {
+            let parsed = file.parsed()?;
+            all.lists.extend_from_slice(&parsed.lists);
+            all.notes.extend_from_slice(&parsed.notes);
+        }
+        Ok(all.sorted())
+    }
+
+    /// With the lists of `earlier` whose issuers have none here.
+    pub(super) fn also_covering(&self, earlier: &Self) -> Self {
+        let mut lists = self.lists.clone();
+        for old in &earlier.lists {
+            if self.lists.iter().all(|new| new.issuer != old.issuer) {
+                lists.push(old.clone());
+            }
+        }
+        Self { lists, notes: self.notes.clone() }.sorted()
+    }
+
+    /// Order and repeats mean nothing, so they must not make a new generation.
+    fn sorted(mut self) -> Self {
+        self.lists.sort_by(|a, b| (&b.age, b.der.as_ref()).cmp(&(&a.age, a.der.as_ref())));
+        self.lists.dedup();
+        self
+    }
+}
+
+fn parse(source: &NamedBytes) -> Result<Crls, Finding> {
     let mut notes = Vec::new();
     let (items, others): (Vec<_>, Vec<_>) =
         source.items(None, &mut notes)?.into_iter().partition(|item| item.kind == Kind::Crl);
@@ -103,7 +119,7 @@ fn parse(source: &NamedBytes) -> Result<Parsed, Finding> {
         })?;
         lists.push(Arc::new(crl));
     }
-    Ok(Parsed { lists, notes })
+    Ok(Crls { lists, notes })
 }
 
 /// The list in use that is due for an update first.

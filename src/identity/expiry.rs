@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::certificate::Certificate;
 use super::generation::Generation;
 use super::store::Store;
 use crate::util::task::spawn_logged;
@@ -41,7 +40,7 @@ async fn log_expiry(identity: &str, generation: &Generation) -> Option<()> {
     let in_use = generation.leaf().into_iter().chain(generation.path()).chain(generation.ca());
     let first = in_use.min_by_key(|certificate| certificate.not_after())?;
     let (subject, serial, end) = (first.subject(), first.serial(), first.not_after());
-    until(warning_time(first)).await;
+    until(first.validity().late_from()).await;
     if end.remaining().is_some() {
         tracing::warn!(
             identity,
@@ -59,18 +58,9 @@ async fn log_expiry(identity: &str, generation: &Generation) -> Option<()> {
     Some(())
 }
 
-fn warning_time(certificate: &Certificate) -> Timestamp {
-    let end = certificate.not_after().unix();
-    let margin = (end - certificate.not_before().unix()) as f64 * LATE_FRACTION;
-    Timestamp::from_unix(end - margin.ceil() as i64)
-}
-
 /// In steps, since the wall clock can jump and the machine can sleep.
 async fn until(time: Timestamp) {
     while let Some(left) = time.remaining().filter(|left| !left.is_zero()) {
         tokio::time::sleep(left.min(Duration::from_secs(60))).await;
     }
 }
-
-/// consul-template renews by 95% of a lifetime, so a renewal is late when less than this is left.
-pub(crate) const LATE_FRACTION: f64 = 0.04;

@@ -13,6 +13,7 @@ use super::chain::Chain;
 use super::material::Material;
 use super::path::path_to_root;
 use super::trust::Trust;
+use super::update::Update;
 use super::validity::Validity;
 use crate::error::finding::{Fault, Finding};
 use crate::util::time::Timestamp;
@@ -54,7 +55,8 @@ impl Generation {
         provider: Arc<CryptoProvider>,
         now: Timestamp,
     ) -> Result<Self, Finding> {
-        Ok(Self::empty(provider.clone()).with(&Halves::parse(material, &provider, now)?, now))
+        let update = Update::parse(material, &provider, now).whole()?;
+        Ok(Self::empty(provider).with(&update, now))
     }
 
     /// No certificate, and trusts nobody.
@@ -62,23 +64,22 @@ impl Generation {
         Self::combine(None, Arc::new(Trust::empty(provider.clone())), provider, Timestamp::MIN)
     }
 
-    /// A candidate that has these halves, and otherwise ours.
-    pub(crate) fn with(&self, halves: &Halves, now: Timestamp) -> Self {
-        let chain = halves.chain.clone().or_else(|| self.chain.clone());
-        let trust = halves.trust.as_ref().unwrap_or(&self.trust).clone();
-        Self::combine(chain, trust, self.provider.clone(), now)
+    /// A candidate that has the values of `update`, and otherwise ours.
+    pub(crate) fn with(&self, update: &Update, now: Timestamp) -> Self {
+        let chain = update.chain.clone().or_else(|| self.chain.clone());
+        Self::combine(chain, self.trust.with(update), self.provider.clone(), now)
     }
 
     /// The same content, for another store.
     #[cfg(feature = "commands")]
     pub(crate) fn copy(&self) -> Self {
-        self.with(&Halves { chain: None, trust: None }, Timestamp::now())
+        self.with(&Update::default(), Timestamp::now())
     }
 
     /// Our trust, with the certificate of `other`.
     #[cfg(feature = "commands")]
     pub(crate) fn with_chain_of(&self, other: &Self) -> Self {
-        self.with(&Halves { chain: other.chain.clone(), trust: None }, Timestamp::now())
+        self.with(&Update { chain: other.chain.clone(), ..Update::default() }, Timestamp::now())
     }
 
     /// Our trust, with no certificate.
@@ -98,7 +99,7 @@ impl Generation {
             .map(|chain| own_path(&chain.leaf, &chain.intermediates, &trust, now))
             .unwrap_or_default();
         let mut notes = Vec::from_iter(trust.first_due_crl().and_then(|crl| crl.overdue(now)));
-        notes.extend(chain.iter().flat_map(|chain| &chain.notes).chain(&trust.notes).cloned());
+        notes.extend(chain.iter().flat_map(|chain| &chain.notes).chain(trust.notes()).cloned());
         if notes.len() > MAX_NOTES {
             let cause = format!("left out {} more items", notes.split_off(MAX_NOTES).len());
             notes.push(Finding::skipped(cause, "tidy the files"));
@@ -203,7 +204,7 @@ impl Generation {
     }
 
     pub(crate) fn ca_path(&self) -> Option<&Path> {
-        self.trust.path.as_deref()
+        self.trust.path()
     }
 
     /// Places a finding in the certificate's file.
@@ -218,19 +219,24 @@ impl Generation {
 
     /// The certificates that have expired or are not valid yet, as far as they stop the identity.
     pub(crate) fn date_faults(&self, now: Timestamp) -> Vec<Finding> {
+        let mut faults = self.chain_date_faults(now);
+        faults.extend(self.ca_date_fault(now));
+        faults
+    }
+
+    pub(super) fn chain_date_faults(&self, now: Timestamp) -> Vec<Finding> {
         let leaf = self.leaf().and_then(|leaf| date_fault("the certificate", leaf, now));
         let path =
             self.path.iter().filter_map(|issuer| date_fault("the intermediate", issuer, now));
-        let mut faults: Vec<_> =
-            leaf.into_iter().chain(path).map(|fault| self.in_cert(fault)).collect();
-        if !self.roots().any(|root| root.validity().contains(now)) {
-            faults.extend(
-                self.ca()
-                    .and_then(|ca| date_fault("the CA", ca, now))
-                    .map(|fault| self.in_ca(fault)),
-            );
+        leaf.into_iter().chain(path).map(|fault| self.in_cert(fault)).collect()
+    }
+
+    /// Set when no root at all is valid.
+    pub(super) fn ca_date_fault(&self, now: Timestamp) -> Option<Finding> {
+        if self.roots().any(|root| root.validity().contains(now)) {
+            return None;
         }
-        faults
+        Some(self.in_ca(date_fault("the CA", self.ca()?, now)?))
     }
 
     /// Set when our chain does not reach one of our roots. That is fine if the servers trust
@@ -332,31 +338,6 @@ impl fmt::Debug for Generation {
             .field("leaf", &self.leaf())
             .field("roots", &self.roots().count())
             .finish_non_exhaustive()
-    }
-}
-
-/// A certificate with its key, trust roots, or both, that have been parsed and not yet combined.
-#[derive(Clone)]
-pub(crate) struct Halves {
-    pub(crate) chain: Option<Arc<Chain>>,
-    pub(crate) trust: Option<Arc<Trust>>,
-}
-
-impl Halves {
-    /// Blocks.
-    pub(crate) fn parse(
-        material: &Material,
-        provider: &Arc<CryptoProvider>,
-        now: Timestamp,
-    ) -> Result<Self, Finding> {
-        let mut halves = Self { chain: None, trust: None };
-        if let Some(cert) = &material.cert {
-            halves.chain = Some(Arc::new(Chain::parse(cert, material, provider, now)?));
-        }
-        if !material.roots.is_empty() {
-            halves.trust = Some(Arc::new(Trust::parse(material, provider.clone())?));
-        }
-        Ok(halves)
     }
 }
 

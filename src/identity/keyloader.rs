@@ -17,8 +17,8 @@ use crate::refresh::requests::{Reload, Reloader};
 #[derive(Clone)]
 pub struct Keyloader {
     store: Arc<Store>,
-    /// Asks the source to look again, and keeps it running. A pushed source has none.
-    reloader: Option<Reloader>,
+    /// They ask each source to look again, and keep it running. A pushed source has none.
+    reloaders: Vec<Reloader>,
 }
 
 impl Keyloader {
@@ -41,11 +41,17 @@ impl Keyloader {
 
     /// An identity that is never reloaded.
     pub(crate) fn fixed(name: &str, generation: Generation) -> Self {
-        Self::new(Store::fixed(name, generation), None)
+        Self::new(Store::fixed(name, generation))
     }
 
-    pub(crate) fn new(store: Arc<Store>, reloader: Option<Reloader>) -> Self {
-        Self { store, reloader }
+    pub(crate) fn new(store: Arc<Store>) -> Self {
+        Self { store, reloaders: Vec::new() }
+    }
+
+    /// A reload asks this source before those that were added earlier.
+    pub(crate) fn with_source(mut self, reloader: Reloader) -> Self {
+        self.reloaders.insert(0, reloader);
+        self
     }
 
     /// The name that logs, errors and metrics give this identity.
@@ -63,23 +69,27 @@ impl Keyloader {
         Status::new(&self.store)
     }
 
-    /// Reloads now. Once this returns, no new request uses an older certificate.
+    /// Reloads now. Once this returns, no new request uses an older certificate. It says
+    /// `Unchanged` if the watcher has taken the files first.
     ///
     /// Dropping the future does not stop the reload. A [pushed](Self::pushed) identity has nothing
     /// to look at, and stays unchanged.
     ///
     /// # Errors
-    /// When the new content is not usable, or reading it hangs for 10 s. The last good generation
-    /// stays in use. If only a revocation list is at fault, the other files have been taken.
+    /// When a [part](crate::Part) is not usable, or reading it hangs for 10 s. Its last good value
+    /// stays in use, and the other parts have been taken.
     pub async fn reload(&self) -> Result<Reload, LoadError> {
-        match &self.reloader {
-            Some(reloader) => reloader.reload(self.store.record().subject()).await,
-            None => Ok(Reload::Unchanged),
+        let mut outcome = Ok(Reload::Unchanged);
+        for reloader in &self.reloaders {
+            match (&outcome, reloader.reload(self.store.record().subject()).await) {
+                (Err(_), _) | (Ok(_), Ok(Reload::Unchanged)) => {}
+                (Ok(_), news) => outcome = news,
+            }
         }
+        outcome
     }
 
-    /// Reloads now, and returns a generation that holds the files as they were at this call, or
-    /// later ones. [`reload`](Self::reload) says `Unchanged` if the watcher has taken them first.
+    /// The same as [`reload`](Self::reload) followed by [`current`](Self::current).
     ///
     /// # Errors
     /// As for [`reload`](Self::reload).
@@ -92,7 +102,7 @@ impl Keyloader {
         Changes {
             store: self.store.clone(),
             seen: self.store.current_number(),
-            _alive: self.reloader.clone(),
+            _alive: self.reloaders.clone(),
         }
     }
 
@@ -115,7 +125,7 @@ impl fmt::Debug for Keyloader {
 pub struct Changes {
     store: Arc<Store>,
     seen: u64,
-    _alive: Option<Reloader>,
+    _alive: Vec<Reloader>,
 }
 
 impl Changes {

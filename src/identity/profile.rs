@@ -7,7 +7,7 @@ use x509_parser::oid_registry as oids;
 use x509_parser::prelude::{FromDer, ParsedExtension, X509Certificate, X509Extension};
 
 use super::certificate::Certificate;
-use super::trust::Purpose;
+use super::roots::Purpose;
 
 #[derive(Default)]
 pub(crate) struct Profile {

@@ -1,39 +1,36 @@
 //! The one place where generations are admitted and published.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use arc_swap::ArcSwap;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::admission::{Admitted, admit, check_dates};
+use super::admission::{Merge, admit};
 use super::chain::Chain;
 use super::fall_back_keys::{FallBackKeys, ReplacedKey};
 use super::generation::Generation;
 use super::traffic::{OpenConnection, Traffic};
 use super::trust::Trust;
+use super::update::Update;
 use super::verdicts::KnownServers;
-use crate::error::finding::Finding;
+use crate::error::finding::{Finding, LoadError};
 use crate::error::printable::printable;
-use crate::refresh::follow::Judgement;
-use crate::refresh::health::HealthRecord;
+use crate::refresh::follow::Faults;
+use crate::refresh::health::{Failure, HealthRecord};
+use crate::refresh::part::Part;
 use crate::refresh::requests::Reload;
 use crate::util::sync::lock;
 use crate::util::time::Timestamp;
 
-/// Whether all of a source was usable, or an older part had to stand in.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum SourceHealth {
-    Sound,
-    Faulty,
-}
-
-/// The state that one writer publishes to and that handshakes read.
+/// The state that sources write to and that handshakes read.
 #[derive(Debug)]
 pub(crate) struct Store {
     name: Arc<str>,
     current: ArcSwap<Generation>,
-    replaced_trust: Mutex<Weak<Trust>>,
+    /// Held from reading the current generation until the next is published.
+    writer: Mutex<Writer>,
     pub(super) published: watch::Sender<u64>,
     record: HealthRecord,
     servers: KnownServers,
@@ -41,10 +38,19 @@ pub(crate) struct Store {
     pub(super) traffic: Arc<Traffic>,
 }
 
+#[derive(Debug, Default)]
+struct Writer {
+    /// The number of the attempt that each part in use came from.
+    attempts: BTreeMap<Part, u64>,
+    replaced_trust: Weak<Trust>,
+}
+
 impl Store {
     /// Admits the first generation. With revocation lists it blocks.
     pub(crate) fn open(name: &str, first: Generation) -> Result<Arc<Self>, Finding> {
-        check_dates(&first, Timestamp::now())?;
+        if let Some(fault) = first.date_faults(Timestamp::now()).into_iter().next() {
+            return Err(fault);
+        }
         let store = Self::fixed(name, first);
         store.log(&store.current(), &[]);
         Ok(store)
@@ -58,7 +64,7 @@ impl Store {
             published: watch::Sender::new(first.number),
             record: HealthRecord::new(Self::subject(name), Some(first.not_after())),
             current: ArcSwap::from_pointee(first),
-            replaced_trust: Mutex::default(),
+            writer: Mutex::default(),
             servers: KnownServers::default(),
             earlier_keys: Mutex::default(),
             traffic: Arc::default(),
@@ -119,24 +125,47 @@ impl Store {
         self.traffic.counter_for(server)
     }
 
-    /// Judges a source's candidate against what is in use.
-    pub(crate) fn admit(
+    /// Merges, admits and publishes. Each part has one source, which numbers its attempts as they
+    /// begin, so that a slow one cannot undo a later one. With revocation lists it blocks.
+    pub(crate) fn apply(
         &self,
-        next: Generation,
-        judgement: Judgement,
-    ) -> Result<Admitted, Finding> {
-        admit(next, &self.current(), judgement)
+        mut update: Update,
+        attempt: u64,
+        merge: Merge,
+    ) -> Result<Reload, Faults> {
+        let mut writer = lock(&self.writer);
+        let (previous, now) = (self.current(), Timestamp::now());
+        for (&part, &in_use) in &writer.attempts {
+            if in_use > attempt {
+                update.remove(part);
+            }
+        }
+        let update = admit(update, &previous, merge, now);
+        writer.attempts.extend(update.parts().into_iter().map(|part| (part, attempt)));
+        let next = self.swap(previous.with(&update, now), &previous);
+        // Before the announcement, so that a subscriber finds the status up to date.
+        if merge != Merge::Provisional || update.faults.is_empty() {
+            self.record_health(&update, attempt);
+        }
+        if let Some(next) = &next {
+            self.log(next, previous.notes());
+            self.published.send_replace(next.number);
+            if !Arc::ptr_eq(&next.trust, &previous.trust) {
+                writer.retire_trust(&previous.trust);
+            }
+        }
+        let mut faults = update.faults.into_values();
+        match (faults.next(), next) {
+            (Some(first), _) => Err(Faults { first, others: faults.collect() }),
+            (None, Some(_)) => Ok(Reload::Changed),
+            (None, None) => Ok(Reload::Unchanged),
+        }
     }
 
-    /// A source makes one call at a time. With revocation lists it blocks.
-    pub(crate) fn publish(&self, next: Admitted, source: SourceHealth) -> Reload {
-        let mut next = next.into_generation();
-        let previous = self.current();
-        if next.same_content(&previous) {
-            if source == SourceHealth::Sound {
-                self.record.unchanged();
-            }
-            return Reload::Unchanged;
+    /// Puts `next` to use, unless its content is the same.
+    fn swap(&self, mut next: Generation, previous: &Generation) -> Option<Arc<Generation>> {
+        if next.same_content(previous) {
+            return None;
         }
         next.trust().prepare(previous.trust());
         next.number = previous.number + 1;
@@ -144,20 +173,23 @@ impl Store {
             next.chain_number = previous.chain_number;
         } else {
             next.chain_number = next.number;
-            self.keep_for_fall_back(&previous);
+            self.keep_for_fall_back(previous);
         }
         let next = Arc::new(next);
         self.current.store(next.clone());
-        match source {
-            SourceHealth::Sound => self.record.changed(Some(next.not_after())),
-            SourceHealth::Faulty => self.record.changed_despite_fault(Some(next.not_after())),
+        self.record.count_change(Some(next.not_after()));
+        Some(next)
+    }
+
+    fn record_health(&self, update: &Update, attempt: u64) {
+        let mut good = update.parts();
+        good.retain(|part| !update.faults.contains_key(part));
+        let mut failures = Vec::new();
+        for (&part, fault) in &update.faults {
+            let error = LoadError::new(self.record.subject(), fault.clone());
+            failures.push(Failure::from(&error).of(part));
         }
-        self.log(&next, previous.notes());
-        self.published.send_replace(next.number);
-        if !Arc::ptr_eq(&next.trust, &previous.trust) {
-            self.retire_trust(&previous.trust);
-        }
-        Reload::Changed
+        self.record.record_attempt(attempt, &good, failures);
     }
 
     fn keep_for_fall_back(&self, replaced: &Generation) {
@@ -170,15 +202,6 @@ impl Store {
             ReplacedKey { key, chain: replaced.chain_number, at: Instant::now(), time_left },
             &proven,
         );
-    }
-
-    /// A long connection keeps its generation, but only handshakes need the verifiers. Some may still
-    /// be under way with the trust that has just been replaced, so it is the one before that loses them.
-    fn retire_trust(&self, replaced: &Arc<Trust>) {
-        let earlier = std::mem::replace(&mut *lock(&self.replaced_trust), Arc::downgrade(replaced));
-        if let Some(earlier) = earlier.upgrade() {
-            earlier.release_verifiers();
-        }
     }
 
     fn log(&self, generation: &Generation, known_notes: &[Finding]) {
@@ -196,5 +219,16 @@ impl Store {
         for note in generation.notes().iter().filter(|note| !known_notes.contains(note)) {
             tracing::warn!(identity, "{note}");
         }
+    }
+}
+
+impl Writer {
+    /// A long connection keeps its generation, but only handshakes need the verifiers. Some may still
+    /// be under way with the trust that has just been replaced, so it is the one before that loses them.
+    fn retire_trust(&mut self, replaced: &Arc<Trust>) {
+        if let Some(earlier) = self.replaced_trust.upgrade() {
+            earlier.release_verifiers();
+        }
+        self.replaced_trust = Arc::downgrade(replaced);
     }
 }

@@ -1,50 +1,30 @@
 //! The roots that peers are verified against, and the revocation lists that go with them.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwapOption;
 use rustls::RootCertStore;
 use rustls::client::WebPkiServerVerifier;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::{CertificateDer, TrustAnchor};
+use rustls::pki_types::CertificateDer;
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
-use x509_parser::asn1_rs::{Any, Class, FromDer, Oid, Tag, oid};
 
 use super::certificate::Certificate;
-use super::crl::{self, Crl};
-use super::material::Material;
-use super::parse::item::{Item, Kind};
+use super::crl::{self, Crl, Crls};
+use super::roots::{Purpose, Root, Roots};
+use super::update::{Update, newer};
 use super::validity::Validity;
-use crate::error::finding::{Fault, Finding};
-use crate::util::named_bytes::NamedBytes;
+use crate::error::finding::Finding;
 use crate::util::time::Timestamp;
 
-/// The side of a connection that a root may vouch for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    Servers,
-    Clients,
-}
-
-impl Purpose {
-    /// As an extended key usage.
-    pub(crate) fn usage_name(self) -> &'static str {
-        match self {
-            Self::Servers => "serverAuth",
-            Self::Clients => "clientAuth",
-        }
-    }
-}
-
-/// A generation's trust half.
+/// What a generation verifies its peers with.
 pub(crate) struct Trust {
-    /// The CA file or directory.
-    pub(super) path: Option<PathBuf>,
-    pub(super) notes: Vec<Finding>,
-    roots: Vec<Root>,
-    crls: Vec<Arc<Crl>>,
+    given: Arc<Roots>,
+    /// Those that came with our certificate from its issuer.
+    issuers: Arc<Roots>,
+    crls: Arc<Crls>,
     provider: Arc<CryptoProvider>,
     cached: ArcSwapOption<Verifiers>,
 }
@@ -59,87 +39,65 @@ struct Verifiers {
     clients: OnceLock<Option<Arc<dyn ClientCertVerifier>>>,
 }
 
-#[derive(PartialEq)]
-struct Root {
-    certificate: Certificate,
-    /// `None` for a leaf, which vouches only for itself.
-    anchor: Option<TrustAnchor<'static>>,
-    /// By [`Purpose`].
-    settings: [TrustSetting; 2],
-}
-
-/// What a `TRUSTED CERTIFICATE` block says of one purpose. A plain certificate is trusted for all.
-#[derive(Clone, Copy, PartialEq)]
-enum TrustSetting {
-    Trusted,
-    Rejected,
-}
-
 impl Trust {
-    pub(super) fn parse(
-        material: &Material,
-        provider: Arc<CryptoProvider>,
-    ) -> Result<Self, Finding> {
-        let mut notes = material.notes.clone();
-        let mut roots = Vec::new();
-        let mut first_fault = None;
-        let password = material.key_password.as_ref();
-        let ours =
-            material.cert.as_ref().and_then(|cert| cert.items(password, &mut Vec::new()).ok());
-        for source in &material.roots {
-            let items = source.items(password, &mut notes)?;
-            let before = roots.len();
-            for item in &items {
-                roots.extend(Root::new(
-                    item,
-                    source,
-                    ours.as_deref().unwrap_or_default(),
-                    &mut notes,
-                )?);
-            }
-            if roots.len() == before {
-                first_fault.get_or_insert_with(|| no_roots(source, &items));
-            }
-        }
-        if let Some(fault) = first_fault.filter(|_| roots.is_empty()) {
-            return Err(fault);
-        }
-        // Order and repeats mean nothing, so they must not make a new generation.
-        roots.sort_by(|a, b| a.certificate.der().cmp(b.certificate.der()));
-        roots.dedup();
-        let crls = crl::load(&material.crls, &mut notes)?;
-        let path = match material.roots.as_slice() {
-            [first, others @ ..] if others.iter().all(|it| it.path == first.path) => {
-                Some(&*first.path)
-            }
-            several => several.first().and_then(|first| first.path.parent()),
-        };
-        Ok(Self { path: path.map(Path::to_owned), notes, roots, crls, ..Self::empty(provider) })
-    }
-
     pub(super) fn empty(provider: Arc<CryptoProvider>) -> Self {
         Self {
-            path: None,
-            notes: Vec::new(),
-            roots: Vec::new(),
-            crls: Vec::new(),
+            given: Arc::default(),
+            issuers: Arc::default(),
+            crls: Arc::default(),
             provider,
             cached: ArcSwapOption::empty(),
         }
     }
 
+    /// If `update` changes nothing of it, it keeps its verifiers.
+    pub(super) fn with(self: &Arc<Self>, update: &Update) -> Arc<Self> {
+        let next = Self {
+            given: newer(&self.given, update.roots.as_ref()),
+            issuers: newer(&self.issuers, update.issuers.as_ref()),
+            crls: newer(&self.crls, update.crls.as_ref()),
+            provider: self.provider.clone(),
+            cached: ArcSwapOption::empty(),
+        };
+        let is_same = Arc::ptr_eq(&next.given, &self.given)
+            && Arc::ptr_eq(&next.issuers, &self.issuers)
+            && Arc::ptr_eq(&next.crls, &self.crls);
+        if is_same { self.clone() } else { Arc::new(next) }
+    }
+
     pub(crate) fn certificates(&self) -> impl Iterator<Item = &Certificate> {
-        self.roots.iter().map(|root| &root.certificate)
+        self.roots().map(|root| &root.certificate)
+    }
+
+    /// Without those that came from our issuer.
+    #[cfg(feature = "vault-pki")]
+    pub(crate) fn given_certificates(&self) -> Vec<Certificate> {
+        self.given.list.iter().map(|root| root.certificate.clone()).collect()
+    }
+
+    /// The CA file or directory.
+    pub(super) fn path(&self) -> Option<&Path> {
+        self.given.path.as_deref().or(self.issuers.path.as_deref())
+    }
+
+    pub(super) fn notes(&self) -> impl Iterator<Item = &Finding> {
+        self.given.notes.iter().chain(&self.issuers.notes).chain(&self.crls.notes)
+    }
+
+    pub(super) fn crls(&self) -> &Crls {
+        &self.crls
+    }
+
+    fn roots(&self) -> impl Iterator<Item = &Root> {
+        let is_new = |root: &&Root| !self.given.list.contains(root);
+        self.given.list.iter().chain(self.issuers.list.iter().filter(is_new))
     }
 
     /// Builds the verifiers that `previous` has needed. With large revocation lists that would
     /// otherwise stall the first handshake, and every task on its thread.
     pub(super) fn prepare(&self, previous: &Self) {
-        if self.crls.is_empty() {
+        if self.crls.lists.is_empty() {
             return;
-        }
-        if self == previous {
-            self.cached.store(previous.cached.load_full());
         }
         let now = Timestamp::now();
         self.at(now);
@@ -172,7 +130,7 @@ impl Trust {
             server_roots.clone(),
             self.provider.clone(),
         )
-        .with_crls(self.crls.iter().map(|crl| crl.der.clone()))
+        .with_crls(self.crls.lists.iter().map(|crl| crl.der.clone()))
         .allow_unknown_revocation_status()
         .build();
         let verifiers = Arc::new(Verifiers {
@@ -205,12 +163,12 @@ impl Trust {
     }
 
     pub(crate) fn revokes(&self, certificate: &Certificate) -> bool {
-        let newest = self.crls.iter().find(|crl| crl.issuer == certificate.issuer());
+        let newest = self.crls.lists.iter().find(|crl| crl.issuer == certificate.issuer());
         newest.is_some_and(|crl| crl.lists(certificate.der()))
     }
 
     pub(super) fn first_due_crl(&self) -> Option<&Crl> {
-        crl::first_due(&self.crls)
+        crl::first_due(&self.crls.lists)
     }
 
     /// `None` when no root is left for clients.
@@ -220,7 +178,7 @@ impl Trust {
                 self.store(Purpose::Clients, |dates| dates.contains(now)),
                 self.provider.clone(),
             )
-            .with_crls(self.crls.iter().map(|crl| crl.der.clone()))
+            .with_crls(self.crls.lists.iter().map(|crl| crl.der.clone()))
             .allow_unknown_revocation_status()
             .build()
         };
@@ -254,10 +212,7 @@ impl Trust {
     }
 
     fn rejected(&self, purpose: Purpose) -> impl Iterator<Item = &[u8]> {
-        let rejected = self
-            .roots
-            .iter()
-            .filter(move |root| root.settings[purpose as usize] == TrustSetting::Rejected);
+        let rejected = self.roots().filter(move |root| root.is_rejected_for(purpose));
         rejected.map(|root| root.certificate.raw_public_key())
     }
 
@@ -267,96 +222,15 @@ impl Trust {
             is_wanted(root.certificate.validity())
                 && !rejected.contains(&root.certificate.raw_public_key())
         };
-        Arc::new(self.roots.iter().filter(usable).filter_map(|root| root.anchor.clone()).collect())
+        Arc::new(self.roots().filter(usable).filter_map(|root| root.anchor.clone()).collect())
     }
 }
 
+/// Paths and notes do not count.
 impl PartialEq for Trust {
     fn eq(&self, other: &Self) -> bool {
-        self.roots == other.roots && self.crls == other.crls
+        self.given.list == other.given.list
+            && self.issuers.list == other.issuers.list
+            && self.crls.lists == other.crls.lists
     }
-}
-
-impl Root {
-    fn new(
-        item: &Item,
-        source: &NamedBytes,
-        ours: &[Item],
-        notes: &mut Vec<Finding>,
-    ) -> Result<Option<Self>, Finding> {
-        if !item.kind.is_certificate() {
-            notes.push(source.skipped(item, "only certificates are trust roots"));
-            return Ok(None);
-        }
-        let (certificate, trailer) = Certificate::from_item(item, source)?;
-        let may_issue = certificate.may_be_anchor();
-        if !may_issue && ours.iter().any(|own| own.der == item.der) {
-            notes.push(source.skipped(certificate.shown_subject(), "it is not a CA certificate"));
-            return Ok(None);
-        }
-        let damaged = |part| {
-            let cause = format!("holds {item} whose {part} cannot be read");
-            source.fault(Fault::Malformed, cause, "copy it again from its source, or remove it")
-        };
-        let settings = match trailer {
-            [] => [TrustSetting::Trusted; 2],
-            _ if item.kind == Kind::TrustedCertificate => {
-                trust_settings(trailer).ok_or_else(|| damaged("trust settings"))?
-            }
-            _ => return Err(damaged("end")),
-        };
-        if settings[Purpose::Servers as usize] == TrustSetting::Rejected {
-            notes.push(source.skipped(
-                certificate.shown_subject(),
-                "its trust settings do not allow it for servers",
-            ));
-        }
-        let mut store = RootCertStore::empty();
-        let anchor = store.add(certificate.der().clone()).ok().and_then(|()| store.roots.pop());
-        let anchor = Some(anchor.ok_or_else(|| damaged("fields"))?).filter(|_| may_issue);
-        Ok(Some(Self { certificate, anchor, settings }))
-    }
-}
-
-/// Reads OpenSSL's trust settings: a sequence of trusted purposes, then `[0]` rejected ones.
-fn trust_settings(settings: &[u8]) -> Option<[TrustSetting; 2]> {
-    let (mut trusted, mut rejected) = (None, Vec::new());
-    let mut fields = Any::from_der(settings).ok()?.1.data;
-    while !fields.is_empty() {
-        let (rest, field) = Any::from_der(fields).ok()?;
-        match (field.class(), field.tag()) {
-            (Class::Universal, Tag::Sequence) => trusted = Some(purposes(field.data)?),
-            (Class::ContextSpecific, Tag(0)) => rejected = purposes(field.data)?,
-            _ => {}
-        }
-        fields = rest;
-    }
-    Some([oid!(1.3.6.1.5.5.7.3.1), oid!(1.3.6.1.5.5.7.3.2)].map(|purpose| {
-        let covers =
-            |list: &[Oid<'_>]| list.contains(&purpose) || list.contains(&oid!(2.5.29.37.0));
-        if trusted.as_deref().is_none_or(covers) && !covers(&rejected) {
-            TrustSetting::Trusted
-        } else {
-            TrustSetting::Rejected
-        }
-    }))
-}
-
-fn purposes(mut list: &[u8]) -> Option<Vec<Oid<'_>>> {
-    let mut purposes = Vec::new();
-    while !list.is_empty() {
-        let (rest, purpose) = Oid::from_der(list).ok()?;
-        purposes.push(purpose);
-        list = rest;
-    }
-    Some(purposes)
-}
-
-fn no_roots(source: &NamedBytes, items: &[Item]) -> Finding {
-    if !items.iter().any(|item| item.kind.is_certificate()) {
-        return source.lacks("CA certificate", items);
-    }
-    let fix =
-        "name the file with the certificate of the CA that issued it; the arguments may be swapped";
-    source.fault(Fault::WrongContent, "holds a leaf certificate, but no CA certificate", fix)
 }

@@ -30,4 +30,14 @@ impl Validity {
     pub(crate) fn overlap(self, other: Self) -> Self {
         Self::new(self.not_before.max(other.not_before), self.not_after.min(other.not_after))
     }
+
+    /// From this moment, a renewal is late.
+    pub(crate) fn late_from(self) -> Timestamp {
+        let end = self.not_after().unix();
+        let margin = (end - self.not_before().unix()) as f64 * LATE_FRACTION;
+        Timestamp::from_unix(end - margin.ceil() as i64)
+    }
 }
+
+/// consul-template renews by 95% of a lifetime, so a renewal is late when less than this is left.
+pub(crate) const LATE_FRACTION: f64 = 0.04;

@@ -110,9 +110,8 @@ impl RouteTask {
     async fn wait(&self, failure: Failure, retries: &mut Retries) {
         let (spec, error) = (&self.route.spec, &failure.error);
         self.table.report_waiting(spec, error);
-        let kind = |error: &Error| (error.kind(), error.finding().map(Finding::fault));
         let earlier = retries.latest.send_replace(Some(error.clone()));
-        if earlier.as_ref().map(kind) != Some(kind(error)) && !self.is_quiet {
+        if earlier.as_ref().map(Error::fault_kind) != Some(error.fault_kind()) && !self.is_quiet {
             let is_socket =
                 matches!(error.kind(), ErrorKind::Io) || self.route.identity.is_loaded();
             let what = if is_socket { "socket" } else { "identity" };

@@ -1,8 +1,8 @@
-//! What the watcher tells one follower of files.
+//! What the watcher tells of one input of a follower.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
@@ -11,7 +11,8 @@ use crate::util::sync::lock;
 
 #[derive(Default)]
 pub(super) struct Events {
-    pub(super) wake: Notify,
+    /// Shared by the follower's inputs.
+    pub(super) wake: Arc<Notify>,
     latest: Mutex<Latest>,
     /// The entries that matter, and the directories in which all do.
     interests: Mutex<HashSet<PathBuf>>,
@@ -33,6 +34,10 @@ struct Latest {
 }
 
 impl Events {
+    pub(super) fn new(wake: Arc<Notify>) -> Self {
+        Self { wake, ..Self::default() }
+    }
+
     pub(super) fn set_interests(&self, paths: HashSet<PathBuf>) {
         *lock(&self.interests) = paths;
     }
@@ -56,11 +61,18 @@ impl Events {
     pub(super) fn forget(&self, directory: &Path) {
         lock(&self.latest).others.remove(directory);
     }
+}
 
-    /// Whether the last `span` has had a rename, and no other change.
-    pub(super) fn are_only_renames(&self, span: Duration) -> bool {
-        let latest = lock(&self.latest);
-        let is_recent = |time: &Instant| time.elapsed() < span;
-        latest.rename.as_ref().is_some_and(is_recent) && !latest.others.values().any(is_recent)
+/// Whether the last `span` has had a rename in some input, and no other change in any.
+pub(super) fn are_only_renames(inputs: &[Arc<Events>], span: Duration) -> bool {
+    let is_recent = |time: &Instant| time.elapsed() < span;
+    let mut has_rename = false;
+    for events in inputs {
+        let latest = lock(&events.latest);
+        if latest.others.values().any(is_recent) {
+            return false;
+        }
+        has_rename |= latest.rename.as_ref().is_some_and(is_recent);
     }
+    has_rename
 }

@@ -2,14 +2,16 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::deadline::ReadDeadline;
-use super::events::Events;
+use super::events::{Events, are_only_renames};
 use super::health::HealthRecord;
+use super::reader::{Reader, Reading};
 use super::requests::{Outcome, Reload, Reloader};
 use super::task::{Refresh, Trigger, keep_fresh};
 use super::watcher::DirectoryWatch;
@@ -24,15 +26,45 @@ pub(crate) trait Followed: Send + Sync + 'static {
     /// Completes "cannot load ...".
     fn subject(&self) -> String;
 
-    fn paths(&self) -> Vec<PathBuf>;
+    /// The paths of each input. Each has a read and a deadline of its own.
+    fn inputs(&self) -> Vec<Vec<PathBuf>>;
 
-    fn read(&self) -> Result<Self::Content, Finding>;
+    fn read(&self, input: usize) -> Result<Self::Content, Finding>;
 
     /// Validates and publishes.
-    fn apply(&self, content: &Self::Content, judgement: Judgement) -> Result<Reload, Finding>;
+    fn apply(&self, look: &Look<'_, Self::Content>) -> Result<Reload, Faults>;
 
-    /// `None` until the first content was applied.
+    /// Where to show a fault that has lasted. `None` before the first load, or if `apply` shows it.
     fn record(&self) -> Option<&HealthRecord>;
+}
+
+/// What the files hold.
+pub(crate) struct Look<'a, C> {
+    /// One for each input.
+    pub(crate) readings: &'a [Reading<C>],
+    /// It goes up when they change.
+    pub(crate) number: u64,
+    pub(crate) judgement: Judgement,
+}
+
+impl<C> Look<'_, C> {
+    /// The content of the only input, unless its read is still under way.
+    pub(crate) fn only_content(&self) -> Result<Option<&C>, Finding> {
+        let read = self.readings.first().and_then(Option::as_deref);
+        read.map(|read| read.as_ref().map_err(Finding::clone)).transpose()
+    }
+}
+
+/// Why some of the content was refused.
+pub(crate) struct Faults {
+    pub(crate) first: Finding,
+    pub(crate) others: Vec<Finding>,
+}
+
+impl From<Finding> for Faults {
+    fn from(first: Finding) -> Self {
+        Self { first, others: Vec::new() }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,38 +100,41 @@ impl Default for FollowOptions {
 pub(crate) struct Follower<T: Followed> {
     target: Arc<T>,
     following: FollowOptions,
-    watch: Option<Arc<Mutex<DirectoryWatch>>>,
-    events: Arc<Events>,
-    deadline: ReadDeadline,
-    /// The content that was last applied or refused.
-    seen: Option<Seen<T>>,
-    trouble: Option<Trouble>,
+    readers: Vec<Reader<T::Content>>,
+    events: Vec<Arc<Events>>,
+    wake: Arc<Notify>,
+    /// The content that was last applied or refused, and how often that has changed.
+    seen: Seen<T>,
+    changes: u64,
+    pending: Option<PendingFault>,
     /// How long to ignore file events, after some that changed nothing.
     rest: Duration,
     /// How long the last read took that found no change.
     read_time: Duration,
 }
 
-type Seen<T> = Arc<Result<<T as Followed>::Content, Finding>>;
+type Seen<T> = Vec<Reading<<T as Followed>::Content>>;
 
-/// The files have been unusable since `since`.
-struct Trouble {
+/// Some of the files have been unusable since `since`.
+struct PendingFault {
     since: Instant,
-    fault: Fault,
-    reported: bool,
+    faults: Vec<Fault>,
+    is_reported: bool,
 }
 
-impl Trouble {
+impl PendingFault {
     /// New content gets its own time to be finished.
     fn restart_if_reported(&mut self) {
-        if self.reported {
-            (self.since, self.reported) = (Instant::now(), false);
+        if self.is_reported {
+            self.since = Instant::now();
+            self.is_reported = false;
         }
     }
 
-    /// These two verdicts change with time alone.
+    /// These verdicts change with time alone, or when the clock is corrected.
     fn is_worth_a_try(&self) -> bool {
-        !self.reported || matches!(self.fault, Fault::NotYetValid | Fault::MissingIntermediate)
+        let by_time = [Fault::NotYetValid, Fault::Expired, Fault::MissingIntermediate];
+        !self.is_reported || self.faults.iter().any(|fault| by_time.contains(fault))
     }
 }
 
@@ -111,18 +146,22 @@ impl<T: Followed> Follower<T> {
     ) -> Result<Reloader, LoadError> {
         let failed = |finding| LoadError::new(target.subject(), finding);
         let (reloader, requests) = Reloader::with_sighup(following.sighup).map_err(failed)?;
-        let events = Arc::new(Events::default());
-        let watch = following
-            .file_events
-            .then(|| Arc::new(Mutex::new(DirectoryWatch::new(events.clone()))));
+        let wake = Arc::new(Notify::new());
+        let inputs = target.inputs();
+        let events: Vec<_> = inputs.iter().map(|_| Arc::new(Events::new(wake.clone()))).collect();
+        let mut watches = match following.file_events {
+            true => DirectoryWatch::for_each(&events).into_iter(),
+            false => Vec::new().into_iter(),
+        };
         let mut follower = Self {
             target: target.clone(),
             following,
-            watch,
+            readers: inputs.into_iter().map(|paths| Reader::new(paths, watches.next())).collect(),
             events,
-            deadline: ReadDeadline::default(),
-            seen: None,
-            trouble: None,
+            wake,
+            seen: Vec::new(),
+            changes: 0,
+            pending: None,
             rest: Duration::ZERO,
             read_time: Duration::ZERO,
         };
@@ -135,20 +174,17 @@ impl<T: Followed> Follower<T> {
         let give_up = after(self.following.wait_for_files);
         let mut waiting_for = None;
         loop {
-            let mut content = self.read().await;
-            let paths = self.target.paths();
+            let mut content = self.read(UNTIL_THE_DEADLINE).await;
             // Files that nobody has touched lately need not settle, which spares short commands.
-            let fresh =
-                self.deadline.run(&paths.clone(), move || changed_within(&paths, GRACE)).await;
-            let fresh = fresh.unwrap_or(false);
+            let fresh = self.has_changed_lately().await;
             if fresh {
-                content = self.settle(content).await;
+                content = self.settle(content, UNTIL_THE_DEADLINE).await;
             }
             let Err(finding) = self.apply(content, Judgement::Final).await else { return Ok(()) };
             let mid_write =
                 matches!(finding.fault(), Fault::KeyMismatch | Fault::Empty | Fault::Truncated)
                     && fresh
-                    && self.trouble.as_ref().is_some_and(|trouble| trouble.since.elapsed() < GRACE);
+                    && self.may_be_mid_write();
             if Instant::now() >= give_up && !mid_write {
                 return Err(finding);
             }
@@ -156,50 +192,65 @@ impl<T: Followed> Follower<T> {
                 tracing::warn!("waiting for {}: {finding}", self.target.subject());
             }
             let pause = self.following.poll_interval.min(FIRST_LOAD_POLL);
-            let _ = tokio::time::timeout(pause, self.events.wake.notified()).await;
+            let _ = tokio::time::timeout(pause, self.wake.notified()).await;
         }
+    }
+
+    async fn has_changed_lately(&self) -> bool {
+        if self.readers.iter().any(Reader::has_hung) {
+            return false;
+        }
+        let paths = self.target.inputs().concat();
+        let mut deadline = ReadDeadline::default();
+        deadline.run(&paths.clone(), move || changed_within(&paths, GRACE)).await == Ok(true)
     }
 
     /// When files deserve another look though nothing has told of a change.
     fn retry_at(&self) -> Option<Instant> {
-        let trouble = self.trouble.as_ref()?;
         let in_a_second = Instant::now() + Duration::from_secs(1);
-        match trouble.fault {
-            Fault::NotYetValid => {
-                let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-                Some(in_a_second - Duration::from_nanos(now.subsec_nanos().into()))
-            }
-            _ if !trouble.reported => Some(trouble.since + GRACE),
-            // No event tells that descriptors are free again, or that a mount is back.
-            Fault::Unreadable => Some(in_a_second),
-            _ => None,
+        let faults = self.pending.as_ref().map_or(&[][..], |pending| &pending.faults);
+        if faults.contains(&Fault::NotYetValid) {
+            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            return Some(in_a_second - Duration::from_nanos(now.subsec_nanos().into()));
         }
+        if let Some(pending) = self.pending.as_ref().filter(|pending| !pending.is_reported) {
+            return Some(pending.since + GRACE);
+        }
+        // No event tells that descriptors are free again, that a mount is back, or that time has passed.
+        let is_silent = faults.contains(&Fault::Unreadable)
+            || self.pending.as_ref().is_some_and(PendingFault::is_worth_a_try)
+            || self.readers.iter().any(Reader::is_reading);
+        is_silent.then_some(in_a_second)
     }
 
     fn may_be_mid_write(&self) -> bool {
-        !self.deadline.has_passed()
-            && self.trouble.as_ref().is_none_or(|trouble| trouble.since.elapsed() < GRACE)
+        self.pending.as_ref().is_none_or(|pending| pending.since.elapsed() < GRACE)
     }
 
-    /// Shows the present trouble, once.
+    /// Shows the present fault, once.
     fn report(&mut self, error: &LoadError) {
-        if let (Some(trouble), Some(record)) = (&mut self.trouble, self.target.record())
-            && !trouble.reported
-        {
-            trouble.reported = true;
+        let Some(pending) = self.pending.as_mut().filter(|it| !it.is_reported) else { return };
+        pending.is_reported = true;
+        if let Some(record) = self.target.record() {
             record.failed(error);
         }
     }
 
     /// A half-written set can parse, so content counts only once two reads agree.
-    async fn settle(&mut self, mut content: Seen<T>) -> Seen<T> {
+    async fn settle(&mut self, mut content: Seen<T>, patience: Duration) -> Seen<T> {
         let give_up = after(GRACE);
         loop {
             // A file that is renamed into place is whole, and only its siblings may be late.
-            let is_whole = |events: &Events| events.are_only_renames(SETTLE_TIME);
+            let is_whole = |events: &[Arc<Events>]| are_only_renames(events, SETTLE_TIME);
             let is_brief = is_whole(&self.events) && self.following.settle_time == SETTLE_TIME;
             sleep(if is_brief { RENAME_SETTLE_TIME } else { self.following.settle_time }).await;
-            let again = self.read().await;
+            let mut again = self.read(patience).await;
+            // Where every read is slow, one that has ended must do.
+            for (latest, earlier) in again.iter_mut().zip(&content) {
+                if latest.is_none() {
+                    latest.clone_from(earlier);
+                }
+            }
             let has_settled = again == content && (!is_brief || is_whole(&self.events));
             // Files that never rest are judged as they are, rather than never.
             if has_settled || Instant::now() >= give_up {
@@ -209,30 +260,33 @@ impl<T: Followed> Follower<T> {
         }
     }
 
-    async fn read(&mut self) -> Seen<T> {
-        let (target, watch) = (self.target.clone(), self.watch.clone());
-        let read = move || {
-            // Armed first, so that no write falls between the read and the watch. A read that
-            // hangs may hold the lock, and then the poll must do.
-            if let Some(mut watch) = watch.as_ref().and_then(|watch| watch.try_lock().ok()) {
-                watch.arm(&target.paths());
-            }
-            target.read()
-        };
-        Arc::new(self.deadline.run(&self.target.paths(), read).await.flatten())
+    /// A read that takes longer than `patience` goes on, and a later look takes it up.
+    async fn read(&mut self, patience: Duration) -> Seen<T> {
+        for (input, reader) in self.readers.iter_mut().enumerate() {
+            let target = self.target.clone();
+            reader.begin(move || target.read(input));
+        }
+        let mut readings = Vec::new();
+        for reader in &mut self.readers {
+            readings.push(reader.finish(patience).await);
+        }
+        readings
     }
 
     async fn apply(&mut self, content: Seen<T>, judgement: Judgement) -> Result<Reload, Finding> {
-        self.seen = Some(content.clone());
-        let target = self.target.clone();
-        let outcome =
-            blocking(move || target.apply((*content).as_ref().map_err(Finding::clone)?, judgement))
-                .await;
-        self.trouble = outcome.as_ref().err().map(|finding| {
-            let new = Trouble { since: Instant::now(), fault: finding.fault(), reported: false };
-            Trouble { fault: finding.fault(), ..self.trouble.take().unwrap_or(new) }
-        });
-        outcome
+        self.changes += u64::from(self.seen != content);
+        self.seen.clone_from(&content);
+        let (target, number) = (self.target.clone(), self.changes);
+        let apply = move || target.apply(&Look { readings: &content, number, judgement });
+        let earlier = self.pending.take();
+        blocking(apply).await.map_err(|Faults { first, others }| {
+            let faults = others.iter().chain([&first]).map(Finding::fault).collect();
+            self.pending = Some(match earlier {
+                Some(earlier) => PendingFault { faults, ..earlier },
+                None => PendingFault { since: Instant::now(), faults, is_reported: false },
+            });
+            first
+        })
     }
 }
 
@@ -241,14 +295,14 @@ impl<T: Followed> Refresh for Follower<T> {
         // A large CA directory takes long to read, so it is not read at each poll or stray event.
         let (poll, cheap_gap) = (self.following.poll_interval, self.read_time * REST_PER_READ);
         let longest_poll =
-            if self.watch.is_some() { poll.saturating_mul(MAX_POLL_STRETCH) } else { poll };
+            if self.following.file_events { poll.saturating_mul(MAX_POLL_STRETCH) } else { poll };
         let poll_at = after(cheap_gap.clamp(poll, longest_poll));
         let next_look = self.retry_at().map_or(poll_at, |retry_at| retry_at.min(poll_at));
         let event = async {
             if !self.rest.is_zero() {
                 sleep(cheap_gap.clamp(self.rest, MAX_REST_AFTER_SLOW_READ)).await;
             }
-            self.events.wake.notified().await;
+            self.wake.notified().await;
         };
         self.rest = match timeout_at(next_look, event).await {
             Ok(()) => (self.rest * 2).clamp(MIN_REST, MAX_REST),
@@ -257,20 +311,30 @@ impl<T: Followed> Refresh for Follower<T> {
     }
 
     async fn refresh(&mut self, trigger: Trigger) -> Outcome {
-        if trigger != Trigger::Due {
-            self.deadline.try_early();
+        let patience = if trigger == Trigger::Reload { UNTIL_THE_DEADLINE } else { GRACE };
+        for reader in &mut self.readers {
+            if trigger == Trigger::Reload {
+                // It began before the request, and so cannot answer it.
+                reader.finish(patience).await;
+            }
+            if trigger != Trigger::Due {
+                reader.try_early();
+            }
         }
         let began = Instant::now();
-        let mut content = self.read().await;
-        if self.seen.as_ref() != Some(&content) {
+        let mut content = self.read(patience).await;
+        let is_worth_a_try = match trigger {
+            Trigger::Due => self.pending.as_ref().is_some_and(PendingFault::is_worth_a_try),
+            Trigger::Hangup => self.pending.is_some(),
+            Trigger::Reload => true,
+        };
+        if self.seen != content {
             self.rest = Duration::ZERO;
-            content = self.settle(content).await;
-            if let Some(trouble) = &mut self.trouble {
-                trouble.restart_if_reported();
+            content = self.settle(content, patience).await;
+            if let Some(pending) = &mut self.pending {
+                pending.restart_if_reported();
             }
-        } else if trigger != Trigger::Reload
-            && !self.trouble.as_ref().is_some_and(Trouble::is_worth_a_try)
-        {
+        } else if !is_worth_a_try {
             self.read_time = began.elapsed();
             return Ok(Reload::Unchanged);
         }
@@ -294,6 +358,8 @@ fn changed_within(paths: &[PathBuf], span: Duration) -> bool {
 
 /// A fault that lasts this long is no longer a write in progress.
 const GRACE: Duration = Duration::from_secs(2);
+/// Longer than a read may take.
+const UNTIL_THE_DEADLINE: Duration = Duration::from_secs(3600);
 const SETTLE_TIME: Duration = Duration::from_millis(40);
 const RENAME_SETTLE_TIME: Duration = Duration::from_millis(2);
 const FIRST_LOAD_POLL: Duration = Duration::from_millis(200);
@@ -302,3 +368,6 @@ const MAX_POLL_STRETCH: u32 = 5;
 const MIN_REST: Duration = Duration::from_millis(2);
 const MAX_REST: Duration = Duration::from_millis(40);
 const MAX_REST_AFTER_SLOW_READ: Duration = Duration::from_secs(1);
+
+#[cfg(test)]
+mod tests;

@@ -1,8 +1,12 @@
 //! The one record of how a credential that replaces itself is doing.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 
+use super::part::Part;
+use crate::error::call::{Error, FaultKind};
+use crate::error::finding::LoadError;
 use crate::error::printable::printable;
 use crate::util::sync::lock;
 use crate::util::time::Timestamp;
@@ -12,7 +16,8 @@ use crate::util::time::Timestamp;
 pub struct Health {
     changes: u64,
     failures: u64,
-    last_error: Option<String>,
+    /// Oldest first, and one for each part at most.
+    faults: Vec<Failure>,
     expires_at: Option<Timestamp>,
 }
 
@@ -27,28 +32,88 @@ impl Health {
         self.failures
     }
 
-    /// Why the latest attempt failed, or `None` if it worked.
+    /// Why the latest attempt failed, or `None` if it worked. An identity has an error for as long
+    /// as any of its parts has one.
     pub fn last_error(&self) -> Option<&str> {
-        self.last_error.as_deref()
+        self.faults.last().map(|fault| &*fault.text)
+    }
+
+    /// Why the latest attempt at this part of an identity failed, or `None` if it worked.
+    pub fn last_error_of(&self, part: Part) -> Option<&str> {
+        self.faults.iter().find(|fault| fault.part == Some(part)).map(|fault| &*fault.text)
     }
 
     /// When what is in use stops working, if that is known.
     pub fn expires_at(&self) -> Option<Timestamp> {
         self.expires_at
     }
+
+    fn remove_fault(&mut self, part: Option<Part>) -> Option<Failure> {
+        let index = self.faults.iter().position(|fault| fault.part == part)?;
+        Some(self.faults.remove(index))
+    }
+
+    /// Returns whether it is worth a line in the log.
+    fn set_fault(&mut self, failure: &Failure) -> bool {
+        let earlier = self.remove_fault(failure.part);
+        self.faults.push(failure.clone());
+        earlier.is_none_or(|earlier| earlier.kind != failure.kind)
+    }
 }
 
-/// Keeps a [`Health`], and logs each lasting failure and each recovery once.
+/// One failed attempt.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    /// With `None`, any attempt that works clears it.
+    part: Option<Part>,
+    kind: FaultKind,
+    text: String,
+}
+
+impl Failure {
+    /// `attempt` completes "cannot ...".
+    #[cfg(any(feature = "consul", feature = "vault"))]
+    pub(crate) fn new(attempt: impl Display, error: &Error) -> Self {
+        Self { part: None, kind: error.fault_kind(), text: format!("cannot {attempt}: {error}") }
+    }
+
+    /// Of a renewal that the program does itself.
+    pub(crate) fn reported(subject: &str, cause: impl Display) -> Self {
+        let text = format!("cannot renew {subject}: {}", printable(cause));
+        Self { part: None, kind: FaultKind::REPORTED, text }
+    }
+
+    pub(crate) fn of(self, part: Part) -> Self {
+        Self { part: Some(part), ..self }
+    }
+}
+
+impl From<&LoadError> for Failure {
+    fn from(error: &LoadError) -> Self {
+        let kind = Error::from(error.clone()).fault_kind();
+        Self { part: None, kind, text: error.to_string() }
+    }
+}
+
+/// Keeps a [`Health`], and logs each kind of failure and each recovery once.
 #[derive(Debug)]
 pub(crate) struct HealthRecord {
     /// Such as `identity "consul"`.
     subject: String,
-    health: Mutex<Health>,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    health: Health,
+    /// The number of the latest attempt that has named each part.
+    attempts: BTreeMap<Part, u64>,
 }
 
 impl HealthRecord {
     pub(crate) fn new(subject: String, expires_at: Option<Timestamp>) -> Self {
-        Self { subject, health: Mutex::new(Health { expires_at, ..Health::default() }) }
+        let health = Health { expires_at, ..Health::default() };
+        Self { subject, state: Mutex::new(State { health, ..State::default() }) }
     }
 
     pub(crate) fn subject(&self) -> &str {
@@ -56,48 +121,77 @@ impl HealthRecord {
     }
 
     pub(crate) fn health(&self) -> Health {
-        lock(&self.health).clone()
+        lock(&self.state).health.clone()
     }
 
     pub(crate) fn changed(&self, expires_at: Option<Timestamp>) {
-        let mut health = lock(&self.health);
-        health.changes += 1;
-        health.expires_at = expires_at;
-        self.recover(health);
-    }
-
-    /// Counts a change, and leaves the latest failure standing.
-    pub(crate) fn changed_despite_fault(&self, expires_at: Option<Timestamp>) {
-        let mut health = lock(&self.health);
-        health.changes += 1;
-        health.expires_at = expires_at;
+        self.count_change(expires_at);
+        self.unchanged();
     }
 
     pub(crate) fn unchanged(&self) {
-        self.recover(lock(&self.health));
+        self.record_attempt(0, &[], Vec::new());
     }
 
-    pub(crate) fn failed(&self, error: &dyn Display) {
-        let message = error.to_string();
-        let mut health = lock(&self.health);
-        health.failures += 1;
-        let previous = health.last_error.replace(message.clone());
-        // A subscriber may block, or ask for the status.
-        drop(health);
-        if previous.as_ref() != Some(&message) {
-            tracing::error!("{message} (the last good {} stays in use)", self.subject);
+    pub(crate) fn failed(&self, failure: impl Into<Failure>) {
+        self.record_attempt(0, &[], vec![failure.into()]);
+    }
+
+    pub(crate) fn count_change(&self, expires_at: Option<Timestamp>) {
+        let health = &mut lock(&self.state).health;
+        health.changes += 1;
+        health.expires_at = expires_at;
+    }
+
+    /// Attempts are numbered as they begin. One that ends late says nothing of a part that a later one
+    /// has named, and one that is judged again is not counted again.
+    pub(crate) fn record_attempt(&self, number: u64, good: &[Part], failures: Vec<Failure>) {
+        let mut state = lock(&self.state);
+        let was_failing = !state.health.faults.is_empty();
+        if failures.is_empty() {
+            state.health.remove_fault(None);
         }
-    }
-
-    pub(crate) fn renewal_failed(&self, cause: &dyn Display) {
-        self.failed(&format_args!("cannot renew {}: {}", self.subject, printable(cause)));
-    }
-
-    fn recover(&self, mut health: MutexGuard<'_, Health>) {
-        let was_failing = health.last_error.take().is_some();
-        drop(health);
-        if was_failing {
+        for &part in good {
+            if state.note_attempt(part, number).is_le() {
+                state.health.remove_fault(Some(part));
+            }
+        }
+        let mut is_new_failure = false;
+        let mut news = Vec::new();
+        // Backwards, so that `last_error` has the first.
+        for failure in failures.into_iter().rev() {
+            let order = failure.part.map(|part| state.note_attempt(part, number));
+            is_new_failure |= order.is_none_or(|order| order.is_lt());
+            if order.is_none_or(|order| order.is_le()) && state.health.set_fault(&failure) {
+                news.push(failure);
+            }
+        }
+        state.health.failures += u64::from(is_new_failure);
+        let has_recovered = was_failing && state.health.faults.is_empty();
+        // A subscriber may block, or ask for the status.
+        drop(state);
+        for Failure { part, text, .. } in news.iter().rev() {
+            match part {
+                Some(Part::Certificate) => {
+                    tracing::error!("{text} (the last good certificate stays in use)");
+                }
+                Some(Part::Ca) => tracing::error!("{text} (the last good CAs stay in use)"),
+                Some(Part::Crls) => tracing::error!("{text} (the last good lists stay in force)"),
+                None => tracing::error!("{text} (the last good {} stays in use)", self.subject),
+            }
+        }
+        if has_recovered {
             tracing::info!("{} has recovered", self.subject);
         }
+    }
+}
+
+impl State {
+    /// Returns how the latest attempt so far compares with this one.
+    fn note_attempt(&mut self, part: Part, number: u64) -> std::cmp::Ordering {
+        let latest = self.attempts.entry(part).or_default();
+        let order = (*latest).cmp(&number);
+        *latest = number.max(*latest);
+        order
     }
 }

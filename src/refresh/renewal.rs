@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::health::HealthRecord;
+use super::health::{Failure, HealthRecord};
 use super::requests::{Outcome, Reload, Requests};
 use super::task::{Refresh, Trigger, keep_fresh};
 use crate::error::call::Error;
@@ -17,6 +17,9 @@ use crate::util::time::after;
 pub(crate) trait Renewal: Send + 'static {
     /// Whether requests come from calls that a server refused, rather than from an operator.
     const IS_ASKED_BY_REFUSALS: bool = false;
+
+    /// Whether `renew` shows its own failures in the record.
+    const RECORDS_FAILURES: bool = false;
 
     fn record(&self) -> &HealthRecord;
 
@@ -97,7 +100,9 @@ impl<R: Renewal> Refresh for Schedule<R> {
                 let longest = longest_pause(self.lifetime, self.renewed_at.elapsed());
                 self.next_try = self.last_try + self.backoff.next_pause().min(longest);
                 let record = self.renewal.record();
-                record.renewal_failed(&error);
+                if !R::RECORDS_FAILURES {
+                    record.failed(Failure::new(format_args!("renew {}", record.subject()), &error));
+                }
                 let fix = "restore what issues it; retries go on";
                 Err(LoadError::new(record.subject(), Finding::critical(Fault::Renewal, error, fix)))
             }

@@ -6,6 +6,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Duration;
 
@@ -16,19 +18,29 @@ use super::events::{Change, Events};
 use crate::error::printable::printable;
 use crate::util::sync::lock;
 
-/// The directories that one follower watches.
+/// The directories that one input of a follower watches.
 pub(super) struct DirectoryWatch {
     hub: Option<Arc<Hub>>,
     events: Arc<Events>,
     directories: BTreeSet<PathBuf>,
-    warned: bool,
+    /// Shared by the follower's inputs.
+    warned: Arc<AtomicBool>,
 }
 
 impl DirectoryWatch {
-    pub(super) fn new(events: Arc<Events>) -> Self {
+    /// One for each of a follower's inputs.
+    pub(super) fn for_each(inputs: &[Arc<Events>]) -> Vec<Self> {
         let hub = Hub::shared()
-            .inspect_err(|error| tracing::warn!("cannot watch files, so polling only: {error}"));
-        Self { hub: hub.ok(), events, directories: BTreeSet::new(), warned: false }
+            .inspect_err(|error| tracing::warn!("cannot watch files, so polling only: {error}"))
+            .ok();
+        let warned = Arc::new(AtomicBool::new(false));
+        let watch = |events: &Arc<Events>| Self {
+            hub: hub.clone(),
+            events: events.clone(),
+            directories: BTreeSet::new(),
+            warned: warned.clone(),
+        };
+        inputs.iter().map(watch).collect()
     }
 
     /// Watches the directories that `paths` lead through now. Blocks.
@@ -53,7 +65,7 @@ impl DirectoryWatch {
         }
         for directory in &wanted {
             let Err(error) = hub.join(directory, &self.events) else { continue };
-            if directory.exists() && !std::mem::replace(&mut self.warned, true) {
+            if directory.exists() && !self.warned.swap(true, Relaxed) {
                 tracing::warn!(
                     "cannot watch {}, so polling only: {}",
                     printable(directory.display()),
@@ -245,8 +257,10 @@ const MAX_WAIT: Duration = Duration::from_secs(1);
 mod tests {
     use std::fs;
     use std::os::unix::fs::symlink;
+    use std::slice::from_ref;
 
     use super::*;
+    use crate::refresh::events::are_only_renames;
 
     const EVER: Duration = Duration::MAX;
 
@@ -254,7 +268,7 @@ mod tests {
     async fn a_rename_beside_a_busy_log_is_whole_but_not_beside_a_write_in_place() {
         let (dir, events) = (tempfile::tempdir().unwrap(), Arc::new(Events::default()));
         let [cert, ca, log, next] = ["cert", "ca", "log", "next"].map(|name| dir.path().join(name));
-        let mut watch = DirectoryWatch::new(events.clone());
+        let mut watch = DirectoryWatch::for_each(from_ref(&events)).remove(0);
         watch.arm(&[cert.clone(), ca.clone()]);
         fs::write(log, "a line").unwrap();
         fs::write(&next, "whole").unwrap();
@@ -273,7 +287,8 @@ mod tests {
             fs::write(version.join("cert"), "whole").unwrap();
         }
         symlink(&old, &link).unwrap();
-        let (mut watch, paths) = (DirectoryWatch::new(events.clone()), [link.join("cert")]);
+        let (mut watch, paths) =
+            (DirectoryWatch::for_each(from_ref(&events)).remove(0), [link.join("cert")]);
         watch.arm(&paths);
 
         symlink(&new, &next).unwrap();
@@ -282,13 +297,13 @@ mod tests {
         fs::remove_dir_all(old).unwrap();
         until_only_renames(&events, false).await;
         watch.arm(&paths);
-        assert!(events.are_only_renames(EVER));
+        assert!(are_only_renames(from_ref(&events), EVER));
         fs::write(new.join("cert"), "the first half").unwrap();
         until_only_renames(&events, false).await;
     }
 
-    async fn until_only_renames(events: &Events, wanted: bool) {
-        while events.are_only_renames(EVER) != wanted {
+    async fn until_only_renames(events: &Arc<Events>, wanted: bool) {
+        while are_only_renames(from_ref(events), EVER) != wanted {
             tokio::time::timeout(Duration::from_secs(20), events.wake.notified()).await.unwrap();
         }
     }

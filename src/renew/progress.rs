@@ -8,8 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::plan::action::{Hold, ListenerFault, Problem, Task};
 use super::plan::facts::Slot;
 use super::plan::planner::State;
-use crate::error::call::Error;
-use crate::error::finding::Finding;
+use crate::error::call::{Error, FaultKind};
 use crate::error::kind::ErrorKind;
 use crate::identity::generation::Generation;
 use crate::token::value::Token;
@@ -42,7 +41,7 @@ pub(super) struct Fault {
 /// A fault is logged again when this changes. Its text holds times and serials.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Cause {
-    Error(ErrorKind, Option<crate::error::finding::Fault>),
+    Error(FaultKind),
     Stopgap(ErrorKind),
     Held(Slot, Discriminant<Hold>),
     Listener(usize, ListenerFault),
@@ -182,8 +181,7 @@ impl View {
 
 impl Fault {
     pub(super) fn of_error(step: Step, error: &Error) -> Self {
-        let cause = Cause::Error(error.kind(), error.finding().map(Finding::fault));
-        Self { step, cause, text: error.to_string() }
+        Self { step, cause: Cause::Error(error.fault_kind()), text: error.to_string() }
     }
 
     fn is_among(&self, faults: &[Self]) -> bool {

@@ -68,7 +68,7 @@ fn add_login(view: &mut View, session: &Session) {
 
 fn add_hint(view: &mut View, kind: ErrorKind, hint: &str) {
     for fault in &mut view.faults {
-        if matches!(fault.cause, Cause::Error(seen, _) if seen == kind) {
+        if matches!(fault.cause, Cause::Error(seen) if seen.kind == kind) {
             fault.text = format!("{}. {hint}", fault.text);
         }
     }

@@ -10,9 +10,10 @@ use crate::error::finding::{Fault, Finding};
 use crate::hashicorp::vault::dialect::KeyType;
 use crate::identity::certificate::Certificate;
 use crate::identity::chain::certificates_in;
-use crate::identity::generation::{Generation, Halves};
+use crate::identity::generation::Generation;
 use crate::identity::material::Material;
 use crate::identity::provider::default_provider;
+use crate::identity::update::Update;
 use crate::util::digest::Digest;
 use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
@@ -94,7 +95,7 @@ impl CertificateSet {
         };
         let keys = cert.and_then(|cert| {
             let material = Material { cert: Some(cert), key: Some(key?), ..Material::default() };
-            let keys = trust.with(&Halves::parse(&material, &provider, now)?, now);
+            let keys = trust.with(&Update::parse(&material, &provider, now).whole()?, now);
             metadata.leaf.check(&keys)?;
             Ok(Arc::new(keys))
         });

@@ -5,15 +5,16 @@ use rustls::sign::SigningKey;
 
 use crate::error::finding::{Fault, Finding};
 use crate::identity::crl::{CrlFile, MAX_CRL_MIB};
-use crate::identity::generation::Halves;
 use crate::identity::material::Material;
 use crate::identity::signer::ExternalKey;
+use crate::identity::update::Update;
+use crate::refresh::part::Part;
 use crate::refresh::read::MAX_FILE_MIB;
 use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
-/// A certificate with its key, trust roots, or both, for a [pushed](crate::Keyloader::pushed)
-/// identity. The half that you leave out stays as it is.
+/// New values for some [parts](Part) of a [pushed](crate::Keyloader::pushed) identity. The parts
+/// that you leave out stay as they are.
 ///
 /// Bytes may be PEM or DER, in any form that a file may have and with the same limits. They are
 /// wiped when this is dropped, and `Debug` does not show them.
@@ -67,8 +68,7 @@ impl Credentials {
         self
     }
 
-    /// Adds revocation lists. Together they replace those in use, which otherwise stay. Push them
-    /// with the [`ca`](Self::ca) certificates.
+    /// Adds revocation lists. Together they replace those in use, which otherwise stay.
     pub fn crl(mut self, lists: impl Into<Vec<u8>>) -> Self {
         let lists = NamedBytes::new("the pushed revocation list", lists);
         self.material.crls.push(Arc::new(CrlFile::new(lists)));
@@ -95,40 +95,51 @@ impl Credentials {
         self
     }
 
-    /// Adds roots that were read from files.
+    /// Has its roots stand beside those of a CA file, rather than replace them.
     #[cfg(feature = "vault-pki")]
-    pub(crate) fn also_trusting(mut self, read: Material) -> Self {
-        self.material.roots.extend(read.roots);
-        self.material.notes.extend(read.notes);
+    pub(crate) fn beside_ca_file(mut self) -> Self {
+        self.material.issuers = std::mem::take(&mut self.material.roots);
         self
     }
 
-    /// Takes over the `earlier` revocation lists if it says nothing of them, and returns its own.
-    pub(super) fn inherit_crls(&mut self, earlier: &[Arc<CrlFile>]) -> Vec<Arc<CrlFile>> {
-        if self.material.crls.is_empty() && !self.drops_crls && !self.material.roots.is_empty() {
-            self.material.crls = earlier.to_vec();
+    /// Adds parts that were read from files.
+    #[cfg(feature = "vault-pki")]
+    pub(crate) fn adding(mut self, read: Material) -> Self {
+        self.material.add(read);
+        self
+    }
+
+    pub(super) fn has_ca(&self) -> bool {
+        !self.material.roots.is_empty() || !self.material.issuers.is_empty()
+    }
+
+    pub(super) fn first_part(&self) -> Option<Part> {
+        if self.material.cert.is_some() {
+            Some(Part::Certificate)
+        } else if self.has_ca() {
+            Some(Part::Ca)
+        } else {
+            (!self.material.crls.is_empty() || self.drops_crls).then_some(Part::Crls)
         }
-        self.material.crls.clone()
     }
 
     /// Blocks.
-    pub(super) fn parse(
-        &self,
-        provider: &Arc<CryptoProvider>,
-        is_first: bool,
-    ) -> Result<Halves, Finding> {
-        let Material { cert, key, roots, crls, .. } = &self.material;
-        if roots.is_empty() && (is_first || cert.is_none() || !crls.is_empty() || self.drops_crls) {
-            let fix = "the first push needs them, and so does one with revocation lists or with no certificate";
-            return Err(Finding::critical(Fault::Empty, "no CA certificates were pushed", fix));
+    pub(super) fn parse(&self, provider: &CryptoProvider) -> Update {
+        let Material { cert, key, issuers, roots, crls, .. } = &self.material;
+        let own = cert.iter().chain(key).chain(issuers);
+        let mut sizes: Vec<_> = own.map(|it| (Part::Certificate, it, MAX_FILE_MIB)).collect();
+        sizes.extend(roots.iter().map(|it| (Part::Ca, it, MAX_FILE_MIB)));
+        sizes.extend(crls.iter().map(|it| (Part::Crls, it.content(), MAX_CRL_MIB)));
+        for (part, bytes, limit_mib) in sizes {
+            if let Err(fault) = check_size(bytes, limit_mib) {
+                return Update::failed(part, fault);
+            }
         }
-        for part in cert.iter().chain(key).chain(roots) {
-            check_size(part, MAX_FILE_MIB)?;
+        let mut update = Update::parse(&self.material, provider, Timestamp::now());
+        if self.drops_crls {
+            update.drop_crls();
         }
-        for file in crls {
-            check_size(file.content(), MAX_CRL_MIB)?;
-        }
-        Halves::parse(&self.material, provider, Timestamp::now())
+        update
     }
 }
 

@@ -7,15 +7,20 @@ use super::credentials::Credentials;
 use super::pushed::CredentialsSender;
 use crate::error::call::Error;
 use crate::error::finding::LoadError;
+use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::store::Store;
-use crate::refresh::health::HealthRecord;
+use crate::refresh::health::{Failure, HealthRecord};
+use crate::refresh::part::Part;
 use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
 use crate::refresh::requests::{Reload, Reloader};
 use crate::util::time::Timestamp;
 
 pub(crate) trait Issuer: Send + 'static {
-    fn fetch(&mut self) -> impl Future<Output = Result<Credentials, Error>> + Send;
+    fn fetch(
+        &mut self,
+        current: &Generation,
+    ) -> impl Future<Output = Result<Credentials, Error>> + Send;
 
     /// Waits until the server has something new, if it can tell. Cancel safe.
     fn outdated(&mut self) -> impl Future<Output = ()> + Send;
@@ -36,11 +41,10 @@ pub(crate) async fn keep_issued(
     let (reloader, requests) = Reloader::with_sighup(sighup)
         .map_err(|finding| LoadError::new(Store::subject(name), finding))?;
     let (keys, sender) = Keyloader::pushed(name, first).await?;
-    let store = keys.store().clone();
-    let renewal = Reissue { issuer, sender, store: store.clone() };
+    let renewal = Reissue { issuer, sender, store: keys.store().clone() };
     let lifetime = renewal.lifetime();
     keep_renewing(renewal, lifetime, requests);
-    Ok(Keyloader::new(store, Some(reloader)))
+    Ok(keys.with_source(reloader))
 }
 
 struct Reissue<I> {
@@ -50,12 +54,18 @@ struct Reissue<I> {
 }
 
 impl<I: Issuer> Renewal for Reissue<I> {
+    const RECORDS_FAILURES: bool = true;
+
     fn record(&self) -> &HealthRecord {
         self.store.record()
     }
 
     async fn renew(&mut self, _replace: bool) -> Result<Renewed, Error> {
-        let outcome = self.sender.offer(self.issuer.fetch().await?).await?;
+        let next = self.issuer.fetch(&self.store.current()).await.inspect_err(|error| {
+            let failure = Failure::new(format_args!("renew {}", self.record().subject()), error);
+            self.sender.record_failure(Part::Certificate, failure);
+        })?;
+        let outcome = self.sender.set(next).await?;
         // An issuer that keeps giving the same certificate must not be asked ever faster.
         let shortest =
             if outcome == Reload::Unchanged { MIN_UNCHANGED_LIFETIME } else { Duration::ZERO };

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustls::crypto::CryptoProvider;
@@ -11,14 +11,15 @@ use tokio::time::{sleep, timeout};
 
 use super::credentials::Credentials;
 use crate::error::finding::{Fault, Finding, LoadError};
-use crate::identity::crl::CrlFile;
-use crate::identity::generation::{Generation, Halves};
+use crate::identity::admission::Merge;
+use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::provider::default_provider;
-use crate::identity::store::{SourceHealth, Store};
-use crate::refresh::follow::Judgement;
+use crate::identity::store::Store;
+use crate::identity::update::Update;
+use crate::refresh::health::Failure;
+use crate::refresh::part::Part;
 use crate::refresh::requests::Reload;
-use crate::util::sync::lock;
 use crate::util::task::{blocking, spawn_logged};
 use crate::util::time::Timestamp;
 
@@ -41,19 +42,23 @@ impl Keyloader {
     /// When `first` is not usable, or has no CA.
     pub async fn pushed(
         name: &str,
-        mut first: Credentials,
+        first: Credentials,
     ) -> Result<(Self, CredentialsSender), LoadError> {
         let failed = |finding| LoadError::new(Store::subject(name), finding);
+        if !first.has_ca() {
+            let fix = "add them to the first push";
+            let cause = "no CA certificates were pushed";
+            return Err(failed(Finding::critical(Fault::Empty, cause, fix)));
+        }
         let provider = first.provider.clone().unwrap_or_else(default_provider);
-        let crls = first.inherit_crls(&[]);
-        let halves = parse(first, provider.clone(), true).await.map_err(failed)?;
-        let (name, first) =
-            (name.to_owned(), Generation::empty(provider).with(&halves, Timestamp::now()));
+        let update =
+            parse(first, provider.clone()).await.and_then(Update::whole).map_err(failed)?;
+        let first = Generation::empty(provider).with(&update, Timestamp::now());
+        let name = name.to_owned();
         let store = blocking(move || Store::open(&name, first)).await.map_err(failed)?;
         store.log_expiries();
-        let sender = CredentialsSender { store, order: Arc::default() };
-        *lock(&sender.order.crls) = crls;
-        Ok((Self::new(sender.store.clone(), None), sender))
+        let sender = CredentialsSender { store, sequence: Arc::default() };
+        Ok((Self::new(sender.store.clone()), sender))
     }
 }
 
@@ -61,120 +66,89 @@ impl Keyloader {
 #[derive(Clone, Debug)]
 pub struct CredentialsSender {
     store: Arc<Store>,
-    order: Arc<Order>,
+    sequence: Arc<PushSequence>,
 }
 
-/// Keeps pushes in the order in which they began.
+/// Numbers the pushes as they begin.
 #[derive(Debug, Default)]
-struct Order {
+struct PushSequence {
     begun: AtomicU64,
     /// The latest push that was not valid yet. Only that one is held.
     held: AtomicU64,
-    /// Held from reading the current generation until the next is published.
-    published: Mutex<Published>,
-    /// The revocation lists in use.
-    crls: Mutex<Vec<Arc<CrlFile>>>,
-}
-
-/// The number of the push that each half in use came from.
-#[derive(Debug, Default)]
-struct Published {
-    chain: u64,
-    trust: u64,
-}
-
-#[derive(Clone)]
-struct Push {
-    number: u64,
-    halves: Halves,
-    crls: Vec<Arc<CrlFile>>,
 }
 
 impl CredentialsSender {
-    /// Checks `next` and puts it to use. Once this returns, no new request uses an older
-    /// certificate. A push that is cancelled may still take effect, but never over a later one.
+    /// Checks `next` and puts all of it to use, or none. Once this returns, no new request uses an
+    /// older certificate. A push that is cancelled may still take effect, but never over a later one.
     ///
     /// # Errors
     /// When `next` is not usable. The last good generation stays in use, and the fault shows in
-    /// the status, the metrics and the log. A certificate that is not valid yet is also held, and
-    /// used from the second that it is valid, unless a later one is in use by then.
+    /// the status, the metrics and the log until a good push names that [`Part`]. A certificate that
+    /// is not valid yet is also held, and used from the second that it is valid, unless a later one
+    /// is in use by then.
     pub async fn set(&self, next: Credentials) -> Result<Reload, LoadError> {
-        self.offer(next).await.inspect_err(|error| self.store.record().failed(error))
-    }
-
-    /// Shows in the status, the metrics and the log that the program could not get new
-    /// credentials. The next push that works clears it. `cause` must hold no secret.
-    pub fn report_failure(&self, cause: impl Display) {
-        self.store.record().renewal_failed(&cause);
-    }
-
-    /// As [`set`](Self::set), for a source that records its own failures.
-    pub(crate) async fn offer(&self, mut next: Credentials) -> Result<Reload, LoadError> {
         let failed = |finding| LoadError::new(self.store.record().subject(), finding);
-        let number = self.order.begun.fetch_add(1, Relaxed) + 1;
-        let crls = next.inherit_crls(&lock(&self.order.crls));
-        let halves =
-            parse(next, self.store.current().provider().clone(), false).await.map_err(failed)?;
-        let push = Push { number, halves, crls };
-        let outcome = self.publish(push.clone()).await;
+        let number = self.next_number();
+        let parsed = parse(next, self.store.current().provider().clone()).await;
+        let update =
+            parsed.map_err(failed).inspect_err(|error| self.store.record().failed(error))?;
+        let outcome = apply(self.store.clone(), update.clone(), number).await;
         if is_early(&outcome) {
-            spawn_logged(hold(Arc::downgrade(&self.store), self.order.clone(), push));
+            spawn_logged(hold(Arc::downgrade(&self.store), self.sequence.clone(), update, number));
         }
         outcome.map_err(failed)
     }
 
-    async fn publish(&self, push: Push) -> Result<Reload, Finding> {
-        let (Self { store, order }, Push { number, mut halves, crls }) = (self.clone(), push);
-        blocking(move || {
-            let mut published = lock(&order.published);
-            halves.chain.take_if(|_| published.chain > number);
-            halves.trust.take_if(|_| published.trust > number);
-            if halves.chain.is_none() && halves.trust.is_none() {
-                return Ok(Reload::Unchanged);
-            }
-            let admitted =
-                store.admit(store.current().with(&halves, Timestamp::now()), Judgement::Final)?;
-            if halves.chain.is_some() {
-                published.chain = number;
-            }
-            if halves.trust.is_some() {
-                published.trust = number;
-                *lock(&order.crls) = crls;
-            }
-            Ok(store.publish(admitted, SourceHealth::Sound))
-        })
-        .await
+    /// Shows in the status, the metrics and the log that the program could not get this part. That
+    /// stands until a good push names the part. `cause` must hold no secret.
+    pub fn report_failure_of(&self, part: Part, cause: impl Display) {
+        self.record_failure(part, Failure::reported(self.store.record().subject(), cause));
+    }
+
+    /// As [`report_failure_of`](Self::report_failure_of), but any good push clears it. Use that one
+    /// if the parts come from different tasks.
+    pub fn report_failure(&self, cause: impl Display) {
+        let record = self.store.record();
+        record.failed(Failure::reported(record.subject(), cause));
+    }
+
+    pub(super) fn record_failure(&self, part: Part, failure: Failure) {
+        self.store.record().record_attempt(self.next_number(), &[], vec![failure.of(part)]);
+    }
+
+    fn next_number(&self) -> u64 {
+        self.sequence.begun.fetch_add(1, Relaxed) + 1
     }
 }
 
 /// Outside any lock and with a deadline, since an external key may hang.
-async fn parse(
-    next: Credentials,
-    provider: Arc<CryptoProvider>,
-    is_first: bool,
-) -> Result<Halves, Finding> {
-    let parsed = timeout(PARSE_LIMIT, blocking(move || next.parse(&provider, is_first))).await;
-    parsed.unwrap_or_else(|_| {
+async fn parse(next: Credentials, provider: Arc<CryptoProvider>) -> Result<Update, Finding> {
+    let Some(first_part) = next.first_part() else {
+        let fix = "push a certificate, CA certificates or revocation lists";
+        return Err(Finding::critical(Fault::Empty, "nothing was pushed", fix));
+    };
+    let parsed = timeout(PARSE_LIMIT, blocking(move || next.parse(&provider))).await;
+    Ok(parsed.unwrap_or_else(|_| {
         let cause = "checking what was pushed has hung for 10 s";
-        Err(Finding::critical(
-            Fault::Unreadable,
-            cause,
-            "check the device or service that holds the key",
-        ))
-    })
+        let fix = "check the device or service that holds the key";
+        Update::failed(first_part, Finding::critical(Fault::Unreadable, cause, fix))
+    }))
 }
 
-/// Offers `push` each second until it is valid, or a later one has replaced it.
-async fn hold(store: Weak<Store>, order: Arc<Order>, push: Push) {
-    order.held.fetch_max(push.number, Relaxed);
+async fn apply(store: Arc<Store>, update: Update, number: u64) -> Result<Reload, Finding> {
+    let outcome = blocking(move || store.apply(update, number, Merge::AllOrNothing)).await;
+    outcome.map_err(|faults| faults.first)
+}
+
+/// Offers a push each second until it is valid, or a later one has replaced it.
+async fn hold(store: Weak<Store>, sequence: Arc<PushSequence>, update: Update, number: u64) {
+    sequence.held.fetch_max(number, Relaxed);
     loop {
         sleep(Duration::from_secs(1)).await;
-        let Some(store) = store.upgrade().filter(|_| order.held.load(Relaxed) == push.number)
-        else {
+        let Some(store) = store.upgrade().filter(|_| sequence.held.load(Relaxed) == number) else {
             return;
         };
-        if !is_early(&CredentialsSender { store, order: order.clone() }.publish(push.clone()).await)
-        {
+        if !is_early(&apply(store, update.clone(), number).await) {
             return;
         }
     }

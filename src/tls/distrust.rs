@@ -11,7 +11,7 @@ use crate::identity::certificate::Certificate;
 use crate::identity::generation::{Generation, date_fault};
 use crate::identity::path::path_to_root;
 use crate::identity::profile::{Profile, unknown_cause};
-use crate::identity::trust::Purpose;
+use crate::identity::roots::Purpose;
 use crate::util::time::Timestamp;
 
 /// Why we refused `chain`, which the peer presented when we asked for `name`. For a client

@@ -5,7 +5,7 @@ use super::nonconforming::{NEARER_THE_ROOT, exceeded_path_length};
 use crate::error::finding::{Fault, Finding};
 use crate::identity::certificate::Certificate;
 use crate::identity::profile::Profile;
-use crate::identity::trust::Purpose;
+use crate::identity::roots::Purpose;
 
 /// One reason for which Go refuses a certificate.
 pub(crate) struct GoRefusal {

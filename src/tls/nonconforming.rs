@@ -8,7 +8,7 @@ use crate::error::finding::{Fault, Finding};
 use crate::identity::certificate::Certificate;
 use crate::identity::name_constraints::{NameConstraints, short_list};
 use crate::identity::profile::{Profile, unparsable};
-use crate::identity::trust::Purpose;
+use crate::identity::roots::Purpose;
 
 /// `None` if we cannot tell what `error` is about.
 pub(super) fn nonconforming(

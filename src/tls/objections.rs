@@ -12,7 +12,7 @@ use crate::identity::certificate::{Certificate, usage_fault};
 use crate::identity::generation::Generation;
 use crate::identity::name_constraints::NameConstraints;
 use crate::identity::profile::unknown_cause;
-use crate::identity::trust::Purpose;
+use crate::identity::roots::Purpose;
 use crate::util::time::Timestamp;
 
 /// It is critical if Go would refuse the chain, and a warning if only rustls would.

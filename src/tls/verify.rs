@@ -22,7 +22,8 @@ use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::profile::Profile;
-use crate::identity::trust::{Purpose, Trust};
+use crate::identity::roots::Purpose;
+use crate::identity::trust::Trust;
 use crate::util::time::Timestamp;
 
 /// The client's side of a handshake.

@@ -7,7 +7,7 @@ use secrecy::ExposeSecret;
 
 use super::value::{Token, TokenSender, validate};
 use crate::error::finding::{Fault, Finding, LoadError};
-use crate::refresh::follow::{FollowOptions, Followed, Follower, Judgement};
+use crate::refresh::follow::{Faults, FollowOptions, Followed, Follower, Look};
 use crate::refresh::health::HealthRecord;
 use crate::refresh::read::read_file;
 use crate::refresh::requests::Reload;
@@ -44,15 +44,16 @@ impl Followed for TokenFile {
         "the token".into()
     }
 
-    fn paths(&self) -> Vec<PathBuf> {
-        vec![self.path.clone()]
+    fn inputs(&self) -> Vec<Vec<PathBuf>> {
+        vec![vec![self.path.clone()]]
     }
 
-    fn read(&self) -> Result<NamedBytes, Finding> {
+    fn read(&self, _: usize) -> Result<NamedBytes, Finding> {
         read_file(&self.path)
     }
 
-    fn apply(&self, source: &NamedBytes, _: Judgement) -> Result<Reload, Finding> {
+    fn apply(&self, look: &Look<'_, NamedBytes>) -> Result<Reload, Faults> {
+        let Some(source) = look.only_content()? else { return Ok(Reload::Unchanged) };
         let secret = validate(&String::from_utf8_lossy(&to_utf8(&source.bytes)))
             .map_err(|finding| finding.at(&self.path))?;
         let Some(sender) = self.sender.get() else {
@@ -65,8 +66,7 @@ impl Followed for TokenFile {
             && is_cut(secret.expose_secret(), sender.token(None).secret().expose_secret())
         {
             let fix = "check its writer; if the token is complete, end the file with a newline";
-            return Err(Finding::critical(Fault::Truncated, "the token looks cut short", fix)
-                .at(&self.path));
+            return Err(source.fault(Fault::Truncated, "the token looks cut short", fix).into());
         }
         Ok(sender.publish(secret, None))
     }

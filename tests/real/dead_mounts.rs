@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
-use freshtls::testing::{CertDir, Speaks, StandIn};
+use freshtls::testing::{CertDir, Leaf, Speaks, StandIn};
+use freshtls::{Consul, Keyloader};
 use rustix::process::Signal;
 use tempfile::TempDir;
 use tokio::net::UnixListener;
@@ -174,4 +175,37 @@ fn hanging(proxy: &Running) -> usize {
         count += usize::from(status.contains("State:\tD"));
     }
     count
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn a_list_whose_read_hangs_holds_back_no_certificate() {
+    if !in_namespace("dead_mounts::a_list_whose_read_hangs_holds_back_no_certificate").await {
+        return;
+    }
+    let ((ca, files), dir) = (identity(), tempfile::tempdir().unwrap());
+    let (mount, list) = (dir.path().join("mount"), dir.path().join("mount/crl.pem"));
+    fs::create_dir(&mount).unwrap();
+    fs::write(&list, ca.crl(&[], ca.issue(Leaf::client()).certificate().not_after())).unwrap();
+    let keys = Keyloader::builder(files.files().crl(&list)).start().await.unwrap();
+    let server = StandIn::builder(Speaks::Http1, &ca).start().await;
+    let consul = Consul::builder(&keys, server.url()).build().unwrap();
+    let rotate = async || {
+        let next = ca.issue(Leaf::client());
+        files.rotate(&next);
+        until("the server sees the renewal", async || {
+            consul.leader().await.unwrap();
+            server.last_serial().as_deref() == Some(next.serial())
+        })
+        .await;
+    };
+
+    let _daemon = mount_dead(&mount).await;
+    rotate().await;
+    assert_eq!(keys.status().health().last_error(), None, "it has waited for the read");
+    until("the fault shows", async || keys.status().health().last_error().is_some()).await;
+    rotate().await;
+    let status = keys.status();
+    assert!(status.health().last_error().unwrap().contains("crl.pem has hung"));
+    assert!(status.generation().crl_next_update().is_some());
 }

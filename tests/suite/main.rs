@@ -21,6 +21,8 @@ mod layout;
 mod long_polls;
 mod metrics;
 mod observing;
+mod parts;
+mod parts_property;
 mod process;
 mod promises;
 mod pushed;

@@ -45,7 +45,7 @@ async fn a_push_reaches_the_server_and_a_bad_one_does_not(wire: Wire) {
     let pem = |chain: &str, key: &str| Credentials::new().certificate(chain, key);
     for (bad, fault) in [
         (Credentials::new(), Fault::Empty),
-        (own(&other).crl(world.ca.crl(&[], from_now(60))), Fault::Empty),
+        (own(&other).crl("garbage"), Fault::Malformed),
         (pem(&other.chain_pem(), first.key_pem()), Fault::KeyMismatch),
         (pem(other.key_pem(), &other.chain_pem()), Fault::WrongContent),
         (pem(other.leaf_pem(), other.key_pem()), Fault::MissingIntermediate),

@@ -20,6 +20,7 @@ use crate::hashicorp::api::escape_name;
 use crate::hashicorp::watch::{Indexed, Watch};
 use crate::hashicorp::wire::record;
 use crate::identity::certificate::Certificate;
+use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::source::credentials::Credentials;
 use crate::source::issued::{Issuer, keep_issued};
@@ -163,7 +164,7 @@ struct AgentIssuer {
 }
 
 impl Issuer for AgentIssuer {
-    async fn fetch(&mut self) -> Result<Credentials, Error> {
+    async fn fetch(&mut self, _: &Generation) -> Result<Credentials, Error> {
         fetch(&self.consul, &self.service).await
     }
 

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::definition::ServiceDefinition;
 use crate::error::finding::{Fault, Finding, LoadError};
-use crate::refresh::follow::{FollowOptions, Followed, Follower, Judgement};
+use crate::refresh::follow::{Faults, FollowOptions, Followed, Follower, Judgement, Look};
 use crate::refresh::health::HealthRecord;
 use crate::refresh::read::read_config;
 use crate::refresh::requests::{Reload, Reloader};
@@ -61,24 +61,22 @@ impl Followed for ServiceFile {
         SUBJECT.into()
     }
 
-    fn paths(&self) -> Vec<PathBuf> {
-        vec![self.path.clone()]
+    fn inputs(&self) -> Vec<Vec<PathBuf>> {
+        vec![vec![self.path.clone()]]
     }
 
-    fn read(&self) -> Result<NamedBytes, Finding> {
+    fn read(&self, _: usize) -> Result<NamedBytes, Finding> {
         read_config(&self.path)
     }
 
-    fn apply(&self, file: &NamedBytes, judgement: Judgement) -> Result<Reload, Finding> {
+    fn apply(&self, look: &Look<'_, NamedBytes>) -> Result<Reload, Faults> {
+        let Some(file) = look.only_content()? else { return Ok(Reload::Unchanged) };
         let services = ServiceDefinition::parse_all(&file.bytes)
             .map_err(|error| file.fault(Fault::Setting, error, "correct the file"))?;
         // HCL that is cut off after a block is valid, and would take the later services out of DNS.
-        if judgement == Judgement::Provisional && services.len() < self.sender.borrow().len() {
-            return Err(file.fault(
-                Fault::Truncated,
-                "it has fewer services than before",
-                "wait for its writer",
-            ));
+        if look.judgement == Judgement::Provisional && services.len() < self.sender.borrow().len() {
+            let cause = "it has fewer services than before";
+            return Err(file.fault(Fault::Truncated, cause, "wait for its writer").into());
         }
         self.record.unchanged();
         let is_changed = self

@@ -17,8 +17,9 @@ use crate::identity::material::Material;
 use crate::identity::provider::default_provider;
 use crate::identity::store::Store;
 use crate::refresh::deadline::ReadDeadline;
+use crate::refresh::follow::FollowOptions;
 use crate::source::credentials::Credentials;
-use crate::source::files::paths::Files;
+use crate::source::files::paths::{Files, Roots};
 use crate::source::issued::{Issuer, keep_issued};
 use crate::util::time::Timestamp;
 
@@ -43,7 +44,13 @@ impl Vault {
             alt_names: Vec::new(),
             ttl: None,
         };
-        Pki { role, extra_ca: None, trust: None, name: "vault-pki".into(), sighup: false }
+        Pki {
+            role,
+            files: Files::beside_an_issuer(),
+            following: FollowOptions::default(),
+            trust: None,
+            name: "vault-pki".into(),
+        }
     }
 }
 
@@ -55,10 +62,11 @@ impl Vault {
 #[must_use]
 pub struct Pki {
     pub(crate) role: PkiRole,
-    extra_ca: Option<Files>,
+    /// Further CAs, and revocation lists.
+    files: Files,
+    pub(crate) following: FollowOptions,
     trust: Option<TrustLevel>,
     name: String,
-    sighup: bool,
 }
 
 impl Pki {
@@ -74,9 +82,14 @@ impl Pki {
         self
     }
 
-    /// Also trusts a CA file or directory, which is read again at each renewal.
+    /// Also trusts a CA file or directory, which is followed as a keyloader's files are.
     pub fn also_trust(self, ca: impl Into<PathBuf>) -> Self {
-        Self { extra_ca: Some(Files::trust_only(ca)), ..self }
+        Self { files: self.files.with_roots(Roots::Path(ca.into())), ..self }
+    }
+
+    /// Adds a file of revocation lists, as [`Files::crl`] does.
+    pub fn crl(self, path: impl Into<PathBuf>) -> Self {
+        Self { files: self.files.crl(path), ..self }
     }
 
     /// How far up the mount's chains to trust. Default: up to their roots, unless
@@ -92,9 +105,10 @@ impl Pki {
 
     /// Also gets a new certificate on SIGHUP. See
     /// [`KeyloaderBuilder::reload_on_sighup`](crate::KeyloaderBuilder::reload_on_sighup).
-    pub fn reload_on_sighup(self) -> Self {
+    pub fn reload_on_sighup(mut self) -> Self {
         self.role.vault.refused_logins.heed_sighup();
-        Self { sighup: true, ..self }
+        self.following.sighup = true;
+        self
     }
 
     /// Gets the first certificate, and a new one with a new key at about two thirds of each
@@ -102,42 +116,56 @@ impl Pki {
     /// The key is P-256 unless the role demands another type.
     ///
     /// # Errors
-    /// When the first certificate cannot be had.
+    /// When the first certificate cannot be had, or a file is not usable.
     pub async fn start(self) -> Result<Keyloader, Error> {
-        let (name, sighup) = (self.name.clone(), self.sighup);
-        let mut requester = Requester {
-            pki: self,
-            key_type: KeyType::P256,
-            roots: Vec::new(),
-            lease_end: None,
-            deadline: ReadDeadline::default(),
-        };
-        Ok(keep_issued(&name, requester.fetch().await?, requester, sighup).await?)
+        let Self { role, files, following, trust, name } = self;
+        // First, so that a bad file does not have Vault issue a certificate at each try.
+        let read = read_once(files.clone()).await;
+        let (material, given) = read.map_err(|it| LoadError::new(Store::subject(&name), it))?;
+        let mut requester =
+            Requester { role, trust, key_type: KeyType::P256, roots: Vec::new(), lease_end: None };
+        let first = requester.fetch(&given).await?.adding(material);
+        let keys = keep_issued(&name, first, requester, following.sighup).await?;
+        if files.paths().is_empty() {
+            return Ok(keys);
+        }
+        Ok(keys.also_following(files, following).await?)
     }
 }
 
+async fn read_once(files: Files) -> Result<(Material, Generation), Finding> {
+    let paths = files.paths();
+    let read = move || {
+        let material = files.read()?;
+        let parsed = Generation::parse(&material, default_provider(), Timestamp::now())?;
+        Ok((material, parsed))
+    };
+    ReadDeadline::default().run(&paths, read).await.flatten()
+}
+
 struct Requester {
-    pki: Pki,
+    role: PkiRole,
+    trust: Option<TrustLevel>,
     key_type: KeyType,
     roots: Vec<Certificate>,
     lease_end: Option<Timestamp>,
-    deadline: ReadDeadline,
 }
 
 impl Issuer for Requester {
-    async fn fetch(&mut self) -> Result<Credentials, Error> {
-        let subject = Store::subject(&self.pki.name);
-        let failed = |finding| LoadError::new(&subject, finding);
-        // First, so that a fault here does not have Vault issue a certificate at each retry.
-        let (extra_ca, extra_roots) = self.read_extra_ca().await.map_err(failed)?;
+    async fn fetch(&mut self, current: &Generation) -> Result<Credentials, Error> {
         let Signed { key, chain, lease_end } =
-            self.pki.role.sign_as_role_wants(&mut self.key_type).await?;
+            self.role.sign_as_role_wants(&mut self.key_type).await?;
         self.lease_end = lease_end;
         // The certificate is good without the list, which the next renewal asks for again.
-        let list = tokio::time::timeout(ISSUERS_TIMEOUT, self.pki.role.issuers()).await;
-        self.update_roots(&chain[1..], &list.unwrap_or_default().issuers, &extra_roots);
+        let list = tokio::time::timeout(ISSUERS_TIMEOUT, self.role.issuers()).await;
+        let listed = list.unwrap_or_default().issuers;
+        let mut given = current.trust().given_certificates();
+        self.update_roots(&chain[1..], &listed, &given);
+        // Those that are Vault's own must stay if the CA file drops them.
+        let of_vault: Vec<_> = listed.iter().flat_map(|it| &it.chain).chain(&chain[1..]).collect();
+        given.retain(|ca| of_vault.iter().any(|it| *it == ca || it.is_issued_by(ca)));
 
-        let role = &self.pki.role;
+        let role = &self.role;
         let origin = format!("vault:{}", role.sign_path());
         let mut credentials = Credentials::new()
             .certificate(
@@ -145,10 +173,10 @@ impl Issuer for Requester {
                 key.as_bytes(),
             )
             .crypto_provider(role.vault.keyloader().current().provider().clone());
-        for root in &self.roots {
+        for root in self.roots.iter().chain(&given) {
             credentials = credentials.ca(root.der().as_ref());
         }
-        Ok(credentials.origin(&origin).also_trusting(extra_ca))
+        Ok(credentials.origin(&origin).beside_ca_file())
     }
 
     async fn outdated(&mut self) {
@@ -175,22 +203,11 @@ impl Requester {
         for issuer in listed {
             issuers.push(pool.issuer(&issuer.chain, issuer.has_key));
         }
-        for ca in cas_to_add(self.pki.trust, &held, &[], &Vec::from_iter(&issuers)) {
+        for ca in cas_to_add(self.trust, &held, &[], &Vec::from_iter(&issuers)) {
             self.roots.extend(pool.certificate(ca.id).cloned());
         }
         let now = Timestamp::now();
         self.roots.retain(|root| root.not_after() > now);
-    }
-
-    async fn read_extra_ca(&mut self) -> Result<(Material, Vec<Certificate>), Finding> {
-        let Some(files) = self.pki.extra_ca.clone() else { return Ok(Default::default()) };
-        let paths = files.paths();
-        let read = move || {
-            let material = files.read()?;
-            let parsed = Generation::parse(&material, default_provider(), Timestamp::now())?;
-            Ok((material, parsed.roots().cloned().collect()))
-        };
-        self.deadline.run(&paths, read).await.flatten()
     }
 }
 

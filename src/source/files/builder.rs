@@ -20,6 +20,19 @@ impl Keyloader {
             provider: default_provider(),
         }
     }
+
+    /// Follows the CAs and revocation lists of an identity whose certificate a server issues.
+    #[cfg(feature = "vault-pki")]
+    pub(crate) async fn also_following(
+        self,
+        files: Files,
+        following: FollowOptions,
+    ) -> Result<Self, LoadError> {
+        let provider = self.current().provider().clone();
+        let target = IdentityFiles::new(files, self.name().into(), provider);
+        target.store.get_or_init(|| self.store().clone());
+        Ok(self.with_source(Follower::start(Arc::new(target), following).await?))
+    }
 }
 
 /// Sets up a [`Keyloader`]. By default it watches its files, also reads them once a second, and
@@ -96,8 +109,8 @@ impl KeyloaderBuilder {
         let Self { files, name, following, provider } = self;
         let target = Arc::new(IdentityFiles::new(files, name, provider));
         let reloader = Follower::start(target.clone(), following).await?;
-        let store = target.loaded_store();
+        let store = target.store.wait().clone();
         store.log_expiries();
-        Ok(Keyloader::new(store, Some(reloader)))
+        Ok(Keyloader::new(store).with_source(reloader))
     }
 }

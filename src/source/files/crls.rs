@@ -45,24 +45,15 @@ impl CrlCache {
         Ok(file)
     }
 
-    /// What was `read` from `path` if that is usable. Otherwise its last good content, and the
-    /// fault is kept in `first_fault`.
-    pub(super) fn or_last_good(
-        &self,
-        path: &Path,
-        read: &Result<Arc<CrlFile>, Finding>,
-        first_fault: &mut Option<Finding>,
-    ) -> Result<Arc<CrlFile>, Finding> {
-        match read.clone().and_then(|file| file.validate().map(|()| file)) {
-            Ok(file) => {
-                lock(&self.last_good).insert(path.to_owned(), file.clone());
-                Ok(file)
-            }
-            Err(fault) => {
-                first_fault.get_or_insert_with(|| fault.clone());
-                lock(&self.last_good).get(path).cloned().ok_or(fault)
-            }
-        }
+    /// Blocks.
+    pub(super) fn keep_if_good(&self, file: &Arc<CrlFile>) -> Result<(), Finding> {
+        file.validate()?;
+        lock(&self.last_good).insert(file.content().path.clone(), file.clone());
+        Ok(())
+    }
+
+    pub(super) fn last_good(&self, path: &Path) -> Option<Arc<CrlFile>> {
+        lock(&self.last_good).get(path).cloned()
     }
 }
 

@@ -8,85 +8,106 @@ use rustls::crypto::CryptoProvider;
 use super::crls::CrlCache;
 use super::paths::Files;
 use crate::error::finding::Finding;
-use crate::identity::crl::CrlFile;
+use crate::identity::admission::Merge;
 use crate::identity::generation::Generation;
 use crate::identity::material::Material;
-use crate::identity::store::{SourceHealth, Store};
-use crate::refresh::follow::{Followed, Judgement};
+use crate::identity::store::Store;
+use crate::identity::update::Update;
+use crate::refresh::follow::{Faults, Followed, Judgement, Look};
 use crate::refresh::health::HealthRecord;
+use crate::refresh::part::Part;
 use crate::refresh::requests::Reload;
 use crate::util::time::Timestamp;
 
 pub(super) struct IdentityFiles {
     files: Files,
+    /// Each file of revocation lists is an input of its own.
+    inputs: Vec<(Part, Vec<PathBuf>)>,
     name: String,
     provider: Arc<CryptoProvider>,
     crls: CrlCache,
-    /// Set by the first load.
-    store: OnceLock<Arc<Store>>,
-}
-
-/// A revocation list that cannot be read does not make the rest unreadable.
-#[derive(PartialEq)]
-pub(super) struct Content {
-    material: Material,
-    crls: Vec<Result<Arc<CrlFile>, Finding>>,
+    /// Set by the first load, unless the certificate has another source.
+    pub(super) store: OnceLock<Arc<Store>>,
 }
 
 impl IdentityFiles {
     pub(super) fn new(files: Files, name: String, provider: Arc<CryptoProvider>) -> Self {
-        Self { files, name, provider, crls: CrlCache::default(), store: OnceLock::new() }
+        let inputs = files.paths_by_part();
+        Self { files, inputs, name, provider, crls: CrlCache::default(), store: OnceLock::new() }
     }
 
-    /// Only after the first load.
-    pub(super) fn loaded_store(&self) -> Arc<Store> {
-        self.store.wait().clone()
+    fn update(&self, look: &Look<'_, Material>) -> Update {
+        let mut all = Material::default();
+        let mut faults = Vec::new();
+        let mut unknown = Vec::new();
+        for ((part, paths), reading) in self.inputs.iter().zip(look.readings) {
+            match reading.as_deref().map(|read| self.usable(read)) {
+                Some(Ok(read)) => {
+                    all.add(read.clone());
+                    continue;
+                }
+                Some(Err(fault)) => faults.push((*part, fault)),
+                None => unknown.push(*part),
+            }
+            if *part == Part::Crls {
+                all.crls.extend(self.crls.last_good(&paths[0]));
+            }
+        }
+        let mut update = Update::parse(&all, &self.provider, Timestamp::now());
+        for (part, fault) in faults {
+            update.add_fault(part, fault);
+        }
+        update.is_ca_unknown = unknown.contains(&Part::Ca);
+        update
+    }
+
+    /// A bad file of lists must not take the good ones with it, so each is parsed by itself.
+    fn usable<'a>(&self, read: &'a Result<Material, Finding>) -> Result<&'a Material, Finding> {
+        let material = read.as_ref().map_err(Finding::clone)?;
+        for file in &material.crls {
+            self.crls.keep_if_good(file)?;
+        }
+        Ok(material)
     }
 }
 
 impl Followed for IdentityFiles {
-    type Content = Content;
+    type Content = Material;
 
     fn subject(&self) -> String {
         Store::subject(&self.name)
     }
 
-    fn paths(&self) -> Vec<PathBuf> {
-        self.files.paths()
+    fn inputs(&self) -> Vec<Vec<PathBuf>> {
+        self.inputs.iter().map(|(_, paths)| paths.clone()).collect()
     }
 
-    fn read(&self) -> Result<Content, Finding> {
-        let material = self.files.read_without_crls()?;
-        let crls = self.files.crls().iter().map(|path| self.crls.read(path)).collect();
-        Ok(Content { material, crls })
-    }
-
-    fn apply(&self, content: &Content, judgement: Judgement) -> Result<Reload, Finding> {
-        let (mut material, mut crl_fault) = (content.material.clone(), None);
-        for (path, read) in self.files.crls().iter().zip(&content.crls) {
-            material.crls.push(self.crls.or_last_good(path, read, &mut crl_fault)?);
-        }
-        let next = Generation::parse(&material, self.provider.clone(), Timestamp::now())?;
-        let Some(store) = self.store.get() else {
-            if let Some(fault) = crl_fault {
-                return Err(fault);
+    fn read(&self, input: usize) -> Result<Material, Finding> {
+        match &self.inputs[input] {
+            (Part::Certificate, _) => self.files.read_certificate(),
+            (Part::Ca, _) => self.files.read_ca(),
+            (Part::Crls, paths) => {
+                Ok(Material { crls: vec![self.crls.read(&paths[0])?], ..Material::default() })
             }
-            let store = Store::open(&self.name, next)?;
+        }
+    }
+
+    fn apply(&self, look: &Look<'_, Material>) -> Result<Reload, Faults> {
+        let update = self.update(look);
+        let Some(store) = self.store.get() else {
+            let first = Generation::empty(self.provider.clone());
+            let store = Store::open(&self.name, first.with(&update.whole()?, Timestamp::now()))?;
             self.store.get_or_init(|| store);
             return Ok(Reload::Changed);
         };
-        let has_same_roots = next.roots().eq(store.current().roots());
-        let next = store.admit(next, judgement)?;
-        let Some(fault) = crl_fault else { return Ok(store.publish(next, SourceHealth::Sound)) };
-        // A new CA's list may be on its way, and the old lists would not cover its peers.
-        if judgement == Judgement::Final || has_same_roots {
-            store.publish(next, SourceHealth::Faulty);
-        }
-        Err(fault
-            .adding("its last good lists stay in force, and the other files are still followed"))
+        let merge = match look.judgement {
+            Judgement::Provisional => Merge::Provisional,
+            Judgement::Final => Merge::GoodParts,
+        };
+        store.apply(update, look.number, merge)
     }
 
     fn record(&self) -> Option<&HealthRecord> {
-        self.store.get().map(|store| store.record())
+        None
     }
 }

@@ -6,6 +6,7 @@ use super::crls::read_crl;
 use crate::error::finding::{Fault, Finding};
 use crate::error::redact::{Redacted, WITHHELD};
 use crate::identity::material::Material;
+use crate::refresh::part::Part;
 use crate::refresh::read::read_file;
 use crate::util::named_bytes::NamedBytes;
 
@@ -27,6 +28,9 @@ pub(crate) enum Roots {
     /// PEM text, and the name of the setting that holds it.
     #[cfg_attr(not(feature = "config"), expect(dead_code, reason = "only settings hold PEM text"))]
     Inline(&'static str, String),
+    /// They come from the server that issues the certificate.
+    #[cfg(feature = "vault-pki")]
+    Issued,
 }
 
 impl Files {
@@ -62,7 +66,13 @@ impl Files {
         self
     }
 
-    #[cfg(feature = "config")]
+    /// No file yet.
+    #[cfg(feature = "vault-pki")]
+    pub(crate) fn beside_an_issuer() -> Self {
+        Self::trust_only("").with_roots(Roots::Issued)
+    }
+
+    #[cfg(any(feature = "config", feature = "vault-pki"))]
     pub(crate) fn with_roots(self, roots: Roots) -> Self {
         Self { roots, ..self }
     }
@@ -77,19 +87,29 @@ impl Files {
         self.key.as_deref()
     }
 
+    #[cfg(any(feature = "check", feature = "vault-pki"))]
     pub(crate) fn paths(&self) -> Vec<PathBuf> {
-        let ca = if let Roots::Path(path) = &self.roots { Some(path) } else { None };
-        [&self.cert, &self.key, &self.key_password]
-            .into_iter()
-            .flatten()
-            .chain(ca)
-            .chain(&self.crls)
-            .cloned()
-            .collect()
+        self.paths_by_part().into_iter().flat_map(|(_, paths)| paths).collect()
     }
 
-    pub(crate) fn crls(&self) -> &[PathBuf] {
-        &self.crls
+    /// The parts that it has. Each file of revocation lists stands by itself.
+    pub(super) fn paths_by_part(&self) -> Vec<(Part, Vec<PathBuf>)> {
+        let mut parts = Vec::new();
+        if self.cert.is_some() {
+            let own = [&self.cert, &self.key, &self.key_password];
+            parts.push((Part::Certificate, own.into_iter().flatten().cloned().collect()));
+        }
+        match &self.roots {
+            Roots::Path(path) => {
+                let password = self.key_password.iter().filter(|_| self.cert.is_none());
+                parts.push((Part::Ca, password.chain([path]).cloned().collect()));
+            }
+            Roots::Inline(..) => parts.push((Part::Ca, Vec::new())),
+            #[cfg(feature = "vault-pki")]
+            Roots::Issued => {}
+        }
+        parts.extend(self.crls.iter().map(|path| (Part::Crls, vec![path.clone()])));
+        parts
     }
 
     /// Blocks.
@@ -98,9 +118,10 @@ impl Files {
         expect(dead_code, reason = "only they read once")
     )]
     pub(crate) fn read(&self) -> Result<Material, Finding> {
-        let material = self.read_without_crls()?;
-        let crls = self.crls.iter().map(|path| read_crl(path)).collect::<Result<_, _>>()?;
-        Ok(Material { crls, ..material })
+        let mut material = self.read_certificate()?;
+        material.add(self.read_ca()?);
+        material.crls = self.crls.iter().map(|path| read_crl(path)).collect::<Result<_, _>>()?;
+        Ok(material)
     }
 
     /// Why each file that cannot be read cannot. Blocks.
@@ -120,20 +141,33 @@ impl Files {
         paths.iter().filter(|path| !path.is_dir()).filter_map(fault).collect()
     }
 
-    pub(crate) fn read_without_crls(&self) -> Result<Material, Finding> {
+    /// Blocks.
+    pub(super) fn read_certificate(&self) -> Result<Material, Finding> {
         let cert = self.cert.as_deref().map(read_file).transpose()?;
-        // A file that serves several parts is read once, so that they cannot disagree.
-        let same_as_cert = |path: &Path| cert.clone().filter(|cert: &NamedBytes| cert.path == path);
-        let read = |path: &Path| same_as_cert(path).map_or_else(|| read_file(path), Ok);
-        let key = self.key.as_deref().map(read).transpose()?;
-        let key_password = self.key_password.as_deref().map(read_password).transpose()?;
-        let mut notes = Vec::new();
-        let roots = match &self.roots {
-            Roots::Path(path) if path.is_dir() => read_roots(path, &mut notes)?,
-            Roots::Path(path) => vec![read(path)?],
-            Roots::Inline(name, pem) => vec![NamedBytes::new(name, pem.as_str())],
+        // A file that holds both is read once, so that they cannot disagree.
+        let key = match &self.key {
+            key if *key == self.cert => cert.clone(),
+            key => key.as_deref().map(read_file).transpose()?,
         };
-        Ok(Material { cert, key, signer: None, key_password, roots, crls: Vec::new(), notes })
+        let key_password = self.key_password.as_deref().map(read_password).transpose()?;
+        Ok(Material { cert, key, key_password, ..Material::default() })
+    }
+
+    /// Blocks.
+    pub(super) fn read_ca(&self) -> Result<Material, Finding> {
+        let mut read = Material::default();
+        // With no certificate, it can only be for an archive of CAs.
+        if self.cert.is_none() {
+            read.key_password = self.key_password.as_deref().map(read_password).transpose()?;
+        }
+        match &self.roots {
+            Roots::Path(path) if path.is_dir() => read.roots = read_roots(path, &mut read.notes)?,
+            Roots::Path(path) => read.roots.push(read_file(path)?),
+            Roots::Inline(name, pem) => read.roots.push(NamedBytes::new(name, pem.as_str())),
+            #[cfg(feature = "vault-pki")]
+            Roots::Issued => {}
+        }
+        Ok(read)
     }
 }
 

@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use freshtls::Keyloader;
+use freshtls::http::Method;
+use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::*;
+use crate::host_faults::get;
 
 fn serial(keys: &Keyloader) -> String {
     keys.current().leaf().unwrap().serial().into()
@@ -127,4 +130,74 @@ async fn call_and_proxy_take_their_identity_from_vault() {
         assert_eq!(proxy.terminate().await, Some(0));
         assert!(!proxy.log().contains(&vault.root_token));
     }
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn a_ca_file_that_stays_cut_stops_no_renewal() {
+    let pki = Pki::new();
+    let vault = VaultServer::start(&pki).await;
+    mount_pki(&vault, &pki).await;
+    let (extra, dir) = (Authority::new("extra"), tempfile::tempdir().unwrap());
+    let ca = dir.path().join("ca.pem");
+    CertDir::replace(&ca, extra.root_pem());
+    let builder = vault.admin.pki("pki", "ec", "web.test").ttl(Duration::from_secs(6));
+    let keys = builder.also_trust(&ca).start().await.unwrap();
+    assert_eq!(keys.current().number(), 1);
+
+    CertDir::replace(&ca, &extra.root_pem()[..200]);
+    until("the fault shows", async || keys.status().health().last_error().is_some()).await;
+    let before = serial(&keys);
+    until("it is renewed", async || serial(&keys) != before).await;
+    assert!(keys.status().health().last_error().unwrap().contains("ca.pem"));
+    assert!(keys.current().roots().any(|root| root.subject().contains("extra")));
+    CertDir::replace(&ca, extra.root_pem());
+    until("it has recovered", async || keys.status().health().last_error().is_none()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn vaults_root_stays_when_the_ca_file_drops_it() {
+    let pki = Pki::new();
+    let vault = VaultServer::start(&pki).await;
+    mount_pki(&vault, &pki).await;
+    let (extra, dir) = (Authority::new("extra"), tempfile::tempdir().unwrap());
+    let ca = dir.path().join("ca.pem");
+    let root = vault.admin.request(Method::GET, "pki/ca/pem").send().await.unwrap();
+    CertDir::replace(&ca, root.bytes());
+    let keys = vault.admin.pki("pki", "ec", "web.test").also_trust(&ca).start().await.unwrap();
+    let trusts = |name| keys.current().roots().any(|root| root.subject().contains(name));
+    CertDir::replace(&ca, extra.root_pem());
+    until("the file is followed", async || trusts("extra")).await;
+    assert!(trusts("first"));
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn an_identity_from_vault_follows_a_revocation_list() {
+    let pki = Pki::new();
+    let vault = VaultServer::start(&pki).await;
+    mount_pki(&vault, &pki).await;
+    let (ca, dir) = (Authority::new("servers"), tempfile::tempdir().unwrap());
+    let (served, server) =
+        (ca.issue(Leaf::server()), StandIn::builder(Speaks::Http1, &ca).start().await);
+    let root = vault.admin.request(Method::GET, "pki/ca/pem").send().await.unwrap();
+    server.reconfigure(&served, std::str::from_utf8(root.bytes()).unwrap());
+    let [ca_file, list, socket] = ["ca.pem", "crl.pem", "s.sock"].map(|name| dir.path().join(name));
+    let due = served.certificate().not_after();
+    CertDir::replace(&ca_file, ca.root_pem());
+    CertDir::replace(&list, ca.crl(&[], due));
+
+    let mut command = freshtls(&["proxy", "--vault-pki", "pki/ec", "--common-name", "web.test"]);
+    command.args(["--to", &server.url(), "--listen", &format!("unix:{}", socket.display())]);
+    command.arg("--ca").arg(&ca_file).arg("--crl").arg(&list);
+    command.env("VAULT_ADDR", vault.url()).env("VAULT_TOKEN", &vault.root_token);
+    command
+        .env("VAULT_CACERT", vault.identity.ca())
+        .env("VAULT_CLIENT_CERT", vault.identity.cert());
+    let proxy = Running::start(command.env("VAULT_CLIENT_KEY", vault.identity.key()));
+    proxy.logged("listens", 1).await;
+    assert!(get(&socket).await.starts_with("HTTP/1.1 200") && server.seen().len() == 1);
+    CertDir::replace(&list, ca.crl(&[&served], due));
+    until("it is refused", async || get(&socket).await.contains("is on a revocation list")).await;
 }
