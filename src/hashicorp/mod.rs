@@ -10,9 +10,11 @@ pub mod nomad;
 pub(crate) mod reply;
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub(crate) mod request;
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod shutdown;
 #[cfg(feature = "vault")]
 pub mod vault;
-#[cfg(any(feature = "consul", feature = "nomad"))]
+#[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
 pub(crate) mod watch;
 #[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
 pub(crate) mod wire;

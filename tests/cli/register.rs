@@ -1,6 +1,7 @@
 use std::fs;
 
 use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn, Writer};
+use rustix::process::Signal;
 
 use crate::support::{Running, until, with_files};
 
@@ -20,6 +21,21 @@ async fn both_token_files_are_waited_for() {
     }
     let registers = |seen: &freshtls::testing::Seen| seen.target.contains("/service/register");
     until("the service is registered", async || server.seen().iter().any(registers)).await;
+}
+
+#[tokio::test]
+async fn sigterm_ends_a_first_registration_that_hangs() {
+    let ca = Authority::new("ca");
+    let silent = StandIn::builder(Speaks::Http1, &ca).handler(|_| std::future::pending());
+    let server = silent.start().await;
+    let dir = CertDir::new(Writer::Rename, &ca.issue(Leaf::client()), &ca.root_pem());
+    fs::write(dir.path().join("web.json"), r#"{"Name": "web"}"#).unwrap();
+    let mut command = with_files(&["register", "web.json", "--address", &server.url()], &dir);
+    let mut running = Running::start(command.current_dir(dir.path()));
+    until("it has asked", async || !server.seen().is_empty()).await;
+    running.signal(Signal::TERM);
+    running.logged_line("may stay registered").await;
+    assert_eq!(running.exit_code().await, Some(1));
 }
 
 #[cfg(target_os = "linux")]

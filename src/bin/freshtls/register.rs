@@ -2,12 +2,14 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Args;
 use freshtls::config::Product;
 use freshtls::consul::ServiceDefinition;
 use freshtls::metrics::Collector;
 use futures_util::future::OptionFuture;
+use tokio::time::timeout;
 
 use crate::args::{Identity, Operation, serve_metrics};
 use crate::process::{Failure, read_input, stop_signal};
@@ -75,14 +77,22 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     if let Some(token) = fallback {
         builder = builder.fallback_token(token);
     }
-    let registration = builder.start().await?;
+    let mut starting = Box::pin(builder.start());
+    let (registration, is_stopped) = tokio::select! {
+        started = &mut starting => (started?, false),
+        // A registration that is about to succeed must be removed again.
+        () = &mut stop => {
+            let unknown = |_| Failure::new("stopped while Consul did not answer, so a service may stay registered".to_owned());
+            (timeout(START_GRACE, starting).await.map_err(unknown)??, true)
+        }
+    };
 
     // From here on, every way out removes the service.
     let collector = collector.registration(&registration);
     let serving =
         serve_metrics(arguments.operation.metrics.as_deref(), |admin| admin.metrics(collector))
             .await;
-    if serving.is_ok() {
+    if serving.is_ok() && !is_stopped {
         stop.await;
     }
     let id = registration.id().to_owned();
@@ -93,3 +103,5 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     tracing::info!("service \"{id}\" has left the catalog");
     serving.map(|()| ExitCode::SUCCESS)
 }
+
+const START_GRACE: Duration = Duration::from_secs(1);

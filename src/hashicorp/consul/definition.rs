@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::config_form::services_in;
+use super::config_form::definitions_in;
+use super::types::Check;
 use crate::error::call::Error;
 use crate::util::time::parse_duration;
 
@@ -40,19 +41,28 @@ impl ServiceDefinition {
     /// # Errors
     /// When there is a mistake, no service, or two with one ID.
     pub fn parse_all(content: &[u8]) -> Result<Vec<Self>, Error> {
+        let found = definitions_in(content).map_err(Error::invalid)?;
         let mut all: Vec<Self> = Vec::new();
-        for service in services_in(content).map_err(Error::invalid)?.into_iter().map(Self) {
+        for service in found.services.into_iter().map(Self) {
             if service.text("Name").is_none() {
                 return Err(Error::invalid(
                     r#"a service needs a "Name", as in {"Name": "web", "Port": 80}"#,
                 ));
-            } else if all.iter().any(|other| other.service_id() == service.service_id()) {
+            } else if all.iter().any(|other| other.is_same_instance(&service)) {
                 return Err(Error::invalid(format!(
                     "two services have the ID {:?}",
                     service.service_id()
                 )));
             }
             all.push(service);
+        }
+        for (id, check) in found.checks {
+            let Some(service) = all.iter_mut().find(|service| service.service_id() == id) else {
+                return Err(Error::invalid(format!(
+                    "a check names the service {id:?}, which the file does not define"
+                )));
+            };
+            *service = service.with_fixed_check_ids().check(CheckDefinition(check));
         }
         Ok(all)
     }
@@ -97,34 +107,67 @@ impl ServiceDefinition {
         self.text("ID").unwrap_or(self.service_name())
     }
 
+    /// Its namespace in Consul Enterprise, if it names one.
+    pub(super) fn namespace(&self) -> Option<&str> {
+        self.text("Namespace")
+    }
+
+    /// Whether registering one replaces the other.
+    pub(super) fn is_same_instance(&self, other: &Self) -> bool {
+        self.service_id() == other.service_id() && self.namespace() == other.namespace()
+    }
+
     /// The ID and the TTL of each TTL check.
     pub(super) fn ttl_checks(&self) -> Vec<(String, Duration)> {
+        let mut found = Vec::new();
+        for (id, check) in self.checks() {
+            let nanoseconds = check.get("TTL").and_then(Value::as_u64).map(Duration::from_nanos);
+            let ttl = check.text("TTL").and_then(parse_duration).or(nanoseconds);
+            found.extend(ttl.filter(|ttl| !ttl.is_zero()).map(|ttl| (id, ttl)));
+        }
+        found
+    }
+
+    /// Whether `check` is attached to this service or its sidecar, and is not defined here.
+    pub(super) fn lacks(&self, check: &Check) -> bool {
+        if check.service_id == self.service_id() {
+            return self.checks().iter().all(|(id, _)| *id != check.id);
+        }
+        self.sidecar().is_some_and(|sidecar| sidecar.lacks(check))
+    }
+
+    /// The sidecar as the agent completes it, as far as the IDs go.
+    fn sidecar(&self) -> Option<Self> {
+        let connect = Self(self.get("Connect")?.as_object()?.clone());
+        let block = connect.get("SidecarService").or_else(|| connect.get("sidecar_service"))?;
+        let id = format!("{}-sidecar-proxy", self.service_id());
+        let sidecar = Self(block.as_object()?.clone()).id(&id);
+        if sidecar.checks().is_empty() {
+            return Some(sidecar.field("Checks", json!([{"Name": "listens"}, {"Name": "alias"}])));
+        }
+        Some(sidecar)
+    }
+
+    /// Each check, with the ID that the agent gives it.
+    fn checks(&self) -> Vec<(String, Self)> {
+        let single = self.get("Check").and_then(Value::as_object);
+        let single = single.filter(|check| !check.values().all(is_unset));
         let listed = self.get("Checks").and_then(Value::as_array).into_iter().flatten();
-        let all: Vec<_> = self
-            .get("Check")
-            .into_iter()
-            .chain(listed)
-            .filter_map(Value::as_object)
-            .filter(|it| !it.is_empty())
-            .collect();
+        let all: Vec<_> = single.into_iter().chain(listed.filter_map(Value::as_object)).collect();
         let mut found = Vec::new();
         for (number, check) in (1..).zip(&all) {
             let check = Self((*check).clone());
             let suffix = if all.len() > 1 { format!(":{number}") } else { String::new() };
-            let id = check
-                .text("CheckID")
-                .map_or(format!("service:{}{suffix}", self.service_id()), Into::into);
-            let nanoseconds = check.get("TTL").and_then(Value::as_u64).map(Duration::from_nanos);
-            found.extend(
-                check
-                    .text("TTL")
-                    .and_then(parse_duration)
-                    .or(nanoseconds)
-                    .filter(|ttl| !ttl.is_zero())
-                    .map(|ttl| (id, ttl)),
-            );
+            let numbered = format!("service:{}{suffix}", self.service_id());
+            found.push((check.text("CheckID").map_or(numbered, Into::into), check));
         }
         found
+    }
+
+    /// The same, but a further check does not renumber the present ones.
+    fn with_fixed_check_ids(&self) -> Self {
+        let checks = self.checks().into_iter().map(|(id, check)| check.field("CheckID", id).0);
+        self.clone().field("Check", Value::Null).field("Checks", checks.collect::<Vec<_>>())
     }
 
     /// Consul matches field names in any case.
@@ -198,6 +241,11 @@ impl fmt::Debug for CheckDefinition {
             .field("id", &self.0.get("CheckID"))
             .finish_non_exhaustive()
     }
+}
+
+/// The agent ignores a check whose fields all have Go's zero value.
+fn is_unset(value: &Value) -> bool {
+    value.is_null() || *value == "" || *value == false || *value == 0 || *value == "0s"
 }
 
 fn go_duration(duration: Duration) -> String {

@@ -67,15 +67,19 @@ impl Drop for Heartbeat {
 
 async fn keep_beating(registrar: Registrar, services: Registered, state: Arc<State>) {
     loop {
-        let checks: Vec<_> =
-            lock(&services).iter().flat_map(ServiceDefinition::ttl_checks).collect();
+        let registered = lock(&services).clone();
+        let mut checks = Vec::new();
+        for service in &registered {
+            checks.extend(service.ttl_checks().into_iter().map(|(id, ttl)| (service, id, ttl)));
+        }
         let interval = checks
             .iter()
-            .map(|(_, ttl)| (*ttl / 3).max(MIN_INTERVAL))
+            .map(|(_, _, ttl)| (*ttl / 3).max(MIN_INTERVAL))
             .min()
             .unwrap_or(Duration::MAX);
         let (usual, soon) = (after(interval), after(interval.min(RETRY_PAUSE)));
-        let outcomes = join_all(checks.iter().map(|(id, _)| beat(&registrar, id))).await;
+        let beats = checks.iter().map(|(service, id, _)| beat(&registrar, service, id));
+        let outcomes = join_all(beats).await;
         let (lost, failed): (Vec<_>, Vec<_>) = outcomes
             .into_iter()
             .filter_map(Result::err)
@@ -87,8 +91,13 @@ async fn keep_beating(registrar: Registrar, services: Registered, state: Arc<Sta
     }
 }
 
-async fn beat(registrar: &Registrar, check: &str) -> Result<(), Error> {
+async fn beat(
+    registrar: &Registrar,
+    service: &ServiceDefinition,
+    check: &str,
+) -> Result<(), Error> {
     let pass = async |consul: &Consul| {
+        let consul = consul.for_service(service);
         let request = consul.named(Method::PUT, "agent/check/update", escape_name(check));
         request.json(&json!({"Status": "passing"})).repeatable().timeout(CALL_TIMEOUT).send().await
     };

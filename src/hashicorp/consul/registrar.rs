@@ -1,13 +1,18 @@
 //! Registers a service with a token that is alive.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hyper::Method;
 
 use super::client::Consul;
 use super::definition::ServiceDefinition;
+use super::types::Check;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
+use crate::hashicorp::api::escape_name;
+use crate::hashicorp::request::ApiRequest;
+use crate::hashicorp::shutdown::Shutdown;
 
 #[derive(Clone, Debug)]
 pub(super) struct Registrar {
@@ -28,12 +33,57 @@ impl Registrar {
     }
 }
 
-/// Checks that the definition no longer has are removed.
+impl Consul {
+    /// The client for calls about `service`, which may have a namespace of its own.
+    pub(super) fn for_service(&self, service: &ServiceDefinition) -> Self {
+        service.namespace().map_or_else(|| self.clone(), |namespace| self.in_namespace(namespace))
+    }
+}
+
+/// Checks that the definition no longer has stay, until [`remove_other_checks`].
 pub(super) async fn register(consul: &Consul, service: &ServiceDefinition) -> Result<(), Error> {
-    let request = consul
-        .request(Method::PUT, "agent/service/register")
-        .query("replace-existing-checks", true);
+    let request = consul.for_service(service).request(Method::PUT, "agent/service/register");
     request.json(service).repeatable().timeout(CALL_TIMEOUT).send().await.map(drop)
+}
+
+/// Removes the service's checks that its definition does not have.
+///
+/// The agent would do that for `replace-existing-checks`, but maintenance is a check too, and the
+/// drained service would pass again.
+pub(super) async fn remove_other_checks(
+    consul: &Consul,
+    service: &ServiceDefinition,
+) -> Result<(), Error> {
+    let consul = consul.for_service(service);
+    let listing = consul.request(Method::GET, "agent/checks").timeout(CALL_TIMEOUT).send().await?;
+    for check in listing.json::<BTreeMap<String, Check>>()?.values() {
+        if service.lacks(check) && !check.id.starts_with(MAINTENANCE_PREFIX) {
+            let request =
+                consul.named(Method::PUT, "agent/check/deregister", escape_name(&check.id));
+            remove(request.timeout(CALL_TIMEOUT)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Takes the service from the agent, which passes that on to the catalog.
+pub(super) async fn leave_agent(
+    consul: &Consul,
+    service: &ServiceDefinition,
+    shutdown: Shutdown,
+) -> Result<(), Error> {
+    let id = escape_name(service.service_id());
+    let request = consul.for_service(service).named(Method::PUT, "agent/service/deregister", id);
+    remove(request.timeout(shutdown.time_left())).await
+}
+
+/// What is gone already is no error.
+async fn remove(request: ApiRequest) -> Result<(), Error> {
+    match request.repeatable().send().await {
+        Ok(_) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) => Err(error),
+    }
 }
 
 /// An agent goes on accepting a deleted token from its cache, but this path asks the servers.
@@ -45,4 +95,5 @@ async fn dead_token(consul: &Consul) -> Option<Error> {
 }
 
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const MAINTENANCE_PREFIX: &str = "_service_maintenance:";
 const TOKEN_CHECK_TIMEOUT: Duration = Duration::from_secs(3);

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tokio::task::JoinHandle;
+use tokio::time::timeout_at;
 
 use super::client::Consul;
 use super::definition::ServiceDefinition;
@@ -19,6 +20,7 @@ use super::service_file::WantedServices;
 use super::upkeep::{LOOK_EVERY, Upkeep};
 use crate::error::call::Error;
 use crate::error::printable::printable;
+use crate::hashicorp::shutdown::Shutdown;
 use crate::refresh::follow::FollowOptions;
 use crate::refresh::health::{Health, HealthRecord};
 use crate::refresh::renewal::keep_renewing;
@@ -83,7 +85,7 @@ impl RegistrationBuilder {
     }
 
     /// Registers the service, and does so again, with its checks, when the token changes and
-    /// when the agent has lost it.
+    /// when the agent has lost it. A service that is in maintenance stays so.
     ///
     /// # Errors
     /// When the first registration fails, or a heartbeat has no TTL check.
@@ -135,16 +137,19 @@ impl Registration {
     }
 
     /// Removes the service, even if the token that registered it is dead, and waits until the
-    /// catalog no longer lists it. If cancelled, the service may stay.
+    /// catalog no longer lists it. That takes 5 s at most, whatever is down. If cancelled, the
+    /// service may stay.
     ///
     /// # Errors
     /// When it could not be removed, or that could not be confirmed. The message says which.
-    pub async fn deregister(self) -> Result<(), Error> {
+    pub async fn deregister(mut self) -> Result<(), Error> {
+        let shutdown = Shutdown::begin();
         // A registration still in flight could otherwise land after the removal.
         drop(self.running);
-        let _ = self.task.await;
+        let _ = timeout_at(shutdown.at_percent(20), &mut self.task).await;
+        self.task.abort();
         let services = lock(&self.registered).clone();
-        join_all(services.iter().map(|service| self.registrar.remove(service)))
+        join_all(services.iter().map(|service| self.registrar.remove(service, shutdown)))
             .await
             .into_iter()
             .collect()

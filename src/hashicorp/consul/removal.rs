@@ -4,24 +4,29 @@ use std::time::Duration;
 
 use hyper::Method;
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, timeout_at};
 
 use super::client::Consul;
 use super::definition::ServiceDefinition;
-use super::registrar::{CALL_TIMEOUT, Registrar, register};
+use super::registrar::{Registrar, leave_agent, register};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::hashicorp::api::escape_name;
+use crate::hashicorp::shutdown::Shutdown;
 
 impl Registrar {
-    pub(super) async fn remove(&self, service: &ServiceDefinition) -> Result<(), Error> {
-        Removal { registrar: self, service }.run().await
+    pub(super) async fn remove(
+        &self,
+        service: &ServiceDefinition,
+        shutdown: Shutdown,
+    ) -> Result<(), Error> {
+        Removal { registrar: self, service, shutdown }.run().await
     }
 }
 
 struct Removal<'a> {
     registrar: &'a Registrar,
     service: &'a ServiceDefinition,
+    shutdown: Shutdown,
 }
 
 impl Removal<'_> {
@@ -29,30 +34,38 @@ impl Removal<'_> {
         let id = self.service.service_id();
         let explain =
             |error: Error, outcome: &str| error.within(format!("service \"{id}\" {outcome}"));
-        let consul = match self.registrar.live_client().await {
-            Ok((consul, _)) => consul,
-            Err(dead) => {
+        let consul = match timeout_at(self.shutdown.at_percent(40), self.registrar.live_client())
+            .await
+        {
+            Ok(Ok((consul, _))) => consul,
+            // The agent can remove it even while the servers are silent.
+            Err(_) => self.registrar.consul.clone(),
+            Ok(Err(dead)) => {
                 // The agent may still take the token from its cache, and stop its checks.
-                let _ = self.leave_agent(&self.registrar.consul).await;
+                let _ = leave_agent(&self.registrar.consul, self.service, self.shutdown).await;
                 return Err(explain(
                     dead,
                     "may stay in the catalog, as there is no live token (--fallback-token-file) to remove it",
                 ));
             }
         };
-        // An older agent removes it from the catalog with the token that registered it, whichever
-        // asks. A newer one uses its own, so the removal may work even if this fails.
-        let not_removed = |error| explain(error, "was not removed");
-        if let Err(error) = register(&consul, self.service).await {
-            tracing::warn!(
-                "{}",
-                explain(error, "could not be registered once more before its removal")
-            );
-        }
-        // A token without the right to read sees an empty list, which looks like "gone". So
-        // its absence counts only for a token that has seen it there.
-        let witness = timeout(CATALOG_PATIENCE, self.witness(&consul)).await;
-        self.leave_agent(&consul).await.map_err(not_removed)?;
+        let witness = timeout_at(self.shutdown.at_percent(60), async {
+            // An older agent removes it from the catalog with the token that registered it, whichever
+            // asks. A newer one uses its own, so the removal may work even if this fails.
+            if let Err(error) = register(&consul, self.service).await {
+                let error = explain(error, "could not be registered once more before its removal");
+                tracing::warn!("{error}");
+            }
+            // A token without the right to read sees an empty list, which looks like "gone". So
+            // its absence counts only for a token that has seen it there.
+            self.witness(&consul).await
+        })
+        .await;
+        let left = leave_agent(&consul, self.service, self.shutdown).await;
+        left.map_err(|error| match error.may_have_been_processed() {
+            true => explain(error, "may not have been removed"),
+            false => explain(error, "was not removed"),
+        })?;
         let Ok(Witness { reader, node, is_ours }) = witness else {
             let why = "the catalog did not show it to our tokens. Fix: give one service:read and node:read, and agent:read \
                        if other nodes use the same ID; and check that the cluster has a leader";
@@ -61,9 +74,12 @@ impl Removal<'_> {
                 "has left the agent, but that is not confirmed",
             ));
         };
-        let gone =
-            async || timeout(CATALOG_PATIENCE, self.until_gone(&reader, &node)).await.is_ok();
-        if gone().await {
+        let is_gone_by = async |percent| {
+            timeout_at(self.shutdown.at_percent(percent), self.until_gone(&reader, &node))
+                .await
+                .is_ok()
+        };
+        if is_gone_by(75).await {
             return Ok(());
         }
         if !is_ours {
@@ -77,26 +93,23 @@ impl Removal<'_> {
             ));
         }
         let directly = consul
+            .for_service(self.service)
             .request(Method::PUT, "catalog/deregister")
             .json(&json!({"Node": node, "ServiceID": id}));
         let still_listed =
             |error| explain(error, "has left the agent, but is still in the catalog");
-        directly.repeatable().timeout(CALL_TIMEOUT).send().await.map_err(still_listed)?;
-        gone().await.then_some(()).ok_or_else(|| {
-            still_listed(Error::new(ErrorKind::Unconfirmed, "something registers it again"))
+        directly
+            .repeatable()
+            .timeout(self.shutdown.time_left())
+            .send()
+            .await
+            .map_err(still_listed)?;
+        is_gone_by(100).await.then_some(()).ok_or_else(|| {
+            still_listed(Error::new(
+                ErrorKind::Unconfirmed,
+                "something registers it again, or the servers are slow",
+            ))
         })
-    }
-
-    async fn leave_agent(&self, consul: &Consul) -> Result<(), Error> {
-        let request = consul.named(
-            Method::PUT,
-            "agent/service/deregister",
-            escape_name(self.service.service_id()),
-        );
-        match request.repeatable().timeout(CALL_TIMEOUT).send().await {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-            _ => Ok(()),
-        }
     }
 
     async fn witness(&self, consul: &Consul) -> Witness {
@@ -122,11 +135,11 @@ impl Removal<'_> {
 
     /// The agent tells its name only with `agent:read`, but its checks carry it too.
     async fn own_node(&self, reader: &Consul) -> Option<String> {
-        if let Ok(agent) = reader.agent_self().await {
+        if let Ok(agent) = reader.for_service(self.service).agent_self().await {
             return Some(agent.config.node_name);
         }
-        let checks: Value = reader.get("agent/checks").await.ok()?;
-        checks.as_object()?.values().find_map(|check| Some(check["Node"].as_str()?.to_owned()))
+        let checks: Value = reader.for_service(self.service).get("agent/checks").await.ok()?;
+        checks.as_object()?.values().find_map(|check| Some(check.get("Node")?.as_str()?.to_owned()))
     }
 
     async fn until_gone(&self, reader: &Consul, node: &String) {
@@ -136,6 +149,7 @@ impl Removal<'_> {
     }
 
     async fn nodes(&self, reader: &Consul) -> Result<Vec<String>, Error> {
+        let reader = reader.for_service(self.service);
         let instances = reader.catalog_service(self.service.service_name()).await?;
         Ok(instances
             .into_iter()
@@ -153,6 +167,4 @@ struct Witness {
     is_ours: bool,
 }
 
-/// An agent syncs a change within about three seconds.
-const CATALOG_PATIENCE: Duration = Duration::from_secs(5);
 const CATALOG_POLL: Duration = Duration::from_millis(100);

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use hyper::Method;
 
 use super::client::Consul;
 use super::definition::ServiceDefinition;
 use super::heartbeat::{Heartbeat, Registered};
-use super::registrar::{CALL_TIMEOUT, Registrar, register};
+use super::registrar::{CALL_TIMEOUT, Registrar, leave_agent, register, remove_other_checks};
 use super::service_file::WantedServices;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::hashicorp::api::escape_name;
+use crate::hashicorp::shutdown::Shutdown;
 use crate::refresh::health::HealthRecord;
 use crate::refresh::renewal::{Renewal, Renewed};
 use crate::refresh::requests::Reload;
@@ -28,6 +30,8 @@ pub(super) struct Upkeep {
     heartbeat: Option<Heartbeat>,
     token_changes: Option<TokenChanges>,
     registered_with: Option<Secret>,
+    /// Registered, but the agent may still have checks of an earlier definition.
+    unpruned: Vec<ServiceDefinition>,
     rounds: u64,
 }
 
@@ -47,6 +51,7 @@ impl Upkeep {
             heartbeat: None,
             token_changes,
             registered_with: None,
+            unpruned: Vec::new(),
             rounds: 0,
         }
     }
@@ -56,14 +61,34 @@ impl Upkeep {
         let consul = self.registrar.live_client().await?.0;
         if let Err(error) = self.synchronise(&consul).await {
             let registered = lock(&self.registered).clone();
-            for service in &registered {
-                let _ = consul.deregister_service(service.service_id()).await;
-            }
+            let shutdown = Shutdown::begin();
+            join_all(registered.iter().map(|service| leave_agent(&consul, service, shutdown)))
+                .await;
             return Err(error);
         }
         self.heartbeat = has_heartbeat
             .then(|| Heartbeat::start(self.registrar.clone(), self.registered.clone()));
+        // The service is registered, so this fails no start. The next round tries again.
+        if let Err(error) = self.prune(&consul).await {
+            self.record.renewal_failed(&error);
+        }
         Ok(())
+    }
+
+    /// Removes the checks of earlier definitions. What fails is kept for the next round.
+    async fn prune(&mut self, consul: &Consul) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for service in std::mem::take(&mut self.unpruned) {
+            if !lock(&self.registered).contains(&service) {
+                continue;
+            }
+            if let Err(error) = remove_other_checks(consul, &service).await {
+                let id = service.service_id();
+                outcome = Err(error.within(format!("service \"{id}\" may keep earlier checks")));
+                self.unpruned.push(service);
+            }
+        }
+        outcome
     }
 
     /// One service's failure does not hold up the others.
@@ -87,11 +112,10 @@ impl Upkeep {
         failure.map_or(Ok(()), Err)?;
         self.registered_with = secret;
         let registered = lock(&self.registered).clone();
-        for gone in registered
-            .iter()
-            .filter(|old| wanted.iter().all(|it| it.service_id() != old.service_id()))
+        for gone in
+            registered.iter().filter(|old| wanted.iter().all(|it| !it.is_same_instance(old)))
         {
-            match self.registrar.remove(gone).await {
+            match self.registrar.remove(gone, Shutdown::begin()).await {
                 Err(error) if error.kind() == ErrorKind::Unconfirmed => tracing::warn!("{error}"),
                 removed => removed?,
             }
@@ -103,13 +127,14 @@ impl Upkeep {
     }
 
     async fn ensure(
-        &self,
+        &mut self,
         consul: &Consul,
         service: &ServiceDefinition,
         is_due: bool,
     ) -> Result<Reload, Error> {
         let (id, is_ours) = (service.service_id(), lock(&self.registered).contains(service));
         let known = consul
+            .for_service(service)
             .named(Method::GET, "agent/service", escape_name(id))
             .accept(&[404])
             .timeout(CALL_TIMEOUT);
@@ -118,9 +143,11 @@ impl Upkeep {
         }
         register(consul, service).await?;
         let mut registered = lock(&self.registered);
-        registered.retain(|old| old.service_id() != id);
+        registered.retain(|old| !old.is_same_instance(service));
         registered.push(service.clone());
         drop(registered);
+        self.unpruned.retain(|old| !old.is_same_instance(service));
+        self.unpruned.push(service.clone());
         if let Some(heartbeat) = &self.heartbeat {
             heartbeat.beat_now();
         }
@@ -149,7 +176,10 @@ impl Renewal for Upkeep {
                 true => (self.registrar.consul.clone(), None),
                 false => self.registrar.live_client().await?,
             };
-        let outcome = self.synchronise(&consul).await?;
+        let outcome = self.synchronise(&consul).await;
+        let pruned = self.prune(&consul).await;
+        let outcome = outcome?;
+        pruned?;
         // The catalog is true, but each of these still needs an operator.
         let bad_file = self
             .wanted

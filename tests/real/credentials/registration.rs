@@ -148,3 +148,48 @@ async fn a_removal_spares_the_same_id_on_another_node() {
     assert!(listed.iter().any(|instance| instance.node == "other"), "{listed:?}");
     assert_says(&fails_with(ErrorKind::Unconfirmed, removal), &["agent:read"]);
 }
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn maintenance_outlasts_a_new_token_a_new_definition_and_a_new_process() {
+    let pki = Pki::new();
+    let agent = ConsulAgent::start(&pki).await;
+    let files = pki.identity("web");
+    let path = files.path().join("web.json");
+    let write = |ids: &[&str]| {
+        let checks = |prefix: &str| -> Vec<Value> {
+            ids.iter().map(|id| json!({"id": format!("{prefix}{id}"), "ttl": "1h"})).collect()
+        };
+        let sidecar = json!({"sidecar_service": {"checks": checks("sidecar-")}});
+        let web = json!({"name": "web", "port": 80, "checks": checks(""), "connect": sidecar});
+        CertDir::replace(&path, json!({"service": web}).to_string());
+    };
+    let checks = async || {
+        let all = agent.admin.agent_checks().await.unwrap();
+        all.into_keys().collect::<Vec<_>>().join(" ")
+    };
+    let drained = "_service_maintenance:web _service_maintenance:web-sidecar-proxy";
+    write(&["a", "b", "c"]);
+    let (own, sender) = Token::pushed("own", agent.create_token(WEB_RULES).await).unwrap();
+    let builder = agent.admin.with_token(own).keep_file_registered(&path);
+    let registration = builder.start().await.unwrap();
+    for id in ["web", "web-sidecar-proxy"] {
+        let path = format!("agent/service/maintenance/{id}?enable=true");
+        agent.admin.request(Method::PUT, &path).send().await.unwrap();
+    }
+
+    sender.set(agent.create_token(WEB_RULES).await, None).unwrap();
+    until("it is registered again", async || registration.health().changes() == 1).await;
+    assert_eq!(checks().await, format!("{drained} a b c sidecar-a sidecar-b sidecar-c"));
+
+    write(&["a", "b"]);
+    until("the change is made", async || registration.health().changes() == 2).await;
+    assert_eq!(checks().await, format!("{drained} a b sidecar-a sidecar-b"));
+
+    drop(registration);
+    let fixed = json!({"Name": "web", "Check": {"TTL": "1h"}, "Connect": {"SidecarService": {}}});
+    let fixed = ServiceDefinition::from_json(fixed.to_string().as_bytes()).unwrap();
+    let _registration = agent.admin.keep_registered(fixed).start().await.unwrap();
+    let defaults = "service:web service:web-sidecar-proxy:1 service:web-sidecar-proxy:2";
+    assert_eq!(checks().await, format!("{drained} {defaults}"));
+}
