@@ -90,7 +90,9 @@ pub use error::call::Error;
 pub use error::finding::{Fault, Finding, LoadError, Severity};
 pub use error::kind::ErrorKind;
 #[cfg(any(feature = "consul", feature = "nomad"))]
-pub use hashicorp::watch::{Indexed, Watch};
+pub use hashicorp::watch::Indexed;
+#[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
+pub use hashicorp::watch::Watch;
 #[cfg(feature = "consul")]
 pub use hashicorp::{consul, consul::client::Consul};
 #[cfg(feature = "nomad")]
@@ -106,6 +108,8 @@ pub use identity::validity::Validity;
 pub use identity::verdicts::ServerRefusal;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub use net::options::Options;
+#[cfg(any(feature = "http", feature = "nomad"))]
+pub use net::startup::wait_for_server;
 pub use refresh::health::Health;
 pub use refresh::requests::Reload;
 /// The rustls that this crate's API is written against.

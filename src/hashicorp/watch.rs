@@ -1,4 +1,4 @@
-//! Blocking queries as a stream of changes, for Consul and Nomad alike.
+//! A stream of changes, and the blocking queries that feed it for Consul and Nomad alike.
 
 use std::fmt;
 use std::pin::Pin;
@@ -13,6 +13,7 @@ use crate::identity::keyloader::Keyloader;
 use crate::util::backoff::Backoff;
 
 /// A value, and the index at which the server held it.
+#[cfg(any(feature = "consul", feature = "nomad"))]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Indexed<T> {
@@ -52,6 +53,7 @@ impl<T> Watch<T> {
     }
 }
 
+#[cfg(any(feature = "consul", feature = "nomad"))]
 impl<T: Clone + PartialEq + Send + 'static> Watch<Indexed<T>> {
     /// `query` blocks on a non-zero index, and must then make only one attempt.
     pub(crate) fn of_query<F>(keys: &Keyloader, query: impl Fn(u64) -> F + Send + 'static) -> Self
@@ -69,6 +71,7 @@ impl<T: Clone + PartialEq + Send + 'static> Watch<Indexed<T>> {
 }
 
 /// Repeats one blocking query.
+#[cfg(any(feature = "consul", feature = "nomad"))]
 struct Poller<Q, T> {
     query: Q,
     pace: WatchPace,
@@ -77,6 +80,7 @@ struct Poller<Q, T> {
     yielded_at: Instant,
 }
 
+#[cfg(any(feature = "consul", feature = "nomad"))]
 impl<Q, F, T> Poller<Q, T>
 where
     Q: Fn(u64) -> F,
@@ -164,11 +168,14 @@ impl WatchPace {
 }
 
 const MIN_GAP: Duration = Duration::from_millis(100);
+#[cfg(any(feature = "consul", feature = "nomad"))]
 const MAX_UNWATCHED: Duration = Duration::from_millis(500);
 /// The longest that both servers allow.
+#[cfg(any(feature = "consul", feature = "nomad"))]
 pub(crate) const WATCH_WAIT: Duration = Duration::from_secs(300);
 
 #[cfg(test)]
+#[cfg(any(feature = "consul", feature = "nomad"))]
 mod tests {
     use std::sync::{Arc, Mutex};
 

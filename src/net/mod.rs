@@ -16,4 +16,5 @@ pub(crate) mod retirement;
 pub(crate) mod retry;
 pub(crate) mod servers;
 pub(crate) mod sharing;
+pub(crate) mod startup;
 pub(crate) mod tcp;

@@ -36,4 +36,5 @@ mod spawning;
 mod support;
 mod tokens;
 mod unclear_verdicts;
+mod upkeep;
 mod verification;

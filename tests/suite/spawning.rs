@@ -27,6 +27,10 @@ fn clients(consul: Consul, vault: Vault, nomad: Nomad) {
         vault.approle_login("role-id", "secret-id").start().await?;
         vault.keep_token_renewed().await?;
         vault.lease::<Value>("database/creds/app").await?.changed().await;
+        let limit = std::time::Duration::ZERO;
+        freshtls::wait_for_server(limit, || vault.lease_token("nomad/creds/app", "secret_id"))
+            .await?;
+        vault.kv("secret").watch::<Value>("db", limit).recv().await?;
         vault.log_out().await?;
         nomad.delete_variable_cas("path", 1).await
     });

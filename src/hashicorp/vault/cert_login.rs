@@ -18,7 +18,8 @@ impl Vault {
     }
 }
 
-/// Sets up a token from Vault's certificate auth method.
+/// A [`Login`] by Vault's certificate auth method. `Login` is the general form, and describes
+/// the token's life.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CertLogin(pub(crate) Login);
@@ -39,11 +40,8 @@ impl CertLogin {
         Self(self.0.name(name))
     }
 
-    /// Logs in, and keeps the token alive for as long as a clone of it exists.
-    ///
-    /// It is renewed at about two thirds of its TTL. A new login replaces it at its maximum TTL,
-    /// when Vault calls it dead, and after a rotation, since Vault will not renew a token under
-    /// another key. The old token is left to expire, so that its leases have time to move.
+    /// As [`Login::start`]. A new login also follows each rotation, since Vault will not renew a
+    /// token under another key.
     ///
     /// # Errors
     /// When the first login fails.

@@ -64,6 +64,8 @@ record! {
         "creation_ttl" creation_ttl: u64,
         "period" period: u64,
         "renewable" renewable: bool,
+        /// `service` or `batch`.
+        "type" kind: String,
         /// The calls that it has left. Zero is any number, and this call may have been the last.
         "num_uses" num_uses: i64,
     }
@@ -103,7 +105,7 @@ pub(super) fn authenticated(
     Ok((secret, term))
 }
 
-pub(super) fn issued(token: &str) -> Result<Secret, Error> {
+fn issued(token: &str) -> Result<Secret, Error> {
     validate(token).map_err(|_| {
         Error::new(
             ErrorKind::InvalidReply,

@@ -27,7 +27,7 @@ impl Vault {
 /// versions, so there each secret has version 0, and a check-and-set is an error.
 #[derive(Clone, Debug)]
 pub struct Kv {
-    vault: Vault,
+    pub(super) vault: Vault,
     mount: String,
 }
 

@@ -1,6 +1,7 @@
 //! Keeps a lease alive, and fetches another before it ends.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::Method;
 use serde::de::IgnoredAny;
@@ -25,9 +26,17 @@ pub(super) trait Holder: Send + Sync + 'static {
     fn replace(&self, secret: &Secret<Value>, end: Option<Timestamp>) -> Result<Reload, Error>;
 }
 
+/// How a secret is asked for.
+#[derive(Clone)]
+pub(super) enum Fetch {
+    Read(ApiRequest),
+    /// Each one makes a new secret.
+    Write(ApiRequest),
+}
+
 pub(super) struct Lease {
     vault: Vault,
-    request: ApiRequest,
+    fetch: Fetch,
     parent_changes: Option<TokenChanges>,
     /// The Vault token that fetched it.
     parent: Option<crate::token::value::Secret>,
@@ -35,7 +44,8 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    pub(super) async fn fetch(vault: &Vault, request: ApiRequest) -> Result<Self, Error> {
+    pub(super) async fn fetch(vault: &Vault, fetch: Fetch) -> Result<Self, Error> {
+        let (Fetch::Read(request) | Fetch::Write(request)) = &fetch;
         let (parent_changes, parent) =
             (vault.token().map(Token::subscribe), vault.token().map(Token::secret));
         let found = secret(&request.clone().timeout(CALL_TIMEOUT).send().await?)?;
@@ -46,20 +56,35 @@ impl Lease {
             )
         })?;
         log_warnings(&secret.warnings);
-        Ok(Self { vault: vault.clone(), request, parent_changes, parent, secret })
+        Ok(Self { vault: vault.clone(), fetch, parent_changes, parent, secret })
     }
 
     /// When it ends, by its own TTL or with the token behind it.
     pub(super) fn end(&self) -> Option<Timestamp> {
-        self.term().within(self.vault.token()).end()
+        if self.is_stored() { None } else { self.term().within(self.vault.token()).end() }
     }
 
     /// Keeps `holder` supplied, until the result is dropped.
     pub(super) fn keep(self, holder: impl Holder) -> Reloader {
-        let (lifetime, (reloader, requests)) =
-            (self.term().within(self.vault.token()).length(), Reloader::channel());
+        let lifetime = self.lifetime();
+        let (reloader, requests) = Reloader::channel();
         keep_renewing(LeaseRenewal { lease: self, holder }, lifetime, requests);
         reloader
+    }
+
+    /// Whether it is read and has no lease, as in KV and for a static role. Vault may replace such
+    /// a secret at any time, and only another read shows that.
+    fn is_stored(&self) -> bool {
+        matches!(self.fetch, Fetch::Read(_)) && self.secret.lease_id.is_empty()
+    }
+
+    /// How long it may go without a call to Vault. `None` is for ever.
+    fn lifetime(&self) -> Option<Duration> {
+        if !self.is_stored() {
+            return self.term().within(self.vault.token()).length();
+        }
+        let hint = until_rotation(&self.secret.data).or(self.term().length());
+        Some(hint.unwrap_or(STORED_LIFETIME).clamp(MIN_STORED_LIFETIME, STORED_LIFETIME))
     }
 
     /// As it was granted at first.
@@ -97,7 +122,7 @@ impl<H: Holder> Renewal for LeaseRenewal<H> {
 
     async fn renew(&mut self, replace: bool) -> Result<Renewed, Error> {
         let (lease, parent) = (&self.lease, self.lease.vault.token());
-        if !replace && lease.term().renewable && !lease.has_new_parent() {
+        if !replace && lease.term().renewable && !lease.is_stored() && !lease.has_new_parent() {
             match lease.extend().await {
                 Ok(Some(term)) if !term.is_capped(lease.term()) && !lease.has_new_parent() => {
                     let term = term.within(parent);
@@ -108,9 +133,9 @@ impl<H: Holder> Renewal for LeaseRenewal<H> {
                 _ => {}
             }
         }
-        let next = Lease::fetch(&lease.vault, lease.request.clone()).await?;
-        let (outcome, lifetime) =
-            (self.holder.replace(&next.secret, next.end())?, next.term().within(parent).length());
+        let next = Lease::fetch(&lease.vault, lease.fetch.clone()).await?;
+        let outcome = self.holder.replace(&next.secret, next.end())?;
+        let lifetime = next.lifetime();
         self.lease = next;
         Ok(Renewed { outcome, lifetime })
     }
@@ -124,3 +149,25 @@ impl<H: Holder> Renewal for LeaseRenewal<H> {
         }
     }
 }
+
+/// What a static role's credentials have left. It counts down from one read to the next.
+fn until_rotation(data: &Value) -> Option<Duration> {
+    data.get("last_vault_rotation")?;
+    // It is negative while a rotation is overdue.
+    Some(Duration::from_secs(data.get("ttl")?.as_i64()?.max(0).unsigned_abs()))
+}
+
+/// The part of a secret's data that changes only when the secret does.
+pub(super) fn without_countdown(data: &Value) -> Value {
+    let mut data = data.clone();
+    if until_rotation(&data).is_some()
+        && let Some(fields) = data.as_object_mut()
+    {
+        fields.remove("ttl");
+    }
+    data
+}
+
+/// As a lifetime, so a stored secret is read about every ten seconds.
+const STORED_LIFETIME: Duration = Duration::from_secs(15);
+const MIN_STORED_LIFETIME: Duration = Duration::from_secs(2);

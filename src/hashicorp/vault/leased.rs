@@ -10,13 +10,12 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::client::Vault;
-use super::lease::{Holder, Lease};
+use super::lease::{Fetch, Holder, Lease, without_countdown};
 use super::secret::Secret;
 use crate::error::call::Error;
 use crate::error::finding::LoadError;
 use crate::error::printable::printable;
 use crate::hashicorp::api::escape_name;
-use crate::hashicorp::request::ApiRequest;
 use crate::hashicorp::wire::undecodable;
 use crate::refresh::health::{Health, HealthRecord};
 use crate::refresh::requests::{Reload, Reloader};
@@ -31,13 +30,17 @@ impl Vault {
     /// TTL, and as soon as this client's token changes, since a lease dies with the token that
     /// fetched it. The old one is left to expire, so the program has time to move.
     ///
+    /// A secret that has no lease, such as a static role's, is read again about every 10 s, and
+    /// more often as its rotation nears. For KV, [`Kv::watch`](super::kv::Kv::watch) is the better fit.
+    /// For a secret that a client should send, use [`lease_token`](Self::lease_token).
+    ///
     /// # Errors
     /// When the first secret cannot be fetched, or does not fit `T`.
     pub async fn lease<T: DeserializeOwned + Send + Sync + 'static>(
         &self,
         path: &str,
     ) -> Result<Leased<T>, Error> {
-        Leased::start(self, path, self.escaped(Method::GET, escape_name(path))).await
+        Leased::start(self, path, Fetch::Read(self.escaped(Method::GET, escape_name(path)))).await
     }
 
     /// The same for a secret that is asked for by a write, such as `aws/sts/app`.
@@ -49,7 +52,8 @@ impl Vault {
         path: &str,
         body: &(impl Serialize + ?Sized),
     ) -> Result<Leased<T>, Error> {
-        Leased::start(self, path, self.escaped(Method::POST, escape_name(path)).json(body)).await
+        let request = self.escaped(Method::POST, escape_name(path)).json(body);
+        Leased::start(self, path, Fetch::Write(request)).await
     }
 }
 
@@ -62,14 +66,14 @@ pub struct Leased<T> {
 }
 
 impl<T: DeserializeOwned + Send + Sync + 'static> Leased<T> {
-    async fn start(vault: &Vault, path: &str, request: ApiRequest) -> Result<Self, Error> {
-        let (lease, path) = (Lease::fetch(vault, request).await?, printable(path));
+    async fn start(vault: &Vault, path: &str, fetch: Fetch) -> Result<Self, Error> {
+        let (lease, path) = (Lease::fetch(vault, fetch).await?, printable(path));
         let record = Arc::new(HealthRecord::new(format!("lease \"{path}\""), lease.end()));
         let (sender, secrets) = watch::channel(typed(&lease.secret)?);
         let holder = Publisher {
             sender,
             record: record.clone(),
-            latest: Mutex::new(lease.secret.data.clone()),
+            latest: Mutex::new(without_countdown(&lease.secret.data)),
         };
         Ok(Self { path, secrets, record, reloader: lease.keep(holder) })
     }
@@ -142,13 +146,18 @@ impl<T: DeserializeOwned + Send + Sync + 'static> Holder for Publisher<T> {
 
     fn replace(&self, secret: &Secret<Value>, end: Option<Timestamp>) -> Result<Reload, Error> {
         let next = typed(secret)?;
-        self.record.changed(end);
+        let data = without_countdown(&secret.data);
         // A secret with no lease is read again and again, and is often the same.
-        if std::mem::replace(&mut *lock(&self.latest), secret.data.clone()) == secret.data
-            && secret.lease_id.is_empty()
-        {
+        let is_same = secret.lease_id.is_empty() && *lock(&self.latest) == data;
+        if is_same && end == self.record.health().expires_at() {
+            self.record.unchanged();
+        } else {
+            self.record.changed(end);
+        }
+        if is_same {
             return Ok(Reload::Unchanged);
         }
+        *lock(&self.latest) = data;
         self.sender.send_replace(next);
         tracing::info!("{} has a new secret", self.record.subject());
         Ok(Reload::Changed)

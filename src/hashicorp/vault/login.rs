@@ -7,6 +7,7 @@ use hyper::Method;
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
+use tokio::time::timeout_at;
 
 use super::client::Vault;
 use super::grant::{CALL_TIMEOUT, Term, authenticated};
@@ -16,6 +17,7 @@ use crate::error::finding::{Finding, LoadError};
 use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
 use crate::hashicorp::api::escape_name;
+use crate::hashicorp::shutdown::Shutdown;
 use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::Changes;
 use crate::refresh::deadline::ReadDeadline;
@@ -28,7 +30,8 @@ use crate::util::digest::Digest;
 use crate::util::encoding::to_utf8;
 
 impl Vault {
-    /// Begins a login at `auth/<mount>/login`, with the fields that you add.
+    /// Begins a login at `auth/<mount>/login`, with the fields that you add. For the certificate
+    /// method use [`cert_login`](Self::cert_login), which also follows rotations.
     pub fn login(&self, mount: &str) -> Login {
         let (vault, name) = (self.with_optional_token(None), "vault-login".into());
         Login {
@@ -69,29 +72,36 @@ impl Vault {
     }
 
     /// Revokes this client's token, and with it the leases that it has fetched. If the token is
-    /// from a login, no other login follows. Tokens that it has replaced are left to expire.
+    /// from a login, no other login follows. Tokens that it has replaced are left to expire, and so
+    /// is a batch token with its leases, since Vault cannot revoke one.
+    ///
+    /// It takes 5 s at most, whatever is down.
     ///
     /// # Errors
     /// When there is no token, or Vault cannot be told. A token that is dead already is no error.
     pub async fn log_out(&self) -> Result<(), Error> {
-        self.token()
-            .ok_or_else(|| Error::invalid("this client has no token to revoke"))?
-            .end()
-            .await;
-        match self
-            .request(Method::POST, "auth/token/revoke-self")
-            .repeatable()
-            .timeout(CALL_TIMEOUT)
-            .send()
-            .await
-        {
-            Err(error) if error.kind() != ErrorKind::TokenDead => Err(error),
-            _ => Ok(()),
+        let token =
+            self.token().ok_or_else(|| Error::invalid("this client has no token to revoke"))?;
+        let shutdown = Shutdown::begin();
+        // A login that is under way would bring a token that nobody revokes.
+        let _ = timeout_at(shutdown.at_percent(40), token.end()).await;
+        let request = self.request(Method::POST, "auth/token/revoke-self").repeatable();
+        let Err(error) = request.timeout(shutdown.time_left()).send().await else { return Ok(()) };
+        if error.kind() == ErrorKind::TokenDead {
+            return Ok(());
         }
+        if error.kind() == ErrorKind::Rejected
+            && let Ok(Ok(own)) =
+                timeout_at(shutdown.at_percent(100), self.look_up_own_token()).await
+            && own.kind == "batch"
+        {
+            return Ok(());
+        }
+        Err(error)
     }
 }
 
-/// Sets up a token from one of Vault's auth methods.
+/// Sets up a token from any of Vault's auth methods.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Login {

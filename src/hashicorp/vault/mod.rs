@@ -5,12 +5,13 @@ pub(crate) mod anchors;
 pub(crate) mod calls;
 pub(crate) mod cert_login;
 pub(crate) mod client;
-pub(crate) mod consul_token;
 pub(crate) mod dialect;
 pub(crate) mod grant;
 pub(crate) mod kv;
+pub(crate) mod kv_watch;
 pub(crate) mod lease;
 pub(crate) mod leased;
+pub(crate) mod leased_token;
 pub(crate) mod lockout;
 pub(crate) mod login;
 #[cfg(feature = "vault-pki")]

@@ -42,7 +42,11 @@ impl Vault {
             return Ok((left, left.length().is_some()));
         }
         let term = self.renew_own_token().await?;
-        let full = if found.period > 0 { found.period } else { found.creation_ttl };
+        // Vault caps each period at the maximum TTL, as it did the first, but shows it in full.
+        let full = match found.period {
+            0 => found.creation_ttl,
+            period => period.min(found.creation_ttl),
+        };
         Ok((term, term.is_capped(Term::new(full, true))))
     }
 }
