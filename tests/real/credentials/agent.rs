@@ -9,9 +9,21 @@ fn latest(agent: &Running, word: &str) -> String {
     agent.log().lines().rev().find_map(|line| line.strip_prefix(word)).unwrap().trim().into()
 }
 
+/// For a moment after their start, Consul and Nomad refuse even Vault's good token. Vault passes
+/// that on as a refusal, which ends an agent's wait.
+async fn held_during(agents: &[Running], start: impl Future<Output = ()>) {
+    for agent in agents {
+        agent.signal(Signal::STOP);
+    }
+    start.await;
+    for agent in agents {
+        agent.signal(Signal::CONT);
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
-async fn four_agents_lose_no_lease_check_or_event_through_rotations_and_restarts() {
+async fn four_agents_start_before_their_servers_and_lose_no_lease_check_or_event() {
     let pki = Pki::new();
     let (mut nomad, mut consul, mut vault) = tokio::join!(
         NomadServer::start(&pki, Release::Current),
@@ -22,6 +34,8 @@ async fn four_agents_lose_no_lease_check_or_event_through_rotations_and_restarts
     let ids =
         allow_approle(&vault, files.path(), json!({"token_ttl": 20, "token_max_ttl": 25})).await;
     mount_consul(&vault, &consul, 20, 600).await;
+    mount_nomad(&vault, &nomad).await;
+    vault.mount_kv("secret").await;
     let (tls, root) = (files.hcl(), ConsulAgent::ROOT_TOKEN);
     let config = format!(
         "client {{ servers = [{:?}] }}\ntls {{\n{tls}\n}}\nvault {{\nenabled = true\naddress = {:?}\n{tls}\n}}\n\
@@ -32,20 +46,35 @@ async fn four_agents_lose_no_lease_check_or_event_through_rotations_and_restarts
     );
     fs::write(files.path().join("nomad.hcl"), config).unwrap();
     let program = Path::new(env!("CARGO_BIN_EXE_freshtls")).with_file_name("examples/agent");
+    for process in [&mut nomad.process, &mut consul.process, &mut vault.process] {
+        process.kill();
+    }
     let mut agents = [(); 4].map(|()| {
         let mut command = Command::new("sh");
         command
             .args(["-c", "exec \"$@\" >&2", "sh"])
             .arg(&program)
             .arg(files.path().join("nomad.hcl"));
-        command
-            .args(&ids)
-            .arg("consul/creds/web")
-            .env_clear()
-            .env("NOMAD_TOKEN", NomadServer::ROOT_TOKEN);
+        command.args(&ids).args(["consul/creds/web", "nomad/creds/agent"]).env_clear();
         Running::start(command.kill_on_drop(true))
     });
+    // Each server comes up only after the agents have missed it. Vault needs the other two.
     for agent in &agents {
+        agent.logged("waiting for a server", 1).await;
+    }
+    vault.restart().await;
+    until("Vault has failed to reach Consul", async || {
+        agents.iter().all(|agent| agent.log().contains("/v1/acl/token"))
+    })
+    .await;
+    held_during(&agents, consul.restart()).await;
+    for agent in &agents {
+        agent.logged("lease consul/", 1).await;
+        agent.logged(&format!("127.0.0.1:{}", nomad.http_port), 1).await;
+    }
+    held_during(&agents, nomad.restart()).await;
+    for agent in &agents {
+        agent.logged("no api key", 1).await;
         agent.logged("mode ", 1).await;
     }
     let first_lease = latest(&agents[0], "lease");
@@ -75,6 +104,12 @@ async fn four_agents_lose_no_lease_check_or_event_through_rotations_and_restarts
         }
         assert_eq!(consul.admin.healthy_service("agent").await.unwrap().len(), 4);
         round += 1;
+    }
+    for version in 1..=2 {
+        vault.admin.kv("secret").put("agent/api-key", &json!({"key": version})).await.unwrap();
+        for agent in &agents {
+            agent.logged(&format!("api key version {version}"), 1).await;
+        }
     }
     assert!(!consul.process.log().contains("missed TTL"));
     for agent in &mut agents {

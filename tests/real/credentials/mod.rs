@@ -4,6 +4,7 @@ mod agent;
 mod chain;
 mod connect;
 mod identities;
+mod leases;
 mod login;
 mod methods;
 mod pki;
@@ -12,6 +13,7 @@ mod renew_cluster;
 mod renew_faults;
 mod revocation;
 mod service_files;
+mod service_forms;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -87,7 +89,9 @@ pub(crate) async fn add_issuer(vault: &VaultServer, name: &str) -> String {
 /// Lets the certificates of `ca` log in, with the right to sign and to lease.
 pub(crate) async fn allow_login(vault: &VaultServer, ca: &str, ttl: u32, max_ttl: u32) {
     let policy = r#"path "pki/sign/*" { capabilities = ["update"] }
-        path "consul/creds/*" { capabilities = ["read"] }"#;
+        path "consul/creds/*" { capabilities = ["read"] }
+        path "nomad/creds/*" { capabilities = ["read"] }
+        path "secret/data/agent/*" { capabilities = ["read"] }"#;
     vault.post("sys/policies/acl/agent", json!({"policy": policy})).await;
     vault.post("sys/auth/cert", json!({"type": "cert"})).await;
     let role = json!({
@@ -135,4 +139,17 @@ async fn mount_consul(vault: &VaultServer, consul: &ConsulAgent, ttl: u32, max_t
     vault.post("consul/config/access", access).await;
     let role = json!({"consul_policies": ["web"], "ttl": ttl, "max_ttl": max_ttl});
     vault.post("consul/roles/web", role).await;
+}
+
+/// Has Vault lease Nomad's management tokens at `nomad/creds/agent`.
+async fn mount_nomad(vault: &VaultServer, nomad: &NomadServer) {
+    let pem = |path| fs::read_to_string(path).unwrap();
+    vault.post("sys/mounts/nomad", json!({"type": "nomad"})).await;
+    let access = json!({
+        "address": format!("https://127.0.0.1:{}", nomad.http_port),
+        "token": NomadServer::ROOT_TOKEN, "ca_cert": pem(vault.identity.ca()),
+        "client_cert": pem(vault.identity.cert()), "client_key": pem(vault.identity.key()),
+    });
+    vault.post("nomad/config/access", access).await;
+    vault.post("nomad/role/agent", json!({"type": "management"})).await;
 }
