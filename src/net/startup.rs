@@ -42,8 +42,8 @@ pub async fn wait_for_server<T, F: IntoFuture<Output = Result<T, Error>>>(
             Err(error) if error.is_transient() => error,
             settled => return settled,
         };
-        if !logged.contains(&latest.kind()) {
-            logged.push(latest.kind());
+        if !logged.contains(&latest.fault_kind()) {
+            logged.push(latest.fault_kind());
             tracing::warn!("waiting for a server: {latest}");
         }
         let next = after(backoff.next_pause().max(latest.retry_after().unwrap_or_default()));

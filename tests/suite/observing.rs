@@ -47,6 +47,8 @@ impl Write for Log {
 
 #[tokio::test]
 async fn a_call_has_a_span_and_a_count_and_carries_its_own_headers() {
+    // With a single subscriber, tracing lets a thread that has none disable a call site.
+    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
     let log = Log::default();
     let written = log.clone();
     let logs = tracing_subscriber::fmt()

@@ -16,7 +16,7 @@ use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::hashicorp::api::escape_name;
 use crate::hashicorp::shutdown::Shutdown;
-use crate::refresh::health::HealthRecord;
+use crate::refresh::health::{Failure, HealthRecord};
 use crate::refresh::renewal::{Renewal, Renewed};
 use crate::refresh::requests::Reload;
 use crate::token::value::{Secret, Token, TokenChanges};
@@ -70,7 +70,7 @@ impl Upkeep {
             .then(|| Heartbeat::start(self.registrar.clone(), self.registered.clone()));
         // The service is registered, so this fails no start. The next round tries again.
         if let Err(error) = self.prune(&consul).await {
-            self.record.renewal_failed(&error);
+            self.record.failed(Failure::new("remove the checks of an earlier definition", &error));
         }
         Ok(())
     }
