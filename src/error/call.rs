@@ -75,6 +75,7 @@ impl Error {
         matches!(
             self.kind(),
             Unreachable
+                | NoServers
                 | ConnectionLost
                 | TimedOut
                 | Sealed

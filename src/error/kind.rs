@@ -26,7 +26,8 @@ pub enum ErrorKind {
     Leaderless,
     /// The server asks us to slow down.
     RateLimited,
-    /// The server cannot serve the call just now, for another reason.
+    /// The server cannot serve the call just now, for another reason, such as that Vault cannot
+    /// reach its storage or the server behind a secrets engine.
     Unavailable,
     /// The server has no such path or object.
     NotFound,

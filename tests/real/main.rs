@@ -4,6 +4,7 @@
 
 mod against_go;
 mod agent_config;
+mod backends;
 mod check;
 mod client_agent;
 mod commands;

@@ -211,4 +211,5 @@ async fn a_function_of_the_users_finds_nomads_servers() {
     let failing = failing.discover_with(|| async { Err::<[&str; 0], _>("the registry is down") });
     let error = soon(failing.build().unwrap().leader()).await.unwrap_err();
     assert!(error.kind() == ErrorKind::NoServers && error.to_string().contains("registry is down"));
+    assert!(error.is_transient());
 }

@@ -104,9 +104,22 @@ fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
         500 if words.contains("forwarding request") || words.contains("leadership lost") => {
             ErrorKind::Unavailable
         }
+        // The Consul secrets engine says it with 400, and the others and the storage with 500.
+        400 | 500 if BACKEND_DOWN.iter().any(|phrase| words.contains(phrase)) => {
+            ErrorKind::Unavailable
+        }
         412 => ErrorKind::Unavailable,
         _ => return None,
     })
 }
 
 const SEALED: &str = "Vault is sealed";
+/// Vault passes on the words of Go's network code, or those of the Consul or Nomad behind it.
+const BACKEND_DOWN: [&str; 6] = [
+    "dial tcp",
+    "connection refused",
+    "connection reset by peer",
+    "i/o timeout",
+    "\": EOF",
+    "No cluster leader",
+];

@@ -61,7 +61,8 @@ impl RefusedLogins {
             }
             match log_in.await {
                 // A 403 is the lockout itself, which neither counts nor says that the secret is bad.
-                Err(error) if error.status() == Some(400) => {
+                // Nor has a secret been judged while the server behind the method was down.
+                Err(error) if error.status() == Some(400) && !error.is_transient() => {
                     let answer = error.server_message().unwrap_or_default().into();
                     let refusal = RefusedLogin { request, at: Timestamp::now().unix(), answer };
                     lock(&logins.0).add(refusal.clone());
