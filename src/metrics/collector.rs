@@ -5,6 +5,7 @@ use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
 
 use super::families::{Families, Series};
+use super::labels::distinct_labels;
 use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::status::Status;
@@ -13,8 +14,9 @@ use crate::identity::validity::Validity;
 use crate::refresh::health::{Health, HealthRecord};
 use crate::token::value::Token;
 
-/// Exports identities and tokens. Each needs a name of its own, which is its `identity` label;
-/// of several with one name, only the first is exported.
+/// Exports identities and tokens. The name of each is its `identity` label. Of several of one kind
+/// and name, the first keeps the name, and the others get `#2`, `#3` and so on after it, in the order
+/// in which they were added. What is added twice is exported once.
 ///
 /// ```
 /// # fn run(keys: freshtls::Keyloader) {
@@ -39,7 +41,7 @@ impl Collector {
 
     /// Adds an identity.
     pub fn keyloader(mut self, keys: &Keyloader) -> Self {
-        if self.keyloaders.iter().all(|known| known.name() != keys.name()) {
+        if self.keyloaders.iter().all(|known| !Arc::ptr_eq(known.store(), keys.store())) {
             self.keyloaders.push(keys.clone());
         }
         self
@@ -47,7 +49,7 @@ impl Collector {
 
     /// Adds a token.
     pub fn token(mut self, token: &Token) -> Self {
-        if self.tokens.iter().all(|known| known.name() != token.name()) {
+        if self.tokens.iter().all(|known| !known.is_clone_of(token)) {
             self.tokens.push(token.clone());
         }
         self
@@ -68,7 +70,7 @@ impl Collector {
         name: &str,
         record: &Arc<HealthRecord>,
     ) -> Self {
-        if self.others.iter().all(|known| (known.0, known.1.as_str()) != (kind, name)) {
+        if self.others.iter().all(|(.., known)| !Arc::ptr_eq(known, record)) {
             self.others.push((kind, name.into(), record.clone()));
         }
         self
@@ -76,10 +78,13 @@ impl Collector {
 
     pub(crate) fn encode_identities(&self, out: &mut Families<'_, '_>) -> fmt::Result {
         let all: Vec<_> = self.keyloaders.iter().map(Keyloader::status).collect();
+        let names: Vec<_> = all.iter().map(|status| ("identity", status.name())).collect();
+        let labels = distinct_labels(&names);
         let each = |series: &dyn Fn(&Status) -> Vec<Series>| -> Vec<Series> {
             all.iter()
-                .flat_map(|status| {
-                    series(status).into_iter().map(|series| series.of(status.name()))
+                .zip(&labels)
+                .flat_map(|(status, label)| {
+                    series(status).into_iter().map(|series| series.of(label))
                 })
                 .collect()
         };
@@ -182,14 +187,16 @@ impl Collector {
         let others =
             self.others.iter().map(|(kind, name, record)| (*kind, name.as_str(), record.health()));
         let all: Vec<_> = tokens.chain(others).collect();
+        let names: Vec<_> = all.iter().map(|(kind, name, _)| (*kind, *name)).collect();
+        let labels = distinct_labels(&names);
         let each = |series: &dyn Fn(&Health) -> Vec<Series>| -> Vec<Series> {
-            let labelled = |(kind, name, health): &(&str, &str, Health)| {
+            let labelled = |((kind, _, health), label): (&(&str, &str, Health), &String)| {
                 series(health)
                     .into_iter()
-                    .map(|series| series.of(name).label("kind", *kind))
+                    .map(|series| series.of(label).label("kind", *kind))
                     .collect::<Vec<_>>()
             };
-            all.iter().flat_map(labelled).collect()
+            all.iter().zip(&labels).flat_map(labelled).collect()
         };
         let expiry = |health: &Health| {
             Vec::from_iter(health.expires_at().map(|time| Series::new(time.unix())))

@@ -4,6 +4,7 @@
 
 pub(crate) mod collector;
 pub(crate) mod families;
+mod labels;
 
 pub use collector::Collector;
 /// The prometheus-client that [`Collector`] is written against.

@@ -81,6 +81,11 @@ impl Token {
         self.state.record.subject()
     }
 
+    #[cfg(feature = "prometheus")]
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.state, &other.state)
+    }
+
     pub(crate) fn secret(&self) -> Secret {
         self.state.secret.borrow().clone()
     }

@@ -54,3 +54,28 @@ async fn an_odd_identity_name_stays_text() {
     // Prometheus's three escapes are JSON's too.
     assert_eq!(serde_json::from_str::<String>(label.unwrap()).unwrap(), world.keys.name());
 }
+
+#[tokio::test]
+async fn namesakes_are_all_exported_and_a_clone_only_once() {
+    let first = World::with(Wire::Http1, |keys| keys.name("a")).await;
+    let second = World::with(Wire::Http1, |keys| keys.name("a")).await;
+    let third = World::with(Wire::Http1, |keys| keys.name("a#2")).await;
+    let tokens = ["one", "two"].map(|secret| freshtls::Token::fixed(secret.to_owned()).unwrap());
+    let mut collector = Collector::new();
+    for _ in 0..2 {
+        collector = collector.keyloader(&first.keys).keyloader(&second.keys).keyloader(&third.keys);
+        collector = collector.token(&tokens[0]).token(&tokens[1].clone());
+    }
+    let text = collector.text();
+    let series = |name| Vec::from_iter(text.lines().filter_map(|line| line.strip_prefix(name)));
+    let certificates = series("freshtls_cert_info{identity=");
+    assert_eq!(certificates.len(), 3, "{text}");
+    for (label, world) in [("a", &first), ("a#3", &second), ("a#2", &third)] {
+        let start = format!("\"{label}\",serial=\"{}\"", world.first);
+        assert!(certificates.iter().any(|line| line.starts_with(&start)), "{start} in {text}");
+    }
+    assert_eq!(
+        series("freshtls_last_renewal_successful{identity="),
+        [r#""fixed",kind="token"} 1"#, r#""fixed#2",kind="token"} 1"#]
+    );
+}
