@@ -11,7 +11,7 @@ use super::kind::ErrorKind;
 use super::printable::printable;
 
 /// Why a handshake or a call failed. Match on [`kind`](Self::kind); the message names the
-/// identity, the server, the cause and, where we know one, the fix.
+/// identity, the server, the call, the cause and, where we know one, the fix.
 #[derive(Clone, Debug)]
 pub struct Error(Box<Details>);
 
@@ -21,6 +21,8 @@ struct Details {
     message: String,
     identity: Option<Arc<str>>,
     server: Option<String>,
+    /// The method and the path, without secrets.
+    call: Option<String>,
     status: Option<u16>,
     server_message: Option<String>,
     finding: Option<Finding>,
@@ -116,6 +118,7 @@ impl Error {
             message: for_reader(printable(message)),
             identity: None,
             server: None,
+            call: None,
             status: None,
             server_message: None,
             finding: None,
@@ -196,6 +199,13 @@ impl Error {
         self
     }
 
+    /// Names the call, unless one is named already. `call` must hold no secret.
+    #[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
+    pub(crate) fn in_call(mut self, call: impl fmt::Display) -> Self {
+        self.0.call.get_or_insert_with(|| printable(call));
+        self
+    }
+
     #[cfg(any(feature = "consul", feature = "nomad", feature = "vault"))]
     pub(crate) fn with_status(mut self, status: Option<u16>) -> Self {
         self.0.status = status;
@@ -263,13 +273,18 @@ impl From<LoadError> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let call = self.0.call.as_ref().map(|call| format!(" ({call})")).unwrap_or_default();
         match (&self.0.identity, &self.0.server) {
             (Some(identity), Some(server)) => {
-                write!(f, "identity \"{identity}\" calling {server}: ")?
+                write!(f, "identity \"{identity}\" calling {server}{call}: ")?
             }
-            (Some(identity), None) => write!(f, "identity \"{identity}\": ")?,
-            (None, Some(server)) => write!(f, "{server}: ")?,
-            (None, None) => {}
+            (Some(identity), None) => write!(f, "identity \"{identity}\"{call}: ")?,
+            (None, Some(server)) => write!(f, "{server}{call}: ")?,
+            (None, None) => {
+                if let Some(call) = &self.0.call {
+                    write!(f, "{call}: ")?;
+                }
+            }
         }
         f.write_str(&self.0.message)
     }

@@ -11,12 +11,13 @@ use hyper::{Request, Response, StatusCode, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::ExposeSecret;
 
-use super::reply::ApiReply;
+use super::reply::{ApiReply, Origin};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::http::client::Client;
 use crate::http::request_body::Payload;
 use crate::http::response_body::ResponseBody;
+use crate::net::pool::Checkout;
 use crate::net::retry::Call;
 use crate::token::refusal::{advice, scrub};
 use crate::token::value::{Secret, Token};
@@ -65,7 +66,7 @@ impl Api {
         mut head: Parts,
         payload: &Payload,
         (call, accept): (Call, &[u16]),
-        read: impl Fn(Response<ResponseBody>) -> F,
+        read: impl Fn(Response<ResponseBody>, Origin) -> F,
     ) -> Result<T, Error> {
         let (mut asked_itself, mut looked_again) = (false, false);
         // A token that the caller has set on this request beats the client's.
@@ -112,14 +113,16 @@ impl Api {
         payload: &Payload,
         (call, accept): (Call, &[u16]),
         secret: Option<&Secret>,
-        read: &impl Fn(Response<ResponseBody>) -> F,
+        read: &impl Fn(Response<ResponseBody>, Origin) -> F,
     ) -> Result<T, Error> {
-        let attempt = async |checkout, resend| {
+        let attempt = async |checkout: Checkout<_>, resend| {
+            let server = checkout.address().clone();
+            let origin = Origin { method: head.method.clone(), uri: head.uri.clone(), server };
             let response = self.client.attempt(checkout, head, payload, resend).await?;
             if response.status().is_success() || accept.contains(&response.status().as_u16()) {
-                return read(response).await;
+                return read(response, origin).await;
             }
-            Err(self.judge(&self.read_whole(response).await?, secret))
+            Err(self.judge(&self.read_whole(response, origin).await?, secret))
         };
         // Only now is the head complete, with its token.
         let call = Call { sharing: self.client.sharing(head, payload), ..call };
@@ -131,10 +134,11 @@ impl Api {
     pub(super) async fn read_whole(
         &self,
         response: Response<ResponseBody>,
+        origin: Origin,
     ) -> Result<ApiReply, Error> {
         let (head, body) = response.into_parts();
         let body = body.bytes(self.client.servers().options().max_reply_bytes).await?;
-        Ok(ApiReply { status: head.status, headers: head.headers, body })
+        Ok(ApiReply { status: head.status, headers: head.headers, body, origin })
     }
 
     /// Asks about the token that `denied` was sent with. The reply holds the secret, and is not read.
@@ -143,7 +147,8 @@ impl Api {
         (head.uri, head.headers) =
             (Uri::from_static(self.dialect.own_token), denied.headers.clone());
         head.headers.remove(CONTENT_LENGTH);
-        let discard = |response| async { self.read_whole(response).await.map(drop) };
+        let discard =
+            |response, origin| async { self.read_whole(response, origin).await.map(drop) };
         self.run(&head, &Payload::Whole(Bytes::new()), (Call::READ, &[]), secret, &discard).await
     }
 
@@ -158,7 +163,8 @@ impl Api {
 
     pub(crate) fn judge(&self, reply: &ApiReply, secret: Option<&Secret>) -> Error {
         let current = self.token.as_ref().map(Token::secret);
-        let words = scrub(&(self.dialect.message)(&reply.body), secret.or(current.as_ref()));
+        let words = reply.origin.withhold_path(&(self.dialect.message)(&reply.body));
+        let words = scrub(&words, secret.or(current.as_ref()));
         let kind =
             (self.dialect.judge)(reply.status, &words).unwrap_or(match reply.status.as_u16() {
                 401 | 403 => ErrorKind::TokenTooWeak,
@@ -173,7 +179,7 @@ impl Api {
             .with_status(Some(reply.status.as_u16()))
             .with_server_message(&words)
             .with_retry_after(retry_after(&reply.headers));
-        let error = (self.dialect.add_cause)(error, &words);
+        let error = reply.origin.attribute((self.dialect.add_cause)(error, &words));
         // Vault's 412 says that this node is behind, and has done nothing.
         if reply.status == StatusCode::PRECONDITION_FAILED { error.unprocessed() } else { error }
     }

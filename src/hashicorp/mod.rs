@@ -2,6 +2,8 @@
 
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub(crate) mod api;
+#[cfg(any(feature = "consul", feature = "vault"))]
+mod call_name;
 #[cfg(feature = "consul")]
 pub mod consul;
 #[cfg(feature = "nomad")]

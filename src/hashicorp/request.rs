@@ -11,7 +11,8 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
 use super::api::{Api, RESERVED, sensitive};
-use super::reply::ApiReply;
+use super::call_name::{call_name, shown_path};
+use super::reply::{ApiReply, Origin};
 use crate::error::call::Error;
 use crate::http::long_poll::blocking_wait;
 use crate::http::request_body::Payload;
@@ -126,7 +127,7 @@ impl ApiRequest {
     /// When no server answers, or the status is not 2xx.
     pub async fn send(self) -> Result<ApiReply, Error> {
         let api = self.api.clone();
-        self.send_and(|response| api.read_whole(response)).await
+        self.send_and(|response, origin| api.read_whole(response, origin)).await
     }
 
     /// As [`send`](Self::send), but returns with the head of the response. Its body comes as it
@@ -135,12 +136,12 @@ impl ApiRequest {
     /// # Errors
     /// When no server answers, or the status is not 2xx.
     pub async fn stream(self) -> Result<Response<ResponseBody>, Error> {
-        self.send_and(|response| std::future::ready(Ok(response))).await
+        self.send_and(|response, _| std::future::ready(Ok(response))).await
     }
 
     async fn send_and<T, F: Future<Output = Result<T, Error>>>(
         self,
-        read: impl Fn(Response<ResponseBody>) -> F,
+        read: impl Fn(Response<ResponseBody>, Origin) -> F,
     ) -> Result<T, Error> {
         let target = self.target?;
         let request = Request::builder().method(self.method).uri(target).body(());
@@ -159,11 +160,11 @@ impl ApiRequest {
             ..Call::READ
         };
         let payload = Payload::Whole(self.body);
-        self.api
-            .client
-            .servers()
-            .within(call, self.api.send(head, &payload, (call, self.accept), read))
-            .await
+        let method = head.method.clone();
+        let uri = head.uri.clone();
+        let steps = self.api.send(head, &payload, (call, self.accept), read);
+        let outcome = self.api.client.servers().within(call, steps).await;
+        outcome.map_err(|error| error.in_call(call_name(&method, uri.path())))
     }
 
     /// Statuses that are answers, not errors.
@@ -185,7 +186,7 @@ impl fmt::Debug for ApiRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ApiRequest")
             .field("method", &self.method)
-            .field("path", &self.path())
+            .field("path", &self.path().map(shown_path))
             .finish_non_exhaustive()
     }
 }

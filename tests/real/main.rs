@@ -20,6 +20,7 @@ mod inbound;
 mod isolation;
 mod manual;
 mod monitoring;
+mod named_calls;
 mod nomad_calls;
 mod nomad_connections;
 mod proxy;

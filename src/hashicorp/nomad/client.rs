@@ -131,12 +131,24 @@ impl Nomad {
         fields: &Fields,
         call: Call,
     ) -> Result<T, Error> {
+        self.invoke_and(method, fields, call, Ok).await
+    }
+
+    /// `read` runs within the call, so that its errors name the call and the server too.
+    pub(super) async fn invoke_and<R: DeserializeOwned, T>(
+        &self,
+        method: &str,
+        fields: &Fields,
+        call: Call,
+        read: impl Fn(R) -> Result<T, Error> + Copy,
+    ) -> Result<T, Error> {
         let call = Call { wait: fields.wait(), ..call };
         let token = self.token.as_ref().filter(|_| fields.get("AuthToken").is_none());
         let attempt = |secret: Option<Secret>| async move {
-            self.send(method, fields, call, secret.as_ref()).await
+            self.send(method, fields, call, secret.as_ref(), read).await
         };
-        self.servers.within(call, self.authorized(token, attempt)).await
+        let outcome = self.servers.within(call, self.authorized(token, attempt)).await;
+        outcome.map_err(|error| error.in_call(fields.call_name(method)))
     }
 
     /// Runs `attempt` with the token's secret, and again where a denial may not be the last word.
@@ -157,7 +169,8 @@ impl Nomad {
                 // A server that has just started denies everyone until it has replayed its log.
                 // It names a leader only once that leader has done so.
                 let (no_fields, call) = (Fields::default(), aside(LEADER_TIMEOUT));
-                let leader = self.send::<IgnoredAny>("Status.Leader", &no_fields, call, None);
+                let leader =
+                    self.send("Status.Leader", &no_fields, call, None, Ok::<IgnoredAny, _>);
                 match Box::pin(leader).await {
                     Ok(_) => continue,
                     Err(why) if why.kind() == ErrorKind::Leaderless => return Err(why),
@@ -171,29 +184,32 @@ impl Nomad {
         }
     }
 
-    async fn send<T: DeserializeOwned>(
+    async fn send<R: DeserializeOwned, T>(
         &self,
         method: &str,
         fields: &Fields,
         call: Call,
         secret: Option<&Secret>,
+        read: impl Fn(R) -> Result<T, Error> + Copy,
     ) -> Result<T, Error> {
         let limit = self.servers.options().max_reply_bytes;
         let attempt = |checkout, resend: Resend| async move {
             let shortened = resend.wait_left(|| call.wait).map(|left| fields.with_wait(left));
             let sent = shortened.as_ref().unwrap_or(fields);
             let request = sent.encode(&header(method), &self.scope.common(secret));
-            exchange(checkout, &request, call.repeatable, limit).await?.map_err(|text| {
-                let callers = fields
-                    .get("AuthToken")
-                    .and_then(|token| token.as_str())
-                    .filter(|token| !token.is_empty());
-                server_error(
-                    method,
-                    &text,
-                    callers.map(|token| Secret::new(token.into())).as_ref().or(secret),
-                )
-            })
+            let reply =
+                exchange(checkout, &request, call.repeatable, limit).await?.map_err(|text| {
+                    let callers = fields
+                        .get("AuthToken")
+                        .and_then(|token| token.as_str())
+                        .filter(|token| !token.is_empty());
+                    server_error(
+                        method,
+                        &text,
+                        callers.map(|token| Secret::new(token.into())).as_ref().or(secret),
+                    )
+                });
+            read(reply?)
         };
         self.servers.run(call, ("RPC", method), attempt).await
     }
@@ -203,8 +219,9 @@ impl Nomad {
     async fn explain_denial(&self, mut error: Error, secret: Option<&Secret>) -> Error {
         if error.kind() == ErrorKind::TokenTooWeak && secret.is_some() {
             let call = aside(WHO_AM_I_TIMEOUT);
-            let known =
-                self.send::<IgnoredAny>("ACL.WhoAmI", &Fields::default(), call, secret).await;
+            let known = self
+                .send("ACL.WhoAmI", &Fields::default(), call, secret, Ok::<IgnoredAny, _>)
+                .await;
             if known.is_err_and(|why| {
                 matches!(
                     why.kind(),

@@ -123,21 +123,8 @@ impl<T: DeserializeOwned + Default + Send + 'static> Query<T> {
         let Some(field) = &self.field else {
             return self.nomad.invoke(&self.method, &self.fields, call).await;
         };
-        let mut reply = to_json(self.nomad.invoke(&self.method, &self.fields, call).await?);
-        let Some(value) = reply.get_mut(&**field).map(Value::take) else {
-            let names = Vec::from_iter(
-                reply.as_object().into_iter().flatten().map(|(name, _)| name.as_str()),
-            );
-            return Err(Error::new(
-                ErrorKind::InvalidReply,
-                format!("the reply has no field {field}, but {}", names.join(", ")),
-            ));
-        };
-        let (index, next_token) = (
-            reply["Index"].as_u64().unwrap_or(0),
-            reply["NextToken"].as_str().unwrap_or_default().into(),
-        );
-        Ok(Reply { value: Option::deserialize(value).map_err(undecodable)?, index, next_token })
+        let read = |reply| Reply::in_field(to_json(reply), field);
+        self.nomad.invoke_and(&self.method, &self.fields, call, read).await
     }
 }
 
@@ -193,6 +180,25 @@ struct Reply<T> {
     index: u64,
     #[serde(rename = "NextToken", default, deserialize_with = "nullable")]
     next_token: String,
+}
+
+impl<T: DeserializeOwned> Reply<T> {
+    fn in_field(mut reply: Value, field: &str) -> Result<Self, Error> {
+        let Some(value) = reply.get_mut(field).map(Value::take) else {
+            let names = Vec::from_iter(
+                reply.as_object().into_iter().flatten().map(|(name, _)| name.as_str()),
+            );
+            return Err(Error::new(
+                ErrorKind::InvalidReply,
+                format!("the reply has no field {field}, but {}", names.join(", ")),
+            ));
+        };
+        Ok(Self {
+            value: Option::deserialize(value).map_err(undecodable)?,
+            index: reply.get("Index").and_then(Value::as_u64).unwrap_or(0),
+            next_token: reply.get("NextToken").and_then(Value::as_str).unwrap_or_default().into(),
+        })
+    }
 }
 
 impl<T: Default> Reply<T> {

@@ -12,6 +12,7 @@ use zeroize::Zeroizing;
 use super::channel::Channel;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
+use crate::error::redact::redact_value;
 use crate::hashicorp::wire::record;
 use crate::token::refusal::scrub;
 use crate::token::value::Secret;
@@ -41,6 +42,19 @@ impl Fields {
 
     pub(super) fn get(&self, name: &str) -> Option<&Value> {
         self.0.iter().find(|(known, _)| known.as_str() == Some(name)).map(|(_, value)| value)
+    }
+
+    /// The method, and the job, service or variable that it is about. Other fields may be secret.
+    pub(super) fn call_name(&self, method: &str) -> String {
+        let variable = self.get("Var").and_then(Value::as_map).into_iter().flatten();
+        let mut fields = self.0.iter().chain(variable);
+        let subject = fields
+            .find(|(name, _)| matches!(name.as_str(), Some("JobID" | "ServiceName" | "Path")))
+            .and_then(|(_, value)| value.as_str());
+        match subject {
+            Some(subject) => format!("{method} {}", redact_value(subject)),
+            None => method.into(),
+        }
     }
 
     /// How long the server may hold the reply.

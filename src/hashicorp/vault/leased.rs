@@ -65,7 +65,8 @@ impl<T: DeserializeOwned + Send + Sync + 'static> Leased<T> {
     async fn start(vault: &Vault, path: &str, request: ApiRequest) -> Result<Self, Error> {
         let (lease, path) = (Lease::fetch(vault, request).await?, printable(path));
         let record = Arc::new(HealthRecord::new(format!("lease \"{path}\""), lease.end()));
-        let (sender, secrets) = watch::channel(typed(&lease.secret)?);
+        let first = typed(&lease.secret).map_err(|error| error.within(record.subject()))?;
+        let (sender, secrets) = watch::channel(first);
         let holder = Publisher {
             sender,
             record: record.clone(),

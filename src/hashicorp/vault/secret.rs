@@ -84,8 +84,8 @@ pub(super) fn secret<T: DeserializeOwned>(reply: &ApiReply) -> Result<Option<Sec
         None if has_more => T::deserialize(Value::Null)
             .or_else(|_| T::deserialize(Value::Object(Map::new())))
             .map_err(|error| {
-                undecodable(error)
-                    .adding(". It holds a token or a lease, and no data. Fix: ask for it as `()`")
+                let advice = ". It holds a token or a lease, and no data. Fix: ask for it as `()`";
+                reply.origin.attribute(undecodable(error).adding(advice))
             })?,
         None => {
             log_warnings(&envelope.warnings);
