@@ -14,6 +14,7 @@ mod dead_mounts;
 mod discovery;
 mod drill;
 mod errors;
+mod event_gaps;
 mod fall_back;
 mod host_faults;
 mod inbound;

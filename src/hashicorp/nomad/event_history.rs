@@ -38,6 +38,11 @@ impl History {
         }
     }
 
+    /// Whether `batch` holds an event that was delivered on an earlier connection.
+    pub(super) fn has_repeat(&self, batch: &EventBatch) -> bool {
+        batch.events.iter().any(|event| self.repeats.contains_key(&id(batch.index, event)))
+    }
+
     /// Removes from `batch` what was delivered before, and records the rest as delivered.
     pub(super) fn keep_new(&mut self, batch: &mut EventBatch) {
         let index = batch.index;
@@ -60,7 +65,9 @@ impl History {
             self.repeats.clear();
         }
         self.delivered.extend(batch.events.iter().map(|event| id(index, event)));
-        while self.delivered.len() > REMEMBERED && self.delivered[0].0 != index {
+        while self.delivered.len() > REMEMBERED
+            && self.delivered.front().is_some_and(|(oldest, _)| *oldest != index)
+        {
             self.delivered.pop_front();
         }
     }

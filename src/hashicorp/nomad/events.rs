@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rmpv::Value;
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
 use super::channel::Channel;
@@ -49,7 +49,8 @@ impl Subscription {
         self
     }
 
-    /// Leaves out events before `index`. Default: all that the server still has.
+    /// Leaves out events before `index`. Default: all that the server still has. The server does not
+    /// say whether it still has those from `index` on.
     pub fn starting_at(self, index: u64) -> Self {
         Self { start: index, ..self }
     }
@@ -58,15 +59,17 @@ impl Subscription {
     /// where it was.
     ///
     /// An error of the kind [`Unconfirmed`](ErrorKind::Unconfirmed) means that the state may have
-    /// changed with no event, as when a snapshot is restored. Read the state anew; the stream goes
-    /// on. Do the same after a long outage: a server keeps only its latest events
-    /// (`event_buffer_size`, by default 100), and does not say when it has dropped some.
+    /// changed with no event. Read the state anew; the stream goes on. It comes when a snapshot is
+    /// restored, and when events may be missing after an interruption: a server keeps only its
+    /// latest ones (`event_buffer_size`, by default 100), and no longer has the last that we got.
     pub fn watch(self) -> Watch<EventBatch> {
         let reader = Reader {
             pace: WatchPace::new(self.nomad.servers.keys()),
             history: History::starting_at(self.start),
             subscription: self,
             feed: None,
+            retired_feed: None,
+            continuity: Continuity::NotStarted,
             held_back: None,
         };
         Watch::from_steps(reader, |mut reader| async move {
@@ -75,7 +78,7 @@ impl Subscription {
         })
     }
 
-    async fn read_until_rotation(&self, feed: &mut Feed) -> Option<Result<EventBatch, Error>> {
+    async fn read_until_rotation(&self, feed: &mut Feed, until: Instant) -> Reading {
         let (generation, keep_until) = (feed.generation.clone(), feed.opened + MIN_FEED_LIFE);
         let rotated = async {
             self.nomad.servers.keys().store().retired(&generation).await;
@@ -83,8 +86,12 @@ impl Subscription {
         };
         tokio::select! {
             biased;
-            () = rotated => None,
-            batch = timeout(MAX_SILENCE, feed.read()) => batch.ok(),
+            () = rotated => Reading::Rotated,
+            read = timeout_at(until, feed.read()) => match read {
+                Ok(Ok(batch)) => Reading::Batch(batch),
+                Ok(Err(error)) => Reading::Failed(error),
+                Err(_) => Reading::Silence,
+            },
         }
     }
 
@@ -94,7 +101,8 @@ impl Subscription {
             let open = move |checkout, _| self.open(checkout, index, secret.clone());
             nomad.servers.run(Call::READ, ("RPC", "Event.Stream"), open)
         };
-        nomad.authorized(nomad.token.as_ref(), attempt).await
+        let outcome = nomad.authorized(nomad.token.as_ref(), attempt).await;
+        outcome.map_err(|error| error.in_call(METHOD))
     }
 
     /// A stream takes a connection of its own, so the checkout only picks the server.
@@ -143,8 +151,31 @@ struct Reader {
     pace: WatchPace,
     history: History,
     feed: Option<Feed>,
+    /// The feed that a rotation has ended, until its successor is open.
+    retired_feed: Option<Feed>,
+    continuity: Continuity,
     /// Follows the error that announces it.
     held_back: Option<EventBatch>,
+}
+
+/// Whether the present feed goes on where the one before it ended.
+///
+/// A server that has dropped the index that we ask for starts at its oldest, and says nothing.
+/// Indexes are not consecutive, so they show no gap either. But it drops its oldest events first,
+/// so if it repeats one that we have, it has all the later ones.
+#[derive(Clone, Copy, PartialEq)]
+enum Continuity {
+    NotStarted,
+    /// Nothing is missing, or the user has been told.
+    Settled,
+    AwaitsRepeat,
+}
+
+enum Reading {
+    Batch(EventBatch),
+    Failed(Error),
+    Rotated,
+    Silence,
 }
 
 impl Reader {
@@ -156,38 +187,54 @@ impl Reader {
         loop {
             let Some(mut batch) = self.receive(&mut died_young).await? else { continue };
             let reached = self.history.position();
+            if self.history.has_repeat(&batch) {
+                self.continuity = Continuity::Settled;
+            }
             self.history.keep_new(&mut batch);
             // Heartbeats are empty too.
             if batch.events.is_empty() {
                 continue;
             }
             self.pace.succeeded();
-            if batch.index >= reached {
+            let error = if batch.index < reached {
+                let index = batch.index;
+                possible_gap(&format!("the events have gone back from index {reached} to {index}"))
+            } else if self.continuity == Continuity::AwaitsRepeat {
+                possible_overflow(reached)
+            } else {
                 return Ok(batch);
-            }
-            let cause =
-                format!("the events have gone back from index {reached} to {}", batch.index);
+            };
+            self.continuity = Continuity::Settled;
             self.held_back = Some(batch);
-            return Err(possible_gap(&cause));
+            return Err(error);
         }
     }
 
     /// The next batch from the server, or `None` if the connection is to be replaced.
     async fn receive(&mut self, died_young: &mut bool) -> Result<Option<EventBatch>, Error> {
         let Some(mut feed) = self.feed.take() else {
-            self.pace.wait().await;
-            let (feed, first) = self.subscription.subscribe(self.history.position()).await?;
-            self.history.expect_repeats();
-            self.feed = Some(feed);
-            return Ok(Some(first));
+            return self.open_feed().await.map(Some);
         };
-        let error = match self.subscription.read_until_rotation(&mut feed).await {
-            Some(Ok(batch)) => {
+        let awaits_repeat = self.continuity == Continuity::AwaitsRepeat;
+        let until =
+            if awaits_repeat { feed.opened + REPEAT_WAIT } else { Instant::now() + MAX_SILENCE };
+        let error = match self.subscription.read_until_rotation(&mut feed, until).await {
+            Reading::Batch(batch) => {
                 self.feed = Some(feed);
                 return Ok(Some(batch));
             }
-            Some(Err(error)) => error,
-            None => return Ok(None),
+            Reading::Failed(error) => error,
+            Reading::Rotated => {
+                self.retired_feed = Some(feed);
+                return Ok(None);
+            }
+            // The server may have dropped every event of our topics, so none need follow the gap.
+            Reading::Silence if awaits_repeat => {
+                self.feed = Some(feed);
+                self.continuity = Continuity::Settled;
+                return Err(possible_overflow(self.history.position()));
+            }
+            Reading::Silence => return Ok(None),
         };
         match error.kind() {
             // Subscribing again would only meet the same event.
@@ -202,6 +249,26 @@ impl Reader {
             }
             _ => Ok(None),
         }
+    }
+
+    /// Subscribes at the present position, and returns the first batch.
+    async fn open_feed(&mut self) -> Result<EventBatch, Error> {
+        let retired_feed = self.retired_feed.take();
+        self.pace.wait().await;
+        let (feed, first) = self.subscription.subscribe(self.history.position()).await?;
+        // The two feeds overlap, so if the old one has nothing more, nothing fell between them.
+        let is_seamless = match retired_feed {
+            Some(retired) => retired.stays_idle().await,
+            None => false,
+        };
+        self.continuity = match self.continuity {
+            Continuity::NotStarted => Continuity::Settled,
+            Continuity::Settled if is_seamless => Continuity::Settled,
+            Continuity::Settled | Continuity::AwaitsRepeat => Continuity::AwaitsRepeat,
+        };
+        self.history.expect_repeats();
+        self.feed = Some(feed);
+        Ok(first)
     }
 
     fn has_same_token_as(&self, feed: &Feed) -> bool {
@@ -220,6 +287,15 @@ fn possible_gap(cause: &str) -> Error {
     Error::new(ErrorKind::Unconfirmed, message)
 }
 
+fn possible_overflow(index: u64) -> Error {
+    let message = format!(
+        "events may be missing after index {index}: the stream was interrupted, and the server \
+         keeps only its latest events (event_buffer_size). Fix: read the state anew; the stream \
+         goes on"
+    );
+    Error::new(ErrorKind::Unconfirmed, message)
+}
+
 struct Feed {
     channel: Channel<Compat<ClientStream<TcpStream>>>,
     generation: Arc<Generation>,
@@ -230,6 +306,13 @@ struct Feed {
 }
 
 impl Feed {
+    /// Whether it stays open for a moment, and brings nothing but heartbeats.
+    async fn stays_idle(mut self) -> bool {
+        let heartbeats =
+            async { while self.read().await.is_ok_and(|batch| batch.events.is_empty()) {} };
+        timeout(OVERLAP, heartbeats).await.is_err()
+    }
+
     async fn read(&mut self) -> Result<EventBatch, Error> {
         let frame: Frame = self.channel.receive(self.limit).await?;
         self.ended_by_server = frame.error.is_some();
@@ -258,5 +341,9 @@ record! {
 const METHOD: &str = "Event.Stream";
 /// Heartbeats come every 30 s.
 const MAX_SILENCE: Duration = Duration::from_secs(45);
+/// A server sends what it has buffered at once.
+const REPEAT_WAIT: Duration = Duration::from_secs(2);
+/// Time for an event that is on its way on a retired feed to arrive.
+const OVERLAP: Duration = Duration::from_millis(250);
 /// Rapid rotations must not keep a stream from ever delivering.
 const MIN_FEED_LIFE: Duration = Duration::from_millis(500);
