@@ -1,5 +1,8 @@
 //! The clients for Nomad, Consul and Vault, and what they share.
 
+// Assigning through an index of a `serde_json::Value` panics if a reply has another shape.
+#![warn(clippy::indexing_slicing)]
+
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub(crate) mod api;
 #[cfg(any(feature = "consul", feature = "vault"))]

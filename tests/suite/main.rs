@@ -37,3 +37,4 @@ mod support;
 mod tokens;
 mod unclear_verdicts;
 mod verification;
+mod wrong_shapes;

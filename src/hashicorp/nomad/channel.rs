@@ -29,6 +29,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
     }
 
     /// The next value, of at most `limit` bytes. Cancel safe.
+    #[expect(clippy::indexing_slicing, reason = "the ranges count bytes that are in the buffer")]
     pub(crate) async fn receive<T: DeserializeOwned>(&mut self, limit: usize) -> Result<T, Error> {
         loop {
             let unread = &self.buffer[self.unread.clone()];

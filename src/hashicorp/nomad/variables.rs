@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::client::Nomad;
 use crate::error::call::Error;
@@ -16,7 +16,7 @@ impl Nomad {
         path: &str,
         items: &BTreeMap<String, String>,
     ) -> Result<u64, Error> {
-        self.apply("set", json!({"Path": path, "Items": items})).await
+        self.apply("set", path, Some(items), 0).await
     }
 
     /// Writes a variable only if its modify index is still `index`; with 0, only if it does not
@@ -30,12 +30,12 @@ impl Nomad {
         items: &BTreeMap<String, String>,
         index: u64,
     ) -> Result<u64, Error> {
-        self.apply("cas", json!({"Path": path, "Items": items, "ModifyIndex": index})).await
+        self.apply("cas", path, Some(items), index).await
     }
 
     /// Deletes a variable. One that does not exist is no error.
     pub async fn delete_variable(&self, path: &str) -> Result<(), Error> {
-        self.apply("delete", json!({"Path": path})).await.map(drop)
+        self.apply("delete", path, None, 0).await.map(drop)
     }
 
     /// Deletes a variable only if its modify index is still `index`.
@@ -43,25 +43,32 @@ impl Nomad {
     /// # Errors
     /// With [`ErrorKind::Conflict`] when it has another index.
     pub async fn delete_variable_cas(&self, path: &str, index: u64) -> Result<(), Error> {
-        self.apply("delete-cas", json!({"Path": path, "ModifyIndex": index})).await.map(drop)
+        self.apply("delete-cas", path, None, index).await.map(drop)
     }
 
-    async fn apply(&self, operation: &str, mut variable: Value) -> Result<u64, Error> {
-        variable["Namespace"] = self.scope.namespace.as_str().into();
+    async fn apply(
+        &self,
+        operation: &str,
+        path: &str,
+        items: Option<&BTreeMap<String, String>>,
+        index: u64,
+    ) -> Result<u64, Error> {
+        let namespace = &self.scope.namespace;
+        let variable =
+            json!({"Namespace": namespace, "Path": path, "Items": items, "ModifyIndex": index});
         let reply: Applied =
             self.call("Variables.Apply", &json!({"Op": operation, "Var": variable})).await?;
-        let path = &variable["Path"];
         match reply.result.as_str() {
             "ok" => Ok(reply.output.modify_index.max(reply.index)),
             "conflict" | "conflict-redacted" => {
                 let why = format!(
-                    "the variable {path} has changed meanwhile, so nothing was written. Fix: read it again"
+                    "the variable {path:?} has changed meanwhile, so nothing was written. Fix: read it again"
                 );
                 Err(Error::new(ErrorKind::Conflict, why).unprocessed())
             }
             other => Err(Error::new(
                 ErrorKind::Rejected,
-                format!("Nomad did not write the variable {path}, and says {other:?}"),
+                format!("Nomad did not write the variable {path:?}, and says {other:?}"),
             )),
         }
     }

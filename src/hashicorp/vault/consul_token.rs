@@ -43,5 +43,5 @@ impl Holder for TokenSender {
 }
 
 fn token_in(secret: &Secret<Value>) -> &str {
-    secret.data["token"].as_str().unwrap_or_default()
+    secret.data.get("token").and_then(Value::as_str).unwrap_or_default()
 }

@@ -5,7 +5,6 @@ use std::fmt;
 use hyper::Method;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::client::Vault;
 use super::dialect::Complaint;
@@ -130,18 +129,18 @@ impl Kv {
         }
         let path = escape_name(&self.mount).map(|mount| format!("sys/internal/ui/mounts/{mount}"));
         let mount = match self.vault.escaped(Method::GET, path).send().await {
-            Ok(reply) => reply.json::<Value>()?["data"].take(),
+            Ok(reply) => reply.json::<Option<MountReply>>()?.unwrap_or_default().data,
             Err(error) if matches!(error.kind(), ErrorKind::TokenTooWeak | ErrorKind::NotFound) => {
                 return Ok(false);
             }
             Err(error) => return Err(error),
         };
         // A mount can be upgraded, but never downgraded.
-        if mount["options"]["version"] == "2" {
+        if mount.options.version == "2" {
             lock(&self.vault.versioned_mounts).insert(key);
             return Ok(false);
         }
-        Ok(mount["type"] == "kv" || mount["type"] == "generic")
+        Ok(mount.kind == "kv" || mount.kind == "generic")
     }
 
     fn unversioned(&self, is_fine: bool) -> Result<(), Error> {
@@ -198,5 +197,18 @@ struct Condition {
 record! {
     struct Metadata {
         "version" version: u64,
+    }
+
+    struct MountReply {
+        "data" data: Mount,
+    }
+
+    struct Mount {
+        "type" kind: String,
+        "options" options: MountOptions,
+    }
+
+    struct MountOptions {
+        "version" version: String,
     }
 }

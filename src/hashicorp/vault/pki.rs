@@ -135,7 +135,8 @@ impl Issuer for Requester {
         self.lease_end = lease_end;
         // The certificate is good without the list, which the next renewal asks for again.
         let list = tokio::time::timeout(ISSUERS_TIMEOUT, self.pki.role.issuers()).await;
-        self.update_roots(&chain[1..], &list.unwrap_or_default().issuers, &extra_roots);
+        let ours = chain.get(1..).unwrap_or_default();
+        self.update_roots(ours, &list.unwrap_or_default().issuers, &extra_roots);
 
         let role = &self.pki.role;
         let origin = format!("vault:{}", role.sign_path());
@@ -170,8 +171,9 @@ impl Requester {
         let mut pool = CaPool::default();
         let mut held = pool.add(&self.roots);
         held.extend(pool.add(extra));
-        let mut issuers = vec![pool.issuer(ours, true)];
-        issuers[0].is_in_use = true;
+        let mut own_issuer = pool.issuer(ours, true);
+        own_issuer.is_in_use = true;
+        let mut issuers = vec![own_issuer];
         for issuer in listed {
             issuers.push(pool.issuer(&issuer.chain, issuer.has_key));
         }

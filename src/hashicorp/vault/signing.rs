@@ -1,11 +1,11 @@
 //! Has a role of Vault's PKI engine sign a new key.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use hyper::Method;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, RsaKeySize};
-use serde_json::json;
 use zeroize::Zeroizing;
 
 use super::client::Vault;
@@ -77,19 +77,13 @@ impl PkiRole {
         let (key, csr) = made
             .map_err(|error| Error::invalid(format!("cannot make a signing request: {error}")))?;
         // A role takes the names from the request or from these fields, by its `use_csr_sans`.
-        let mut body = json!({"csr": csr, "common_name": self.common_name});
+        let mut body = BTreeMap::from([("csr", csr), ("common_name", self.common_name.clone())]);
         for field in ["alt_names", "ip_sans", "uri_sans"] {
-            body[field] = self
-                .alt_names
-                .iter()
-                .filter(|name| kind(name) == field)
-                .cloned()
-                .collect::<Vec<_>>()
-                .join(",")
-                .into();
+            let names = self.alt_names.iter().filter(|name| kind(name) == field);
+            body.insert(field, names.cloned().collect::<Vec<_>>().join(","));
         }
         if let Some(ttl) = self.ttl {
-            body["ttl"] = format!("{}s", ttl.as_secs().max(1)).into();
+            body.insert("ttl", format!("{}s", ttl.as_secs().max(1)));
         }
         let request = self.vault.escaped(Method::POST, escape_name(&self.sign_path()));
         let reply = request.json(&body).repeatable().timeout(CALL_TIMEOUT).send().await;
