@@ -108,6 +108,8 @@ fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
         400 | 500 if BACKEND_DOWN.iter().any(|phrase| words.contains(phrase)) => {
             ErrorKind::Unavailable
         }
+        // All that it tells when its storage fails while it checks a token or prepares a write.
+        500 if words.ends_with("internal error") => ErrorKind::Unavailable,
         412 => ErrorKind::Unavailable,
         _ => return None,
     })
@@ -115,11 +117,14 @@ fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
 
 const SEALED: &str = "Vault is sealed";
 /// Vault passes on the words of Go's network code, or those of the Consul or Nomad behind it.
-const BACKEND_DOWN: [&str; 6] = [
+const BACKEND_DOWN: [&str; 8] = [
     "dial tcp",
     "connection refused",
     "connection reset by peer",
     "i/o timeout",
-    "\": EOF",
+    "broken pipe",
     "No cluster leader",
+    // After a quoted URL. Without one, it may be about a body of ours that is cut short.
+    "\": EOF",
+    "\": unexpected EOF",
 ];
