@@ -40,3 +40,4 @@ mod tokens;
 mod unclear_verdicts;
 mod upkeep;
 mod verification;
+mod wrong_shapes;

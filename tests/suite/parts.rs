@@ -92,7 +92,7 @@ async fn a_removed_ca_and_a_new_list_go_in_beside_a_certificate_that_stays_cut()
 
     CertDir::replace(server.dir.cert(), cut(server.first.leaf_pem()));
     CertDir::replace(server.crl(), ca.crl(&[&revoked.first], from_now(3600)));
-    server.dir.set_ca(&ca.root_pem());
+    CertDir::replace(server.dir.ca(), ca.root_pem());
     assert_eq!(soon(server.keys.reload()).await.unwrap_err().fault(), Fault::Truncated);
     Handshake::between(&server, &revoked).await.server_refuses("is on a revocation list");
     Handshake::between(&server, &stranger).await.server_refuses("CN=other");

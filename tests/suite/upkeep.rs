@@ -10,7 +10,7 @@ use freshtls::{Consul, Keyloader, Token, Vault};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::support::{ms, secs, soon, until};
+use crate::support::{Logs, ms, secs, soon, until};
 
 struct Scene {
     server: StandIn,
@@ -133,4 +133,23 @@ async fn static_database_credentials_follow_their_rotation_and_not_their_countdo
     let mut leased = scene.vault.lease::<Value>("database/static-creds/app").await.unwrap();
     assert_eq!(soon(leased.changed()).await.data["password"], "new");
     assert_eq!(leased.health().changes(), 1);
+}
+
+#[tokio::test]
+async fn a_fault_whose_text_keeps_changing_is_logged_once() {
+    let logs = Logs::capture();
+    let (is_broken, calls) = (Arc::new(AtomicBool::new(false)), AtomicU64::new(0));
+    let broken = is_broken.clone();
+    let scene = Scene::new(move |_| {
+        Some(match broken.load(Relaxed) {
+            true => Answer::error(400, &format!("it is now {}", calls.fetch_add(1, Relaxed))),
+            false => Answer::json(json!({})),
+        })
+    })
+    .await;
+    let builder = scene.consul.keep_registered(ServiceDefinition::new("web"));
+    let registration = builder.start().await.unwrap();
+    is_broken.store(true, Relaxed);
+    until("three rounds have failed", || registration.health().failures() >= 3).await;
+    assert_eq!(logs.count("ERROR"), 1, "{}", logs.text());
 }

@@ -160,9 +160,10 @@ impl Issuer for Requester {
         let list = tokio::time::timeout(ISSUERS_TIMEOUT, self.role.issuers()).await;
         let listed = list.unwrap_or_default().issuers;
         let mut given = current.trust().given_certificates();
-        self.update_roots(&chain[1..], &listed, &given);
+        let ours = chain.get(1..).unwrap_or_default();
+        self.update_roots(ours, &listed, &given);
         // Those that are Vault's own must stay if the CA file drops them.
-        let of_vault: Vec<_> = listed.iter().flat_map(|it| &it.chain).chain(&chain[1..]).collect();
+        let of_vault: Vec<_> = listed.iter().flat_map(|it| &it.chain).chain(ours).collect();
         given.retain(|ca| of_vault.iter().any(|it| *it == ca || it.is_issued_by(ca)));
 
         let role = &self.role;
@@ -198,8 +199,9 @@ impl Requester {
         let mut pool = CaPool::default();
         let mut held = pool.add(&self.roots);
         held.extend(pool.add(extra));
-        let mut issuers = vec![pool.issuer(ours, true)];
-        issuers[0].is_in_use = true;
+        let mut own_issuer = pool.issuer(ours, true);
+        own_issuer.is_in_use = true;
+        let mut issuers = vec![own_issuer];
         for issuer in listed {
             issuers.push(pool.issuer(&issuer.chain, issuer.has_key));
         }
