@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::agent::own_ports;
-use super::subject::Subject;
+use super::subject::SurveyedIdentity;
 use super::target::{Protocol, Target};
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
@@ -37,9 +37,9 @@ struct Found {
     filtered: Vec<String>,
 }
 
-/// Adds each port of the cluster to its product's subject, or else to the first one.
+/// Adds each port of the cluster to its product's identity, or else to the first one.
 pub(super) async fn add_discovered(
-    subjects: &mut [Subject],
+    identities: &mut [SurveyedIdentity],
     sources: &Settings,
     flags: &ClientSettings,
     timeout: Duration,
@@ -47,7 +47,7 @@ pub(super) async fn add_discovered(
 ) {
     let mut all = Found::default();
     let mut findings = Vec::new();
-    for outcome in discover(subjects, sources, flags, timeout).await {
+    for outcome in discover(identities, sources, flags, timeout).await {
         match outcome {
             Ok(found) => {
                 all.ports.extend(found.ports);
@@ -66,7 +66,10 @@ pub(super) async fn add_discovered(
         let fix = "put a token that may read all nodes and services in CONSUL_HTTP_TOKEN";
         findings.push(Finding::warning(Fault::Unconfirmed, cause, fix).with_severity(gap));
     }
-    if needs.completeness && needs.vault && all.count(Product::Vault) == 0 && !names_vault(subjects)
+    if needs.completeness
+        && needs.vault
+        && all.count(Product::Vault) == 0
+        && !names_vault(identities)
     {
         let cause = "no Vault was found, so none was asked";
         let fix = "let the token read the service vault in Consul, or name each Vault (--connect). \
@@ -74,10 +77,11 @@ pub(super) async fn add_discovered(
         findings.push(Finding::warning(Fault::Unconfirmed, cause, fix));
     }
     findings.push(all.summary());
-    subjects[0].findings.extend(findings);
+    identities[0].findings.extend(findings);
     for (product, target) in all.ports {
-        let is_caller = |it: &Subject| it.product == Some(product) && it.settings.is_some();
-        subjects[subjects.iter().position(is_caller).unwrap_or(0)].add(target);
+        let is_caller =
+            |it: &SurveyedIdentity| it.product == Some(product) && it.settings.is_some();
+        identities[identities.iter().position(is_caller).unwrap_or(0)].add(target);
     }
 }
 
@@ -113,23 +117,23 @@ impl Found {
 }
 
 /// Whether a config or `--connect` has named one.
-fn names_vault(subjects: &[Subject]) -> bool {
-    subjects.iter().any(|subject| {
-        let is_vaults = subject.product == Some(Product::Vault);
-        subject.targets.iter().any(|target| is_vaults || target.address.port() == Some(VAULT_PORT))
+fn names_vault(identities: &[SurveyedIdentity]) -> bool {
+    identities.iter().any(|surveyed| {
+        let is_vaults = surveyed.product == Some(Product::Vault);
+        surveyed.targets.iter().any(|target| is_vaults || target.address.port() == Some(VAULT_PORT))
     })
 }
 
 /// One outcome for each product that was asked.
 async fn discover(
-    subjects: &[Subject],
+    identities: &[SurveyedIdentity],
     sources: &Settings,
     flags: &ClientSettings,
     timeout: Duration,
 ) -> Vec<Result<Found, Error>> {
-    let seeds: Vec<_> = subjects
+    let seeds: Vec<_> = identities
         .iter()
-        .flat_map(|subject| &subject.targets)
+        .flat_map(|surveyed| &surveyed.targets)
         .filter(|target| target.protocol == Protocol::NomadRpc)
         .map(|target| target.address.to_string())
         .collect();
@@ -147,7 +151,9 @@ async fn discover(
     let (mut outcomes, mut consul) = (Vec::new(), None);
     if has_consul {
         outcomes.push(match sources.consul().await {
-            Ok(client) => from_consul(consul.insert(client), consul_port(subjects, &sources)).await,
+            Ok(client) => {
+                from_consul(consul.insert(client), consul_port(identities, &sources)).await
+            }
             Err(error) => Err(error),
         });
     }
@@ -161,9 +167,9 @@ async fn discover(
 }
 
 /// The HTTPS port of the Consul agent that we call.
-fn consul_port(subjects: &[Subject], sources: &Settings) -> Option<u16> {
-    let consuls = subjects.iter().filter(|subject| subject.product == Some(Product::Consul));
-    let address = match consuls.flat_map(Subject::upstreams).next() {
+fn consul_port(identities: &[SurveyedIdentity], sources: &Settings) -> Option<u16> {
+    let consuls = identities.iter().filter(|surveyed| surveyed.product == Some(Product::Consul));
+    let address = match consuls.flat_map(SurveyedIdentity::upstreams).next() {
         Some(upstream) => upstream.address,
         None => Address::url(sources.resolve(Product::Consul).ok()?.addresses.first()?).ok()?,
     };

@@ -16,7 +16,7 @@ use crate::identity::keyloader::Keyloader;
 use crate::identity::material::Material;
 use crate::identity::provider::default_provider;
 use crate::source::files::paths::Files;
-use crate::tls::objections::objection;
+use crate::tls::predicted_refusal::predicted_refusal;
 use crate::util::time::Timestamp;
 
 /// Blocks.
@@ -160,7 +160,7 @@ fn fitness(generation: &Generation, check: &Check) -> Vec<Finding> {
         }
         None => None,
     };
-    let found = [objection(generation), nomad_name, generation.unanchored()];
+    let found = [predicted_refusal(generation), nomad_name, generation.unanchored()];
     found.into_iter().flatten().map(|finding| generation.in_cert(finding)).collect()
 }
 

@@ -22,13 +22,13 @@ pub(crate) mod discover;
 #[cfg(feature = "commands")]
 pub(crate) mod exporter;
 pub(crate) mod files;
-pub(crate) mod gates;
 mod go_warnings;
 mod http_reply;
 pub(crate) mod probe;
 #[cfg(feature = "commands")]
 pub(crate) mod processes;
 pub(crate) mod report;
+pub(crate) mod rotation;
 pub(crate) mod run;
 pub(crate) mod server;
 pub(crate) mod stale;

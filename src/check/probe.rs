@@ -22,7 +22,7 @@ use crate::identity::keyloader::Keyloader;
 use crate::net::options::Options;
 use crate::net::tcp::connect_tcp;
 use crate::tls::connector::Connector;
-use crate::tls::objections::objection;
+use crate::tls::predicted_refusal::predicted_refusal;
 use crate::tls::stream::{ClientStream, Observer};
 use crate::tls::verdict::Verdict;
 use crate::tls::verify::ClientSide;
@@ -277,7 +277,8 @@ fn refused_in_http(words: &str, ours: &Generation) -> Error {
         let headline = format!("the server requires a client certificate ({words})");
         return Error::diagnosed(ErrorKind::CertificateRefused, &headline, finding);
     };
-    let mut own_faults = ours.date_faults(Timestamp::now()).into_iter().chain(objection(ours));
+    let mut own_faults =
+        ours.date_faults(Timestamp::now()).into_iter().chain(predicted_refusal(ours));
     let finding = own_faults.find(|it| it.severity() == Severity::Critical).unwrap_or_else(|| {
         let fix = "see its log. Check that it has our CA, and that this file has the intermediates";
         ours.in_cert(Finding::critical(Fault::Refused, "the server gives no reason", fix))

@@ -6,8 +6,8 @@ use futures_util::{StreamExt, stream};
 
 use super::builder::{CONCURRENCY, Check};
 use super::files::examine_files;
-use super::gates::Gates;
 use super::report::{Question, Report, Role, ServerReport};
+use super::rotation::RotationChecks;
 use super::server::Examiner;
 use super::stale::CertFile;
 use super::target::{Protocol, Target};
@@ -79,7 +79,7 @@ impl Check {
     /// `None` if a question's file is not usable, which is then in the report.
     async fn examiner(&self, generation: Generation, report: &mut Report) -> Option<Examiner<'_>> {
         let check = self.clone();
-        let (gates, read) = blocking(move || {
+        let (rotation, read) = blocking(move || {
             let paths: BTreeSet<_> = check
                 .targets
                 .iter()
@@ -87,7 +87,7 @@ impl Check {
                 .flatten()
                 .collect();
             (
-                Gates::load(&check),
+                RotationChecks::load(&check),
                 Vec::from_iter(paths.into_iter().map(|path| CertFile::read(path))),
             )
         })
@@ -99,9 +99,9 @@ impl Check {
                 Err(finding) => report.findings.push(finding),
             }
         }
-        let gates = gates.map_err(|finding| report.findings.push(finding)).ok()?;
+        let rotation = rotation.map_err(|finding| report.findings.push(finding)).ok()?;
         let anonymous = Keyloader::fixed("check", generation.anonymous());
         let keys = Keyloader::fixed("check", generation);
-        Some(Examiner { check: self, keys, anonymous, gates, files })
+        Some(Examiner { check: self, keys, anonymous, rotation, files })
     }
 }

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use super::builder::Check;
 use super::ca_trust::Evidence;
 use super::files::expiring;
-use super::gates::{Gates, accepts, chains_to, own_fault, refuses};
 use super::go_warnings::served_chain_warnings;
 use super::probe::{Observation, Probe};
 use super::report::{Question, ServerReport};
+use super::rotation::{RotationChecks, accepts, chains_to, own_fault, refuses};
 use super::stale::CertFile;
 use super::target::{Protocol, Target};
 use crate::error::call::Error;
@@ -26,7 +26,7 @@ pub(super) struct Examiner<'a> {
     pub(super) keys: Keyloader,
     /// The same trust, with no certificate.
     pub(super) anonymous: Keyloader,
-    pub(super) gates: Gates,
+    pub(super) rotation: RotationChecks,
     /// Those of the servers' own files that could be read.
     pub(super) files: BTreeMap<PathBuf, CertFile>,
 }
@@ -57,7 +57,7 @@ impl Examiner<'_> {
             report.findings.extend(served_chain_warnings(&server, &seen.chain, &ours));
         }
         self.compare_files(&seen, &mut report);
-        self.ask_gates(&seen, &mut report).await;
+        self.ask_rotation_questions(&seen, &mut report).await;
         report
     }
 
@@ -132,8 +132,8 @@ impl Examiner<'_> {
     }
 
     /// A server that we have not verified gets no answer, and has a critical finding already.
-    async fn ask_gates(&self, seen: &Observation, report: &mut ServerReport) {
-        let Gates { new_ca, bundle, candidate, retired } = &self.gates;
+    async fn ask_rotation_questions(&self, seen: &Observation, report: &mut ServerReport) {
+        let RotationChecks { new_ca, bundle, candidate, retired } = &self.rotation;
         let trial = async |keys: &Keyloader| match seen.is_verified {
             true => Some(self.probe(keys).observe(&seen.target).await),
             false => None,

@@ -18,7 +18,7 @@ use crate::net::options::Options;
 use crate::proxy::spec::{RouteSpec, unix_path};
 use crate::refresh::read::read_config;
 
-pub(super) struct Subject {
+pub(super) struct SurveyedIdentity {
     pub(super) name: String,
     pub(super) product: Option<Product>,
     /// `None` if there are no files to check. The findings then say why.
@@ -29,7 +29,7 @@ pub(super) struct Subject {
     pub(super) findings: Vec<Finding>,
 }
 
-impl Subject {
+impl SurveyedIdentity {
     pub(super) fn new(
         name: &str,
         product: Option<Product>,
@@ -60,13 +60,13 @@ impl Subject {
             )),
             None => Ok(ClientSettings { addresses, ..route.identity.clone() }),
         };
-        let mut subject = Self::new(&format!("route {}", route.name()), None, settings);
+        let mut surveyed = Self::new(&format!("route {}", route.name()), None, settings);
         if let Err(error) = RouteSpec::of(&route, &sources.options) {
             let fix =
                 format!("correct the route at {}", route.origin.as_deref().unwrap_or("its place"));
-            subject.findings.push(mistake(&error, &fix));
+            surveyed.findings.push(mistake(&error, &fix));
         }
-        Self { route: Some(route), ..subject }
+        Self { route: Some(route), ..surveyed }
     }
 
     /// The TLS servers that it is set up for.
@@ -126,7 +126,7 @@ pub(super) fn read_routes(path: &Path) -> Result<Vec<RouteSettings>, Finding> {
     Ok(file.map_err(|error| mistake(&error, "correct that line"))?.routes)
 }
 
-/// What a start would find wrong between these routes. Each one's own mistake is its subject's.
+/// What a start would find wrong between these routes. Each one's own mistake is its identity's.
 pub(super) fn clash_among(routes: &[RouteSettings], sources: &Settings) -> Option<Finding> {
     let specs: Vec<_> =
         routes.iter().flat_map(|route| RouteSpec::of(route, &sources.options)).collect();

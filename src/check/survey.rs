@@ -12,7 +12,9 @@ use super::describe::describe;
 use super::discover::{Needs, add_discovered};
 use super::processes::{Process, running};
 use super::report::Report;
-use super::subject::{Subject, clash_among, no_route, read_routes, route_behind, try_socket};
+use super::subject::{
+    SurveyedIdentity, clash_among, no_route, read_routes, route_behind, try_socket,
+};
 use super::survey_flags::Survey;
 use super::target::{Protocol, Target};
 use crate::config::client_settings::{ClientSettings, Product};
@@ -43,7 +45,7 @@ impl Survey {
             || self.config.is_some()
             || self.discover
             || self.probe
-            || self.has_gate()
+            || self.asks_of_a_rotation()
     }
 
     /// A report for each identity, with its name. `sources` has read the `nomad_config` already.
@@ -66,46 +68,49 @@ impl Survey {
         let is_probing = self.probe
             || self.discover
             || nomad.is_some()
-            || (self.has_gate() && connect.is_empty());
-        let mut subjects = self.identities(sources, &flags, !nomad_config.is_empty(), &connect);
-        self.add_routes(&mut subjects, sources, is_probing).await;
-        if subjects.is_empty() {
+            || (self.asks_of_a_rotation() && connect.is_empty());
+        let mut identities = self.identities(sources, &flags, !nomad_config.is_empty(), &connect);
+        self.add_routes(&mut identities, sources, is_probing).await;
+        if identities.is_empty() {
             return Err(Error::invalid(NOTHING_NAMED));
         }
         for target in connect {
-            let index = caller_of(&target, &subjects);
+            let index = caller_of(&target, &identities);
             let target = self.with_files(target, &flags);
-            subjects[index].add(target);
+            identities[index].add(target);
         }
-        for subject in &mut subjects {
-            self.add_configured(subject, sources, is_probing, nomad.as_ref());
+        for surveyed in &mut identities {
+            self.add_configured(surveyed, sources, is_probing, nomad.as_ref());
         }
         if self.discover {
-            let needs = Needs { completeness: self.has_gate(), vault: !self.no_vault };
-            add_discovered(&mut subjects, sources, &flags, self.timeout, needs).await;
+            let needs = Needs { completeness: self.asks_of_a_rotation(), vault: !self.no_vault };
+            add_discovered(&mut identities, sources, &flags, self.timeout, needs).await;
         }
-        let is_silent =
-            |subject: &Subject| subject.findings.iter().all(|it| it.severity() == Severity::Note);
-        if self.has_gate() && subjects.iter().all(|it| it.targets.is_empty() && is_silent(it)) {
+        let is_silent = |surveyed: &SurveyedIdentity| {
+            surveyed.findings.iter().all(|it| it.severity() == Severity::Note)
+        };
+        if self.asks_of_a_rotation()
+            && identities.iter().all(|it| it.targets.is_empty() && is_silent(it))
+        {
             return Err(Error::invalid(
                 "there is no server to ask. Fix: give --connect or --discover",
             ));
         }
-        let names: Vec<_> = subjects.iter().map(|subject| printable(&subject.name)).collect();
+        let names: Vec<_> = identities.iter().map(|surveyed| printable(&surveyed.name)).collect();
         let turns = Arc::new(Semaphore::new(CONCURRENCY));
         // Files are read on threads, of which a large route file must not take one for each route.
-        let identities = Semaphore::new(CONCURRENCY);
+        let loads = Semaphore::new(CONCURRENCY);
         let mut checks = Vec::new();
-        for subject in subjects {
+        for surveyed in identities {
             checks.push(async {
-                let _turn = identities.acquire().await;
-                self.check(subject, &turns).await
+                let _turn = loads.acquire().await;
+                self.check(surveyed, &turns).await
             });
         }
         Ok(names.into_iter().zip(try_join_all(checks).await?).collect())
     }
 
-    fn has_gate(&self) -> bool {
+    fn asks_of_a_rotation(&self) -> bool {
         [&self.trusts, &self.accepts, &self.chains_to, &self.refuses]
             .iter()
             .any(|file| file.is_some())
@@ -117,17 +122,21 @@ impl Survey {
         flags: &ClientSettings,
         has_config: bool,
         connect: &[Target],
-    ) -> Vec<Subject> {
+    ) -> Vec<SurveyedIdentity> {
         let has_files =
             |settings: &ClientSettings| settings.cert.is_some() || settings.ca.is_some();
-        let subject = |name, product| {
+        let surveyed_as = |name, product| {
             let resolved = sources.clone().explicit(product, flags.clone()).resolve(product);
-            Subject::new(name, Some(product), resolved.map_err(|error| error.finding().clone()))
+            SurveyedIdentity::new(
+                name,
+                Some(product),
+                resolved.map_err(|error| error.finding().clone()),
+            )
         };
-        let from_flags = || vec![Subject::new("default", None, Ok(flags.clone()))];
+        let from_flags = || vec![SurveyedIdentity::new("default", None, Ok(flags.clone()))];
         let is_rpc = |target: &Target| target.protocol == Protocol::NomadRpc;
         if !has_config && !connect.is_empty() && connect.iter().all(is_rpc) && !self.discover {
-            return vec![subject("nomad", Product::Nomad)];
+            return vec![surveyed_as("nomad", Product::Nomad)];
         } else if !has_config && has_files(flags) {
             return from_flags();
         } else if !has_config && self.config.is_some() {
@@ -141,57 +150,65 @@ impl Survey {
             } else {
                 product.name()
             };
-            let subject = subject(name, product);
+            let surveyed = surveyed_as(name, product);
             let is_wanted = |settings: &ClientSettings| {
                 has_files(settings) || (has_config && product != Product::Nomad)
             };
             if (!has_config || sources.is_configured(product))
-                && subject.settings.as_ref().is_none_or(is_wanted)
+                && surveyed.settings.as_ref().is_none_or(is_wanted)
             {
-                found.push(subject);
+                found.push(surveyed);
             }
         }
         if found.is_empty() && !connect.is_empty() { from_flags() } else { found }
     }
 
     /// Puts the proxy's routes in the place of the sockets that lead to them, and adds the others.
-    async fn add_routes(&self, subjects: &mut Vec<Subject>, sources: &Settings, is_probing: bool) {
-        for subject in subjects.iter_mut().filter(|subject| subject.product != Some(Product::Nomad))
+    async fn add_routes(
+        &self,
+        identities: &mut Vec<SurveyedIdentity>,
+        sources: &Settings,
+        is_probing: bool,
+    ) {
+        for surveyed in
+            identities.iter_mut().filter(|surveyed| surveyed.product != Some(Product::Nomad))
         {
-            let Some(settings) = subject.settings.as_ref().filter(|it| !it.uses_tls()) else {
+            let Some(settings) = surveyed.settings.as_ref().filter(|it| !it.uses_tls()) else {
                 continue;
             };
             let (address, has_files) = (settings.addresses[0].clone(), settings.names_tls_files());
             if let Some(route) = route_behind(&address, self.config.as_deref()) {
-                *subject = Subject {
-                    name: subject.name.clone(),
-                    product: subject.product,
-                    ..Subject::of_route(route, sources)
+                *surveyed = SurveyedIdentity {
+                    name: surveyed.name.clone(),
+                    product: surveyed.product,
+                    ..SurveyedIdentity::of_route(route, sources)
                 };
                 if is_probing {
-                    subject.findings.extend(try_socket(&address, self.timeout).await);
+                    surveyed.findings.extend(try_socket(&address, self.timeout).await);
                 }
             } else if !has_files {
-                subject.settings = None;
-                subject.findings.extend(address.starts_with("unix:").then(|| no_route(&address)));
+                surveyed.settings = None;
+                surveyed.findings.extend(address.starts_with("unix:").then(|| no_route(&address)));
             }
         }
-        subjects.retain(|subject| subject.settings.is_some() || !subject.findings.is_empty());
+        identities.retain(|surveyed| surveyed.settings.is_some() || !surveyed.findings.is_empty());
         match self.config.as_deref().map(read_routes).unwrap_or(Ok(Vec::new())) {
             Ok(routes) => {
                 let clash = clash_among(&routes, sources);
-                subjects.extend(clash.map(|finding| Subject::new("routes", None, Err(finding))));
+                identities.extend(
+                    clash.map(|finding| SurveyedIdentity::new("routes", None, Err(finding))),
+                );
                 for route in routes {
-                    if !subjects
+                    if !identities
                         .iter()
-                        .flat_map(|subject| &subject.route)
+                        .flat_map(|surveyed| &surveyed.route)
                         .any(|known| known.is_same_as(&route))
                     {
-                        subjects.push(Subject::of_route(route, sources));
+                        identities.push(SurveyedIdentity::of_route(route, sources));
                     }
                 }
             }
-            Err(finding) => subjects.push(Subject::new("routes", None, Err(finding))),
+            Err(finding) => identities.push(SurveyedIdentity::new("routes", None, Err(finding))),
         }
     }
 
@@ -206,41 +223,45 @@ impl Survey {
 
     fn add_configured(
         &self,
-        subject: &mut Subject,
+        surveyed: &mut SurveyedIdentity,
         sources: &Settings,
         is_probing: bool,
         nomad: Option<&Process>,
     ) {
-        let is_agents_own = subject.is_nomad_rpc();
+        let is_agents_own = surveyed.is_nomad_rpc();
         for port in own_ports(&sources.agent).into_iter().filter(|_| is_agents_own) {
             match port {
                 Ok(port)
                     if is_probing
-                        || subject
+                        || surveyed
                             .targets
                             .iter()
                             .any(|it| it.address.is_same_port_as(&port.address)) =>
                 {
-                    subject.add(port)
+                    surveyed.add(port)
                 }
-                Err(finding) if is_probing => subject.findings.push(finding),
+                Err(finding) if is_probing => surveyed.findings.push(finding),
                 Ok(_) | Err(_) => {}
             }
         }
         if is_probing {
-            subject.add_upstreams();
+            surveyed.add_upstreams();
         }
         if let (Some(nomad), Some(settings), None, false) =
-            (nomad, &subject.settings, &subject.route, is_agents_own)
+            (nomad, &surveyed.settings, &surveyed.route, is_agents_own)
         {
             let mut files =
                 settings.cert.iter().chain(&settings.ca).filter(|_| settings.uses_tls());
-            subject.findings.extend(files.find_map(|file| older_than(nomad, file, self.grace)));
+            surveyed.findings.extend(files.find_map(|file| older_than(nomad, file, self.grace)));
         }
     }
 
-    async fn check(&self, subject: Subject, turns: &Arc<Semaphore>) -> Result<Report, Error> {
-        let mut report = match subject
+    async fn check(
+        &self,
+        surveyed: SurveyedIdentity,
+        turns: &Arc<Semaphore>,
+    ) -> Result<Report, Error> {
+        let mut report = match surveyed
             .settings
             .as_ref()
             .map(|settings| (Files::try_from(settings), settings))
@@ -249,14 +270,16 @@ impl Survey {
                 let region = settings
                     .region
                     .clone()
-                    .or_else(|| subject.is_nomad_rpc().then(|| "global".into()));
+                    .or_else(|| surveyed.is_nomad_rpc().then(|| "global".into()));
                 let pair = |cert: &Option<PathBuf>, key: &Option<PathBuf>| {
                     cert.clone().map(|cert| (cert.clone(), key.clone().unwrap_or(cert)))
                 };
                 let check = Check {
                     nomad_region: region,
-                    finds_open_servers: self.has_gate() || self.discover || self.connect.len() > 1,
-                    targets: subject.targets,
+                    finds_open_servers: self.asks_of_a_rotation()
+                        || self.discover
+                        || self.connect.len() > 1,
+                    targets: surveyed.targets,
                     new_ca: self.trusts.clone(),
                     bundle: self.chains_to.clone(),
                     candidate: pair(&self.accepts, &self.accepts_key),
@@ -271,23 +294,23 @@ impl Survey {
             None => Report::default(),
         };
         // An inbound route's certificate is a server's, and needs no clientAuth.
-        if subject.route.is_some_and(|route| route.is_inbound()) {
+        if surveyed.route.is_some_and(|route| route.is_inbound()) {
             report
                 .findings
                 .retain(|finding| !matches!(finding.fault(), Fault::WrongUsage | Fault::NomadName));
         }
-        report.findings.splice(..0, subject.findings);
+        report.findings.splice(..0, surveyed.findings);
         report.sort();
         Ok(report)
     }
 }
 
 /// The identity that is set up for this server, or else for its port, or else for its product.
-fn caller_of(target: &Target, subjects: &[Subject]) -> usize {
+fn caller_of(target: &Target, identities: &[SurveyedIdentity]) -> usize {
     let set_up_for = |is_it: &dyn Fn(&Address) -> bool| {
-        subjects
-            .iter()
-            .position(|subject| subject.upstreams().iter().any(|upstream| is_it(&upstream.address)))
+        identities.iter().position(|surveyed| {
+            surveyed.upstreams().iter().any(|upstream| is_it(&upstream.address))
+        })
     };
     let product = match (target.protocol, target.address.port()) {
         (Protocol::NomadRpc, _) => Product::Nomad,
@@ -298,11 +321,11 @@ fn caller_of(target: &Target, subjects: &[Subject]) -> usize {
     set_up_for(&|address| address.is_same_port_as(&target.address))
         .or_else(|| set_up_for(&|address| address.port() == target.address.port()))
         .or_else(|| {
-            subjects
-                .iter()
-                .position(|subject| subject.product == Some(product) && subject.settings.is_some())
+            identities.iter().position(|surveyed| {
+                surveyed.product == Some(product) && surveyed.settings.is_some()
+            })
         })
-        .or_else(|| subjects.iter().position(|subject| subject.settings.is_some()))
+        .or_else(|| identities.iter().position(|surveyed| surveyed.settings.is_some()))
         .unwrap_or(0)
 }
 

@@ -11,7 +11,9 @@ use super::connection::Trace;
 use super::long_poll::LongPoll;
 use super::pool::{Checkout, Pool};
 use super::protocol::Protocol;
-use super::retry::{Call, Failures, Losses, Resend, Retry, blames_server, retry_for, timed_out};
+use super::retry::{
+    Call, ConnectionLosses, Failures, Resend, Retry, blames_server, retry_for, timed_out,
+};
 use super::servers::Servers;
 use super::sharing::Sharing;
 use crate::error::call::Error;
@@ -49,7 +51,7 @@ struct Run<'a, P: Protocol> {
     deadline: Instant,
     first_sent: Option<Instant>,
     failures: Failures,
-    losses: Losses,
+    losses: ConnectionLosses,
     /// Set by the first round that fails.
     window: Option<Box<RetryWindow>>,
 }
@@ -80,7 +82,7 @@ impl<'a, P: Protocol> Run<'a, P> {
             deadline: after(limit),
             first_sent: None,
             failures: Failures::default(),
-            losses: Losses::default(),
+            losses: ConnectionLosses::default(),
             window: None,
         }
     }

@@ -55,12 +55,12 @@ impl Host {
     /// takes longer than `patience`.
     pub(super) async fn resolve_or_recall(&self, patience: Duration) -> io::Result<Addresses> {
         let Some(last_good) = self.0.last_good.load_full() else { return self.resolve().await };
-        let trouble = match timeout(patience, self.resolve()).await {
+        let failure = match timeout(patience, self.resolve()).await {
             Ok(Ok(addresses)) => return Ok(addresses),
             Ok(Err(error)) => error.to_string(),
             Err(_) => "the resolver is slow".into(),
         };
-        tracing::debug!("using the last good addresses of {}: {trouble}", self.name());
+        tracing::debug!("using the last good addresses of {}: {failure}", self.name());
         Ok(last_good)
     }
 

@@ -129,12 +129,12 @@ pub(super) fn blames_server(error: &Error) -> bool {
 /// A server may close a whole connection over one request, and a retry would then fail the other
 /// calls once more. We cannot know which request it was, so the likely ones go on alone.
 #[derive(Default)]
-pub(super) struct Losses {
+pub(super) struct ConnectionLosses {
     count: u8,
     was_among_last: bool,
 }
 
-impl Losses {
+impl ConnectionLosses {
     pub(super) fn note(&mut self, error: &Error, trace: &Trace, sent: Instant) {
         let lost = error.kind() == ErrorKind::ConnectionLost && error.may_have_been_processed();
         if lost && trace.multiplexing && trace.is_retired() && sent.elapsed() < JUST_AFTER {

@@ -13,7 +13,7 @@ use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
 use tokio_util::sync::CancellationToken;
 
-use super::ingress::slots::Slots;
+use super::ingress::limits::RouteLimits;
 use super::spec::{Listen, RouteSpec};
 use crate::error::call::Error;
 use crate::error::printable::printable;
@@ -121,7 +121,7 @@ impl Monitor {
             listen: state.listen.clone(),
             upstreams: state.spec.config.upstreams.to_vec(),
             identity: state.keys.status(),
-            connections: state.slots.open(),
+            connections: state.limits.open(),
             requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
             upstream_error: state.failure.load().as_deref().cloned(),
         };
@@ -214,7 +214,7 @@ pub(crate) struct RouteState {
     pub(crate) spec: Arc<RouteSpec>,
     pub(crate) keys: Keyloader,
     listen: String,
-    pub(crate) slots: Arc<Slots>,
+    pub(crate) limits: Arc<RouteLimits>,
     requests: [AtomicU64; 5],
     /// Why the latest request did not reach an upstream.
     failure: ArcSwapOption<String>,
@@ -227,7 +227,7 @@ impl RouteState {
         spec: Arc<RouteSpec>,
         keys: Keyloader,
         address: Option<SocketAddr>,
-        slots: Arc<Slots>,
+        limits: Arc<RouteLimits>,
     ) -> Arc<Self> {
         let listen = match (&spec.listen, address, spec.config.listen.split_once("://")) {
             (Listen::Unix(path), ..) => format!("unix:{}", printable(path.display())),
@@ -239,7 +239,7 @@ impl RouteState {
             spec,
             keys,
             listen,
-            slots,
+            limits,
             requests: Default::default(),
             failure: ArcSwapOption::empty(),
             warnings: Throttle::seconds(5),

@@ -12,8 +12,8 @@ use super::egress::forward::Forwarder;
 use super::egress::headers::Peer;
 use super::egress::tunnel::Tunneller;
 use super::ingress::guard::Guard;
+use super::ingress::limits::{ConnectionPermit, Streams};
 use super::ingress::local::serve_local;
-use super::ingress::slots::{Slot, Streams};
 use super::ingress::stream::{Stream, as_tcp};
 use super::ingress::tls::TlsFront;
 use super::monitor::RouteState;
@@ -49,21 +49,23 @@ impl Service {
         })
     }
 
-    pub(super) async fn serve(&self, stream: Stream, slot: Slot) -> Option<()> {
+    pub(super) async fn serve(&self, stream: Stream, permit: ConnectionPermit) -> Option<()> {
         // All but the first are boxed, so that an idle local client's task has no room for them.
         match self {
             Self::Requests(forwarder) => {
-                slot.until_cut(serve_local(stream, forwarder, &slot)).await
+                permit.until_cut(serve_local(stream, forwarder, &permit)).await
             }
-            Self::Bytes(tunneller) => Box::pin(slot.until_cut(tunneller.serve(stream, None))).await,
+            Self::Bytes(tunneller) => {
+                Box::pin(permit.until_cut(tunneller.serve(stream, None))).await
+            }
             Self::InboundRequests(front, forwarder) => {
-                Box::pin(serve_inbound(front, forwarder, stream, slot)).await
+                Box::pin(serve_inbound(front, forwarder, stream, permit)).await
             }
             Self::InboundBytes(front, tunneller) => {
                 Box::pin(async {
-                    let (stream, slot) = front.accept(stream, slot).await?;
+                    let (stream, permit) = front.accept(stream, permit).await?;
                     let peer = stream.peer().certificate.clone();
-                    slot.until_cut(tunneller.serve(stream, Some(&peer))).await
+                    permit.until_cut(tunneller.serve(stream, Some(&peer))).await
                 })
                 .await
             }
@@ -75,27 +77,28 @@ async fn serve_inbound(
     front: &TlsFront,
     forwarder: &Arc<Forwarder>,
     stream: Stream,
-    slot: Slot,
+    permit: ConnectionPermit,
 ) -> Option<()> {
     // A client that has no address any more has left.
     let address = as_tcp(&stream)?.peer_addr().ok()?.ip().to_canonical();
-    let (stream, slot) = front.accept(stream, slot).await?;
+    let (stream, permit) = front.accept(stream, permit).await?;
     let peer = Peer { certificate: stream.peer().certificate.clone(), address };
-    let shared = (forwarder.clone(), slot.clone(), Streams::of(&slot), peer);
+    let shared = (forwarder.clone(), permit.clone(), Streams::of(&permit), peer);
     let handler = hyper::service::service_fn(move |request: Request<Incoming>| {
-        let (forwarder, slot, streams, peer) = shared.clone();
+        let (forwarder, permit, streams, peer) = shared.clone();
         async move {
-            let permit = streams.acquire(forwarder.header_timeout).await;
-            let response = match permit {
-                Some(_) => forwarder.forward(request, &slot, Some(&peer)).await,
+            let stream = streams.acquire(forwarder.header_timeout).await;
+            let response = match stream {
+                Some(_) => forwarder.forward(request, &permit, Some(&peer)).await,
                 None => forwarder.turn_away(&request, &peer),
             };
-            Ok::<_, Infallible>(response.map(|body| GuardedBody::new(Some(body), permit)))
+            Ok::<_, Infallible>(response.map(|body| GuardedBody::new(Some(body), stream)))
         }
         .boxed()
     });
-    let draining = slot.draining().clone();
-    let room_wanted = || slot.room_wanted();
-    slot.until_cut(serve_http(stream, handler, forwarder.header_timeout, draining, room_wanted))
+    let draining = permit.draining().clone();
+    let room_wanted = || permit.room_wanted();
+    permit
+        .until_cut(serve_http(stream, handler, forwarder.header_timeout, draining, room_wanted))
         .await
 }

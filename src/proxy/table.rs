@@ -9,8 +9,8 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::timeout;
 
 use super::ingress::budget::Budget;
+use super::ingress::limits::{RouteLimits, Shutdown};
 use super::ingress::listener::Listener;
-use super::ingress::slots::{Shutdown, Slots};
 use super::ingress::sockets::{Location, SocketDeadline, SocketId, Sockets};
 use super::monitor::{Monitor, RouteState, RouteView};
 use super::service::Service;
@@ -91,8 +91,8 @@ impl Table {
     ) -> Result<Entry, Error> {
         let listener = self.sockets.open(spec, location, deadline).await?;
         let address = listener.tcp_address();
-        let slots = Slots::new(&spec.config, &self.budget);
-        let route = RouteState::new(spec.clone(), keys.clone(), address, slots);
+        let limits = RouteLimits::new(&spec.config, &self.budget);
+        let route = RouteState::new(spec.clone(), keys.clone(), address, limits);
         let service = Service::new(&route, address.map(|address| address.ip()));
         Ok(Entry {
             // With the real port, or another route could name that and share the socket.
@@ -310,8 +310,8 @@ impl State {
             let drained = async move {
                 let _cut = shutdown.cut.drop_guard();
                 let _ = accepting.await;
-                if timeout(limit, route.slots.all_free()).await.is_err() {
-                    let (open, route) = (route.slots.open(), route.spec.name());
+                if timeout(limit, route.limits.all_free()).await.is_err() {
+                    let (open, route) = (route.limits.open(), route.spec.name());
                     tracing::warn!(
                         route,
                         "cutting {open} connections that are still busy after the drain timeout"
@@ -334,15 +334,15 @@ impl Entry {
             return;
         }
         let (listener, service) = (self.listener.clone(), self.service.clone());
-        let (slots, shutdown) = (self.route.slots.clone(), self.shutdown.clone());
+        let (limits, shutdown) = (self.route.limits.clone(), self.shutdown.clone());
         let accept = self.shutdown.draining.clone().run_until_cancelled_owned(async move {
             let warnings = Throttle::seconds(5);
             loop {
                 let stream = next_connection(|| listener.accept(), &warnings, || ()).await;
-                // It must not yield while a slot is free, or a drain could drop this client.
-                let slot = unconstrained(slots.acquire(&shutdown)).await;
+                // It must not yield while a permit is free, or a drain could drop this client.
+                let permit = unconstrained(limits.acquire(&shutdown)).await;
                 let service = service.clone();
-                tokio::spawn(async move { service.serve(stream, slot).await });
+                tokio::spawn(async move { service.serve(stream, permit).await });
             }
         });
         self.accepting = Some(spawn_logged(async move {

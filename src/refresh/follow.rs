@@ -32,14 +32,14 @@ pub(crate) trait Followed: Send + Sync + 'static {
     fn read(&self, input: usize) -> Result<Self::Content, Finding>;
 
     /// Validates and publishes.
-    fn apply(&self, look: &Look<'_, Self::Content>) -> Result<Reload, Faults>;
+    fn apply(&self, snapshot: &Snapshot<'_, Self::Content>) -> Result<Reload, Faults>;
 
     /// Where to show a fault that has lasted. `None` before the first load, or if `apply` shows it.
     fn record(&self) -> Option<&HealthRecord>;
 }
 
 /// What the files hold.
-pub(crate) struct Look<'a, C> {
+pub(crate) struct Snapshot<'a, C> {
     /// One for each input.
     pub(crate) readings: &'a [Reading<C>],
     /// It goes up when they change.
@@ -47,7 +47,7 @@ pub(crate) struct Look<'a, C> {
     pub(crate) judgement: Judgement,
 }
 
-impl<C> Look<'_, C> {
+impl<C> Snapshot<'_, C> {
     /// The content of the only input, unless its read is still under way.
     pub(crate) fn only_content(&self) -> Result<Option<&C>, Finding> {
         let read = self.readings.first().and_then(Option::as_deref);
@@ -277,7 +277,7 @@ impl<T: Followed> Follower<T> {
         self.changes += u64::from(self.seen != content);
         self.seen.clone_from(&content);
         let (target, number) = (self.target.clone(), self.changes);
-        let apply = move || target.apply(&Look { readings: &content, number, judgement });
+        let apply = move || target.apply(&Snapshot { readings: &content, number, judgement });
         let earlier = self.pending.take();
         blocking(apply).await.map_err(|Faults { first, others }| {
             let faults = others.iter().chain([&first]).map(Finding::fault).collect();

@@ -42,7 +42,7 @@ impl Worker {
             let has_polled = self.evidence.as_ref().is_some_and(|it| it.poll.is_some());
             let observation = plan.new_work.iter().find(|action| match action {
                 Action::Poll(_) => !has_polled,
-                Action::Look | Action::Survey => true,
+                Action::ListenerSnapshot | Action::Survey => true,
                 _ => false,
             });
             let pause = plan.new_work.iter().find_map(|action| match action {
@@ -149,7 +149,11 @@ fn intent(explainer: &Explainer<'_>, action: &Action) -> Option<String> {
         }
         Action::Signal => "would wait for the process to notice the files".into(),
         Action::RollBack(_) => "would put the earlier files back, since these do harm".into(),
-        Action::Confirm | Action::Survey | Action::Look | Action::Try(_) | Action::Wait { .. } => {
+        Action::Confirm
+        | Action::Survey
+        | Action::ListenerSnapshot
+        | Action::Try(_)
+        | Action::Wait { .. } => {
             return None;
         }
     })

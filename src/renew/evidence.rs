@@ -3,7 +3,8 @@
 use super::issuance::{IssuedLeaf, has_key_type, has_names};
 use super::job::Job;
 use super::plan::facts::{
-    Candidate, Earlier, Leaf, ListenerState, Look, Observed, Poll, Served, SetFacts, Survey, Trial,
+    Candidate, Earlier, Leaf, ListenerSnapshot, ListenerState, Observed, Poll, Served, SetFacts,
+    Survey, Trial,
 };
 use super::plan::time::Time;
 use super::poll::PollReport;
@@ -186,7 +187,7 @@ fn survey(report: &SurveyReport, pool: &CaPool) -> Survey {
     Survey { at: report.at, anchors }
 }
 
-fn look(report: &LookReport, current: &CertificateSet, pool: &CaPool) -> Look {
+fn look(report: &LookReport, current: &CertificateSet, pool: &CaPool) -> ListenerSnapshot {
     let path = current.generation().map_or(&[][..], |keys| keys.path());
     let mut listeners = Vec::new();
     for (condition, seen) in &report.listeners {
@@ -200,7 +201,7 @@ fn look(report: &LookReport, current: &CertificateSet, pool: &CaPool) -> Look {
         let listed_cas = seen.hints.iter().flatten().map(|subject| Digest::of(subject)).collect();
         listeners.push(ListenerState { condition: *condition, served, listed_cas });
     }
-    Look { at: report.at, took: report.took, set: report.set, listeners }
+    ListenerSnapshot { at: report.at, took: report.took, set: report.set, listeners }
 }
 
 fn time(seconds: i64) -> Time {

@@ -168,17 +168,17 @@ impl Explainer<'_> {
     fn listener(&self, index: usize, fault: ListenerFault) -> String {
         let look = self.evidence.look.as_ref().and_then(|look| look.listeners.get(index));
         let Some((_, seen)) = look else { return "a listener has not been seen".into() };
-        let trouble = || seen.outcome.as_ref().err().map(|it| to_finding(it).to_string());
+        let why = || seen.outcome.as_ref().err().map(|it| to_finding(it).to_string());
         let reload = "see its log, and check that it reads these files and reloads on that signal";
         let (state, fix) = match fault {
             ListenerFault::Harmed => {
-                let trouble = trouble().unwrap_or(NO_KNOWN_CAUSE.into());
-                return format!("the process does worse with the new files: {trouble}");
+                let why = why().unwrap_or(NO_KNOWN_CAUSE.into());
+                return format!("the process does worse with the new files: {why}");
             }
             ListenerFault::Silent => {
                 return format!(
                     "a listener gives no answer: {}",
-                    trouble().unwrap_or(NO_KNOWN_CAUSE.into())
+                    why().unwrap_or(NO_KNOWN_CAUSE.into())
                 );
             }
             ListenerFault::UnfitLeaf => {

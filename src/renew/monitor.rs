@@ -64,8 +64,8 @@ impl RenewMonitor {
 impl Monitored for RenewMonitor {
     fn unhealthy(&self) -> Option<String> {
         for progress in self.overview().certificates {
-            if let Some(trouble) = progress.view().trouble(Timestamp::now()) {
-                return Some(format!("{}: {trouble}", progress.name));
+            if let Some(why) = progress.view().health_fault(Timestamp::now()) {
+                return Some(format!("{}: {why}", progress.name));
             }
         }
         None
@@ -118,7 +118,7 @@ mod tests {
     fn a_loop_that_has_stalled_is_not_healthy_past_the_end() {
         let end = Timestamp::from_unix(1000);
         let view = View { state: State::Confirmed, ends: Some(end), ..View::empty() };
-        assert_eq!(view.trouble(Timestamp::from_unix(999)), None);
-        assert!(view.trouble(end).unwrap().contains("has ended"));
+        assert_eq!(view.health_fault(Timestamp::from_unix(999)), None);
+        assert!(view.health_fault(end).unwrap().contains("has ended"));
     }
 }

@@ -160,7 +160,7 @@ impl View {
 
     /// Why the certificate is not in place, valid and served. The end is judged now, in case the
     /// loop has stalled.
-    pub(super) fn trouble(&self, now: Timestamp) -> Option<String> {
+    pub(super) fn health_fault(&self, now: Timestamp) -> Option<String> {
         if let Some(fault) = self.faults.iter().find(|fault| fault.step.is_essential()) {
             return Some(fault.text.clone());
         }

@@ -83,9 +83,9 @@ impl Worker {
             }
         }
         let view = self.progress.view();
-        let Some(trouble) = view.trouble(Timestamp::now()) else { return true };
-        if view.faults.iter().all(|fault| fault.text != trouble) {
-            tracing::error!(identity = self.job.name, "{trouble}");
+        let Some(why) = view.health_fault(Timestamp::now()) else { return true };
+        if view.faults.iter().all(|fault| fault.text != why) {
+            tracing::error!(identity = self.job.name, "{why}");
         }
         if self.memory.stored.replace.is_some() {
             tracing::warn!(

@@ -2,7 +2,7 @@
 
 use rustls::AlertDescription as Alert;
 
-use super::objections::objection;
+use super::predicted_refusal::predicted_refusal;
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::error::kind::ErrorKind;
@@ -13,7 +13,7 @@ use crate::util::time::Timestamp;
 /// What a client knows of one kind of server, to explain a failure better.
 pub(crate) trait ServerRules: std::fmt::Debug + Send + Sync {
     /// Why such a server would refuse our certificate.
-    fn objection(&self, ours: &Certificate) -> Option<Finding>;
+    fn predicted_refusal(&self, ours: &Certificate) -> Option<Finding>;
 
     /// Advice for a handshake that failed with `fault` when we asked for `name`.
     fn better_fix(&self, fault: Fault, theirs: Option<&Certificate>, name: &str) -> Option<String>;
@@ -85,9 +85,9 @@ pub(super) fn refusal(alert: Alert, generation: &Generation, side: Side<'_>) -> 
     let now = Timestamp::now();
     let known = (generation.date_faults(now).into_iter().next())
         .or_else(|| match side {
-            Side::Client { rules, .. } => (objection(generation)
+            Side::Client { rules, .. } => (predicted_refusal(generation)
                 .filter(|it| it.severity() == Severity::Critical))
-            .or_else(|| Some(generation.in_cert(rules?.objection(leaf)?))),
+            .or_else(|| Some(generation.in_cert(rules?.predicted_refusal(leaf)?))),
             Side::Server => None,
         })
         .or_else(|| generation.unanchored().filter(|_| alert != Alert::CertificateExpired))

@@ -19,7 +19,7 @@ pub(crate) mod listener;
 pub(crate) mod live;
 pub(crate) mod names;
 pub(crate) mod nonconforming;
-pub(crate) mod objections;
+pub(crate) mod predicted_refusal;
 #[cfg(feature = "server")]
 pub(crate) mod serve_http;
 pub(crate) mod server_stream;

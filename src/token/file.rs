@@ -7,7 +7,7 @@ use secrecy::ExposeSecret;
 
 use super::value::{Token, TokenSender, validate};
 use crate::error::finding::{Fault, Finding, LoadError};
-use crate::refresh::follow::{Faults, FollowOptions, Followed, Follower, Look};
+use crate::refresh::follow::{Faults, FollowOptions, Followed, Follower, Snapshot};
 use crate::refresh::health::HealthRecord;
 use crate::refresh::read::read_file;
 use crate::refresh::requests::Reload;
@@ -52,8 +52,8 @@ impl Followed for TokenFile {
         read_file(&self.path)
     }
 
-    fn apply(&self, look: &Look<'_, NamedBytes>) -> Result<Reload, Faults> {
-        let Some(source) = look.only_content()? else { return Ok(Reload::Unchanged) };
+    fn apply(&self, snapshot: &Snapshot<'_, NamedBytes>) -> Result<Reload, Faults> {
+        let Some(source) = snapshot.only_content()? else { return Ok(Reload::Unchanged) };
         let secret = validate(&String::from_utf8_lossy(&to_utf8(&source.bytes)))
             .map_err(|finding| finding.at(&self.path))?;
         let Some(sender) = self.sender.get() else {

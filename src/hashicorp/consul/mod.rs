@@ -10,13 +10,13 @@ pub(crate) mod heartbeat;
 #[cfg(feature = "prometheus")]
 pub(crate) mod metrics;
 pub(crate) mod query;
+pub(crate) mod reconciler;
 pub(crate) mod registrar;
 pub(crate) mod registration;
 pub(crate) mod removal;
 pub(crate) mod service_file;
 pub(crate) mod service_identity;
 pub(crate) mod types;
-pub(crate) mod upkeep;
 
 pub use client::ConsulBuilder;
 pub use connect::{ConnectIdentity, ConnectIdentityBuilder};

@@ -15,9 +15,9 @@ use tokio::time::timeout_at;
 use super::client::Consul;
 use super::definition::ServiceDefinition;
 use super::heartbeat::Registered;
+use super::reconciler::{LOOK_EVERY, ServiceReconciler};
 use super::registrar::Registrar;
 use super::service_file::WantedServices;
-use super::upkeep::{LOOK_EVERY, Upkeep};
 use crate::error::call::Error;
 use crate::error::printable::printable;
 use crate::hashicorp::shutdown::Shutdown;
@@ -106,10 +106,11 @@ impl RegistrationBuilder {
             return Err(Error::invalid("a heartbeat needs a check with a TTL, and there is none"));
         }
         let record = Arc::new(HealthRecord::new(format!("registration \"{name}\""), None));
-        let mut upkeep = Upkeep::new(registrar.clone(), wanted, record.clone());
-        upkeep.register_first(has_heartbeat).await?;
-        let (registered, (running, requests)) = (upkeep.registered.clone(), Reloader::channel());
-        let task = keep_renewing(upkeep, Some(LOOK_EVERY), requests);
+        let mut reconciler = ServiceReconciler::new(registrar.clone(), wanted, record.clone());
+        reconciler.register_first(has_heartbeat).await?;
+        let (registered, (running, requests)) =
+            (reconciler.registered.clone(), Reloader::channel());
+        let task = keep_renewing(reconciler, Some(LOOK_EVERY), requests);
         Ok(Registration { name, registrar, registered, record, running, task })
     }
 }

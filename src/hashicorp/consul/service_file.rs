@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::definition::ServiceDefinition;
 use crate::error::finding::{Fault, Finding, LoadError};
-use crate::refresh::follow::{Faults, FollowOptions, Followed, Follower, Judgement, Look};
+use crate::refresh::follow::{Faults, FollowOptions, Followed, Follower, Judgement, Snapshot};
 use crate::refresh::health::HealthRecord;
 use crate::refresh::read::read_config;
 use crate::refresh::requests::{Reload, Reloader};
@@ -69,12 +69,14 @@ impl Followed for ServiceFile {
         read_config(&self.path)
     }
 
-    fn apply(&self, look: &Look<'_, NamedBytes>) -> Result<Reload, Faults> {
-        let Some(file) = look.only_content()? else { return Ok(Reload::Unchanged) };
+    fn apply(&self, snapshot: &Snapshot<'_, NamedBytes>) -> Result<Reload, Faults> {
+        let Some(file) = snapshot.only_content()? else { return Ok(Reload::Unchanged) };
         let services = ServiceDefinition::parse_all(&file.bytes)
             .map_err(|error| file.fault(Fault::Setting, error, "correct the file"))?;
         // HCL that is cut off after a block is valid, and would take the later services out of DNS.
-        if look.judgement == Judgement::Provisional && services.len() < self.sender.borrow().len() {
+        if snapshot.judgement == Judgement::Provisional
+            && services.len() < self.sender.borrow().len()
+        {
             let cause = "it has fewer services than before";
             return Err(file.fault(Fault::Truncated, cause, "wait for its writer").into());
         }

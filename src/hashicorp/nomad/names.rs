@@ -11,7 +11,7 @@ pub(crate) struct RpcRules {
 }
 
 impl ServerRules for RpcRules {
-    fn objection(&self, ours: &Certificate) -> Option<Finding> {
+    fn predicted_refusal(&self, ours: &Certificate) -> Option<Finding> {
         nomad_name_fault(ours, &self.region)
     }
 

@@ -23,7 +23,7 @@ use crate::net::retry::longest_hold;
 use crate::net::sharing::Sharing;
 use crate::proxy::access_log::AccessEntry;
 use crate::proxy::ingress::guard::Guard;
-use crate::proxy::ingress::slots::Slot;
+use crate::proxy::ingress::limits::ConnectionPermit;
 use crate::proxy::monitor::RouteState;
 use crate::proxy::spec::unix_path;
 
@@ -75,15 +75,16 @@ impl Forwarder {
     pub(crate) async fn forward(
         &self,
         request: Request<impl Body<Data = Bytes, Error = hyper::Error> + Send + 'static>,
-        slot: &Slot,
+        permit: &ConnectionPermit,
         peer: Option<&Peer>,
     ) -> Response<ReplyBody> {
         let entry = self.state.spec.config.access_log.then(|| AccessEntry::request(&request));
-        let response = match self.objection(&request) {
+        let response = match self.rejection(&request) {
             Some((status, why)) => own_reply(status, why),
-            None => {
-                self.pass_on(request, slot, peer).await.unwrap_or_else(|error| self.explain(error))
-            }
+            None => self
+                .pass_on(request, permit, peer)
+                .await
+                .unwrap_or_else(|error| self.explain(error)),
         };
         self.account_for(response, entry, peer)
     }
@@ -113,9 +114,9 @@ impl Forwarder {
         response
     }
 
-    fn objection<B>(&self, request: &Request<B>) -> Option<(StatusCode, &'static str)> {
-        if let Some(objection) = self.guard.as_ref().and_then(|guard| guard.objection(request)) {
-            Some((StatusCode::FORBIDDEN, objection))
+    fn rejection<B>(&self, request: &Request<B>) -> Option<(StatusCode, &'static str)> {
+        if let Some(rejection) = self.guard.as_ref().and_then(|guard| guard.rejection(request)) {
+            Some((StatusCode::FORBIDDEN, rejection))
         } else if request.method() == Method::CONNECT {
             Some((
                 StatusCode::METHOD_NOT_ALLOWED,
@@ -145,7 +146,7 @@ impl Forwarder {
     async fn pass_on(
         &self,
         mut request: Request<impl Body<Data = Bytes, Error = hyper::Error> + Send + 'static>,
-        slot: &Slot,
+        permit: &ConnectionPermit,
         peer: Option<&Peer>,
     ) -> Result<Response<ReplyBody>, Error> {
         let upgrade = upgrade_protocol(request.headers())
@@ -172,7 +173,7 @@ impl Forwarder {
             && request.method() == Method::GET
             && request.body().is_end_stream()
         {
-            Box::pin(self.poll_until_drain(request.map(|_| String::new()), limit, slot)).await?
+            Box::pin(self.poll_until_drain(request.map(|_| String::new()), limit, permit)).await?
         } else {
             self.client.send_within(request, limit).await?
         };
@@ -187,10 +188,10 @@ impl Forwarder {
         *response.version_mut() = Version::HTTP_11;
         if let Some(((_, local), protocol)) = upgrade.zip(agreed) {
             ask_upgrade(response.headers_mut(), protocol);
-            let (upstream, slot) = (hyper::upgrade::on(&mut response), slot.clone());
+            let (upstream, permit) = (hyper::upgrade::on(&mut response), permit.clone());
             tokio::spawn(async move {
                 let (local, upstream) = tokio::try_join!(local, upstream).ok()?;
-                slot.until_cut(splice(TokioIo::new(local), TokioIo::new(upstream))).await
+                permit.until_cut(splice(TokioIo::new(local), TokioIo::new(upstream))).await
             });
         }
         Ok(response.map(Either::Left))
@@ -201,10 +202,10 @@ impl Forwarder {
         &self,
         mut request: Request<String>,
         limit: Duration,
-        slot: &Slot,
+        permit: &ConnectionPermit,
     ) -> Result<Response<ResponseBody>, Error> {
         let waiting = self.client.send_within(request.clone(), limit);
-        if let Some(outcome) = slot.draining().run_until_cancelled(waiting).await {
+        if let Some(outcome) = permit.draining().run_until_cancelled(waiting).await {
             return outcome;
         }
         if let Some(at_once) = with_wait(request.uri(), Duration::from_millis(1)) {

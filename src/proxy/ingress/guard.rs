@@ -22,7 +22,7 @@ impl Guard {
     }
 
     /// Why the request is refused, if it is.
-    pub(crate) fn objection<B>(&self, request: &Request<B>) -> Option<&'static str> {
+    pub(crate) fn rejection<B>(&self, request: &Request<B>) -> Option<&'static str> {
         let texts = |name| {
             request.headers().get_all(name).iter().map(|value| value.to_str().unwrap_or("?"))
         };

@@ -19,17 +19,17 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Sleep, sleep};
 
+use super::limits::ConnectionPermit;
 use super::local_bodies::{ReadBody, TrackedBody};
 use super::local_io::{Local, LocalIo, Phase, RequestTraits};
-use super::slots::Slot;
 use super::stream::{Stream, poll_closed, poll_readable};
 use crate::proxy::egress::forward::Forwarder;
 use crate::tls::http_policy::{DRAIN_GRACE, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, mark_as_last};
 
-pub(crate) async fn serve_local(stream: Stream, forwarder: &Forwarder, slot: &Slot) {
+pub(crate) async fn serve_local(stream: Stream, forwarder: &Forwarder, permit: &ConnectionPermit) {
     let io = LocalIo::new(stream);
     // Boxed, so that the idle task has no room for it.
-    while Box::pin(serve_until_idle(&io, forwarder, slot)).await == Next::Detach {
+    while Box::pin(serve_until_idle(&io, forwarder, permit)).await == Next::Detach {
         // The start of the next request may have come with the last one.
         if !io.lock().unread.is_empty() {
             continue;
@@ -37,16 +37,16 @@ pub(crate) async fn serve_local(stream: Stream, forwarder: &Forwarder, slot: &Sl
         tokio::select! {
             biased;
             _ = poll_fn(|cx| poll_readable(&io.lock().stream, cx)) => {}
-            () = drained(slot) => return,
-            () = slot.evicted() => return,
+            () = drained(permit) => return,
+            () = permit.evicted() => return,
         }
     }
 }
 
 /// Ends when a connection that is idle has to go. A busy client gets a moment for one more
 /// request, whose response then tells it to close.
-async fn drained(slot: &Slot) {
-    slot.draining().cancelled().await;
+async fn drained(permit: &ConnectionPermit) {
+    permit.draining().cancelled().await;
     Box::pin(sleep(DRAIN_GRACE)).await;
 }
 
@@ -58,8 +58,8 @@ enum Next {
     Close,
 }
 
-async fn serve_until_idle(io: &LocalIo, forwarder: &Forwarder, slot: &Slot) -> Next {
-    let service = hyper::service::service_fn(|request| answer(request, io, forwarder, slot));
+async fn serve_until_idle(io: &LocalIo, forwarder: &Forwarder, permit: &ConnectionPermit) -> Next {
+    let service = hyper::service::service_fn(|request| answer(request, io, forwarder, permit));
     let mut connection = http1::Builder::new()
         .half_close(true)
         .header_read_timeout(None)
@@ -67,7 +67,7 @@ async fn serve_until_idle(io: &LocalIo, forwarder: &Forwarder, slot: &Slot) -> N
         .max_buf_size(MAX_BUFFER_BYTES)
         .serve_connection(TokioIo::new(io.clone()), service)
         .with_upgrades();
-    let mut watchdog = Watchdog::new(slot, forwarder.header_timeout);
+    let mut watchdog = Watchdog::new(permit, forwarder.header_timeout);
     // The phase changes only while hyper runs, so the watchdog after it is always up to date.
     let next = tokio::select! {
         biased;
@@ -88,7 +88,7 @@ fn answer(
     request: Request<Incoming>,
     io: &LocalIo,
     forwarder: &Forwarder,
-    slot: &Slot,
+    permit: &ConnectionPermit,
 ) -> impl Future<Output = Result<Response<TrackedBody>, Infallible>> {
     let is_upgrade = request.headers().contains_key(UPGRADE);
     let asks_close = request.headers().get(CONNECTION).is_some_and(|value| value == "close");
@@ -108,8 +108,8 @@ fn answer(
         number,
     });
     async move {
-        let mut response = forwarder.forward(request, slot, None).await;
-        if slot.draining().is_cancelled() {
+        let mut response = forwarder.forward(request, permit, None).await;
+        if permit.draining().is_cancelled() {
             mark_as_last(&mut response);
         }
         let mut local = io.lock();
@@ -124,7 +124,7 @@ fn answer(
 
 /// The time limits of a connection while hyper has it.
 struct Watchdog<'a> {
-    slot: &'a Slot,
+    permit: &'a ConnectionPermit,
     header_timeout: Duration,
     head: Timer,
     silence: Timer,
@@ -136,8 +136,8 @@ struct Watchdog<'a> {
 type Timer = Option<Pin<Box<Sleep>>>;
 
 impl<'a> Watchdog<'a> {
-    fn new(slot: &'a Slot, header_timeout: Duration) -> Self {
-        Self { slot, header_timeout, head: None, silence: None, linger: None, unwanted: None }
+    fn new(permit: &'a ConnectionPermit, header_timeout: Duration) -> Self {
+        Self { permit, header_timeout, head: None, silence: None, linger: None, unwanted: None }
     }
 
     fn poll(&mut self, local: &mut Local, cx: &mut Context<'_>) -> Poll<Next> {
@@ -154,9 +154,9 @@ impl<'a> Watchdog<'a> {
                 if std::mem::take(&mut local.has_written) {
                     (self.head, self.unwanted) = (None, None);
                 }
-                let slot = self.slot;
+                let permit = self.permit;
                 let unwanted = self.unwanted.get_or_insert_with(|| {
-                    select(slot.evicted(), Box::pin(drained(slot))).map(drop).boxed()
+                    select(permit.evicted(), Box::pin(drained(permit))).map(drop).boxed()
                 });
                 unwanted.as_mut().poll(cx).map(|()| Next::Close)
             }

@@ -1,6 +1,6 @@
 //! The front of an inbound route: who may connect, and for how long.
 
-use super::slots::Slot;
+use super::limits::ConnectionPermit;
 use super::stream::{Stream, as_tcp};
 use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
@@ -28,28 +28,28 @@ impl TlsFront {
         Self { acceptor, route: route.name.clone(), warnings: Throttle::seconds(1) }
     }
 
-    /// Shakes hands. The slot that comes back is cut if the client is later revoked or distrusted.
+    /// Shakes hands. The permit that comes back is cut if the client is later revoked or distrusted.
     pub(crate) async fn accept(
         &self,
         stream: Stream,
-        slot: Slot,
-    ) -> Option<(ServerStream<Stream>, Slot)> {
+        permit: ConnectionPermit,
+    ) -> Option<(ServerStream<Stream>, ConnectionPermit)> {
         let from =
             as_tcp(&stream).and_then(|tcp| tcp.peer_addr().ok()).map(|address| address.to_string());
         let accepted = tokio::select! {
-            accepted = slot.until_cut(self.acceptor.accept(stream)) => accepted?,
-            () = slot.evicted() => return None,
+            accepted = permit.until_cut(self.acceptor.accept(stream)) => accepted?,
+            () = permit.evicted() => return None,
         };
         let (route, from) = (self.route.clone(), from.unwrap_or_default());
         match accepted {
             Ok(stream) => {
                 let (distrusted, serial) =
                     (stream.distrusted(), stream.peer().certificate.serial().to_owned());
-                let slot = slot.cut_after(async move {
+                let permit = permit.cut_after(async move {
                     distrusted.await;
                     tracing::warn!(route, "cutting off {from}, whose certificate (serial {serial}) is no longer trusted");
                 });
-                Some((stream, slot))
+                Some((stream, permit))
             }
             Err(error) => {
                 // Port checks connect and leave, which is not worth a warning.

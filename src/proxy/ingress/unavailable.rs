@@ -39,8 +39,8 @@ pub(crate) async fn turn_clients_away(
         let why = failure.borrow().as_ref().map(Error::to_string).unwrap_or_default();
         let guard = listener.tcp_address().map(|address| Guard::new(spec, address.ip()));
         let answer = move |request: Request<Incoming>| {
-            let reply = match guard.as_ref().and_then(|guard| guard.objection(&request)) {
-                Some(objection) => own_reply(StatusCode::FORBIDDEN, objection),
+            let reply = match guard.as_ref().and_then(|guard| guard.rejection(&request)) {
+                Some(rejection) => own_reply(StatusCode::FORBIDDEN, rejection),
                 None => own_reply(StatusCode::SERVICE_UNAVAILABLE, format_args!("waiting: {why}")),
             };
             async move {

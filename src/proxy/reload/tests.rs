@@ -10,7 +10,7 @@ use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
 
 use super::*;
-use crate::proxy::ingress::slots::Shutdown;
+use crate::proxy::ingress::limits::Shutdown;
 use crate::proxy::{Monitor, Proxy, Supervisor};
 use crate::testing::{Authority, CertDir, Issued, Leaf, Speaks, StandIn, Writer};
 
@@ -156,11 +156,11 @@ impl World {
         self.until_sockets_are(serving.len()).await;
         let mut facts = Vec::from_iter(waiting.iter().map(|(name, _)| format!("{name} waits")));
         for route in &serving {
-            let (shutdown, mut slots) = (Shutdown::default(), Vec::new());
+            let (shutdown, mut permits) = (Shutdown::default(), Vec::new());
             for _ in 0..5 {
-                slots.extend(route.slots.acquire(&shutdown).now_or_never());
+                permits.extend(route.limits.acquire(&shutdown).now_or_never());
             }
-            facts.push(format!("{} takes {} connections", route.spec.name(), slots.len()));
+            facts.push(format!("{} takes {} connections", route.spec.name(), permits.len()));
         }
         for socket in SOCKETS {
             let path = self.dir.path().join(socket);
@@ -174,7 +174,7 @@ impl World {
             let mode = file.permissions().mode();
             facts.push(format!("{socket} {mode:o} {} {seen:?}", &reply[..12]));
         }
-        until("the clients are gone", || serving.iter().all(|it| it.slots.open() == 0)).await;
+        until("the clients are gone", || serving.iter().all(|it| it.limits.open() == 0)).await;
         facts
     }
 

@@ -27,8 +27,8 @@ impl Followed for Dated {
         Ok(self.is_rewritten.load(SeqCst))
     }
 
-    fn apply(&self, look: &Look<'_, bool>) -> Result<Reload, Faults> {
-        let is_second = look.only_content()? == Some(&true);
+    fn apply(&self, snapshot: &Snapshot<'_, bool>) -> Result<Reload, Faults> {
+        let is_second = snapshot.only_content()? == Some(&true);
         if is_second && self.is_clock_ahead.load(SeqCst) {
             return Err(Finding::critical(Fault::Expired, "it has expired", "renew it").into());
         }

@@ -14,7 +14,7 @@ pub(crate) enum Action {
     /// See which chains Vault and the named peers serve.
     Survey,
     /// Connect to each listener.
-    Look,
+    ListenerSnapshot,
     /// `issuer` is given for a stopgap.
     Issue {
         slot: Slot,
@@ -153,7 +153,11 @@ impl Action {
             Self::Signal => Some(Task::Signal),
             Self::Confirm => Some(Task::Confirm),
             Self::RollBack(_) => Some(Task::RollBack),
-            Self::Poll(_) | Self::Survey | Self::Look | Self::Try(_) | Self::Wait { .. } => None,
+            Self::Poll(_)
+            | Self::Survey
+            | Self::ListenerSnapshot
+            | Self::Try(_)
+            | Self::Wait { .. } => None,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::action::{Action, ListenerFault, Outcome, Problem, Task};
 use super::agenda::Agenda;
-use super::facts::{Condition, Earlier, Leaf, ListenerState, Look};
+use super::facts::{Condition, Earlier, Leaf, ListenerSnapshot, ListenerState};
 use super::memory::{Pause, RemovedRoot, Rollback, Signals, Watch};
 use super::time::Time;
 use crate::hashicorp::vault::anchors::{Ca, has_any};
@@ -55,11 +55,11 @@ impl<'a> Agenda<'a> {
             Some((index, fault)) => self.pursue(index, fault, leaf, look),
         }
         let gap = if self.is_delivering { self.retry_gap() } else { self.poll_gap() };
-        self.refresh(look.at, gap, Action::Look);
+        self.refresh(look.at, gap, Action::ListenerSnapshot);
     }
 
     /// The latest look, unless the files have changed or a signal has gone out since.
-    pub(super) fn current_look(&self) -> Option<&'a Look> {
+    pub(super) fn current_look(&self) -> Option<&'a ListenerSnapshot> {
         let look = self.seen.look.as_ref()?;
         let is_after_signal = self.memory.run.signals.is_none_or(|signals| look.at > signals.at);
         (look.set == self.seen.current.id && is_after_signal && look.at <= self.now).then_some(look)
@@ -121,7 +121,9 @@ impl<'a> Agenda<'a> {
     fn needs_signal(&self, leaf: &Leaf) -> bool {
         let stored = &self.memory.stored;
         let is_blind = self.spec.signals && self.spec.listeners.is_empty();
-        if stored.rollback.is_some() || (is_blind && stored.untold == Some(self.seen.current.id)) {
+        if stored.rollback.is_some()
+            || (is_blind && stored.unsignalled == Some(self.seen.current.id))
+        {
             return true;
         }
         let is_told = self.memory.run.signals.is_some_and(|signals| signals.is_told);
@@ -137,7 +139,7 @@ impl<'a> Agenda<'a> {
     }
 
     /// Old workers of a server can answer for a moment, so one good look is not enough.
-    fn confirm(&mut self, look: &Look) {
+    fn confirm(&mut self, look: &ListenerSnapshot) {
         if self.seen.is_confirmed && self.memory.stored.watch.is_none() {
             return;
         }
@@ -151,7 +153,7 @@ impl<'a> Agenda<'a> {
         }
     }
 
-    fn judge_harm(&mut self, index: usize, leaf: &Leaf, look: &Look) {
+    fn judge_harm(&mut self, index: usize, leaf: &Leaf, look: &ListenerSnapshot) {
         if self.watch().is_none() {
             // Other files did this harm, and these may undo it.
             return self.pursue(index, ListenerFault::Harmed, leaf, look);
@@ -173,7 +175,7 @@ impl<'a> Agenda<'a> {
     }
 
     /// A listener is not where it should be.
-    fn pursue(&mut self, index: usize, fault: ListenerFault, leaf: &Leaf, look: &Look) {
+    fn pursue(&mut self, index: usize, fault: ListenerFault, leaf: &Leaf, look: &ListenerSnapshot) {
         let has_failed = self.memory.failure(Task::Signal).is_some();
         let signals = self.memory.run.signals;
         if (self.watch().is_some() || signals.is_some()) && self.is_awaited(look) && !has_failed {
@@ -222,7 +224,7 @@ impl<'a> Agenda<'a> {
     }
 
     /// Sends a signal as soon as the pause after a failure, our turn and a fresh look allow it.
-    fn signal(&mut self, leaf: &Leaf, look: Option<&Look>) {
+    fn signal(&mut self, leaf: &Leaf, look: Option<&ListenerSnapshot>) {
         let Self { spec, now, .. } = *self;
         let failure = self.memory.failure(Task::Signal);
         if let Some(failure) = failure {
@@ -252,7 +254,11 @@ impl<'a> Agenda<'a> {
         // A slow look begins early, so that it ends within the turn.
         let took = look.map_or(Duration::ZERO, |look| look.took);
         let wait = wait_from(now + took.saturating_sub(spec.verify_timeout / 4));
-        if wait.is_zero() { self.start(Action::Look) } else { self.block_until(now + wait) }
+        if wait.is_zero() {
+            self.start(Action::ListenerSnapshot)
+        } else {
+            self.block_until(now + wait)
+        }
     }
 
     fn report_failed_signal(&mut self) {
@@ -264,11 +270,11 @@ impl<'a> Agenda<'a> {
     fn look_after(&mut self, last: Option<Time>) {
         match last {
             Some(last) if last.is_within(LOOK_GAP, self.now) => self.block_until(last + LOOK_GAP),
-            Some(_) | None => self.start(Action::Look),
+            Some(_) | None => self.start(Action::ListenerSnapshot),
         }
     }
 
-    fn count(&mut self, look: &Look, fault: Option<(usize, ListenerFault)>) {
+    fn count(&mut self, look: &ListenerSnapshot, fault: Option<(usize, ListenerFault)>) {
         let is_late = !self.is_awaited(look);
         let tally = &mut self.memory.run.tally;
         if tally.counted == look.at {
@@ -288,7 +294,7 @@ impl<'a> Agenda<'a> {
     }
 
     /// Whether the process still had time to reload when `look` was taken.
-    fn is_awaited(&self, look: &Look) -> bool {
+    fn is_awaited(&self, look: &ListenerSnapshot) -> bool {
         self.memory
             .stored
             .watch
@@ -303,7 +309,7 @@ impl<'a> Agenda<'a> {
     }
 
     /// When the certificate that the process has now expires.
-    fn served_until(&self, leaf: &Leaf, look: Option<&Look>) -> Time {
+    fn served_until(&self, leaf: &Leaf, look: Option<&ListenerSnapshot>) -> Time {
         let confirmed = self.seen.confirmed.as_ref().and_then(|set| set.leaf.as_ref());
         let listeners = look.map_or(&[][..], |look| &look.listeners);
         let served =
@@ -311,7 +317,7 @@ impl<'a> Agenda<'a> {
         served.unwrap_or(confirmed.unwrap_or(leaf).expires)
     }
 
-    fn worst_fault(&self, look: &Look, leaf: &Leaf) -> Option<(usize, ListenerFault)> {
+    fn worst_fault(&self, look: &ListenerSnapshot, leaf: &Leaf) -> Option<(usize, ListenerFault)> {
         let mut worst: Option<(u8, usize, ListenerFault)> = None;
         for (index, listener) in look.listeners.iter().enumerate() {
             // An old leaf that has run out meanwhile is not the doing of the new files.
@@ -362,7 +368,7 @@ impl<'a> Agenda<'a> {
     }
 
     /// A root that has left the file is remembered until each listener is seen without it.
-    fn track_removed_roots(&mut self, look: &Look) {
+    fn track_removed_roots(&mut self, look: &ListenerSnapshot) {
         let (seen, now) = (self.seen, self.now);
         let removed = &mut self.memory.stored.removed_roots;
         for (_, set) in seen.earlier() {

@@ -45,7 +45,7 @@ pub(crate) struct Observed {
     /// By [`Slot`].
     pub(crate) candidates: [Option<Candidate>; 2],
     pub(crate) survey: Option<Survey>,
-    pub(crate) look: Option<Look>,
+    pub(crate) look: Option<ListenerSnapshot>,
 }
 
 #[derive(Clone, Debug)]
@@ -180,7 +180,7 @@ pub(crate) struct Survey {
 
 /// One look at all listeners.
 #[derive(Clone, Debug)]
-pub(crate) struct Look {
+pub(crate) struct ListenerSnapshot {
     /// When it ended.
     pub(crate) at: Time,
     pub(crate) took: Duration,

@@ -34,7 +34,7 @@ pub(crate) struct Stored {
     /// A leaf that Vault has revoked. It stays so while Vault does not answer.
     pub(crate) revoked: Option<Digest>,
     /// A set that was confirmed by a run that had no process to tell.
-    pub(crate) untold: Option<Digest>,
+    pub(crate) unsignalled: Option<Digest>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -117,7 +117,7 @@ pub(crate) struct Tally {
 impl Memory {
     /// Notes how `action` went, which has just ended.
     pub(crate) fn record(&mut self, action: &Action, outcome: Outcome, now: Time) {
-        self.run.has_just_looked = *action == Action::Look;
+        self.run.has_just_looked = *action == Action::ListenerSnapshot;
         let Some(task) = action.task() else { return };
         let earlier = self.failure(task);
         self.run.failures.retain(|failure| failure.task != task);
@@ -225,7 +225,7 @@ impl Memory {
         }
         if outcome == Outcome::Done {
             self.stored.rollback = None;
-            self.stored.untold = None;
+            self.stored.unsignalled = None;
         } else if let Some(rollback) = &mut self.stored.rollback {
             rollback.was_tried = true;
         }

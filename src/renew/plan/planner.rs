@@ -82,7 +82,7 @@ fn finish(mut agenda: Agenda<'_>) -> Plan {
         Action::Issue { slot, .. } => agenda.memory.stored.issuances[slot as usize].push(now),
         Action::Signal => agenda.before_signalling(),
         Action::Confirm if !spec.signals && spec.listeners.is_empty() => {
-            agenda.memory.stored.untold = Some(seen.current.id);
+            agenda.memory.stored.unsignalled = Some(seen.current.id);
         }
         Action::RollBack(to) => agenda.before_rolling_back(to),
         _ => {}

@@ -13,7 +13,7 @@ use crate::identity::generation::Generation;
 use crate::identity::material::Material;
 use crate::identity::store::Store;
 use crate::identity::update::Update;
-use crate::refresh::follow::{Faults, Followed, Judgement, Look};
+use crate::refresh::follow::{Faults, Followed, Judgement, Snapshot};
 use crate::refresh::health::HealthRecord;
 use crate::refresh::part::Part;
 use crate::refresh::requests::Reload;
@@ -36,11 +36,11 @@ impl IdentityFiles {
         Self { files, inputs, name, provider, crls: CrlCache::default(), store: OnceLock::new() }
     }
 
-    fn update(&self, look: &Look<'_, Material>) -> Update {
+    fn update(&self, snapshot: &Snapshot<'_, Material>) -> Update {
         let mut all = Material::default();
         let mut faults = Vec::new();
         let mut unknown = Vec::new();
-        for ((part, paths), reading) in self.inputs.iter().zip(look.readings) {
+        for ((part, paths), reading) in self.inputs.iter().zip(snapshot.readings) {
             match reading.as_deref().map(|read| self.usable(read)) {
                 Some(Ok(read)) => {
                     all.add(read.clone());
@@ -92,19 +92,19 @@ impl Followed for IdentityFiles {
         }
     }
 
-    fn apply(&self, look: &Look<'_, Material>) -> Result<Reload, Faults> {
-        let update = self.update(look);
+    fn apply(&self, snapshot: &Snapshot<'_, Material>) -> Result<Reload, Faults> {
+        let update = self.update(snapshot);
         let Some(store) = self.store.get() else {
             let first = Generation::empty(self.provider.clone());
             let store = Store::open(&self.name, first.with(&update.whole()?, Timestamp::now()))?;
             self.store.get_or_init(|| store);
             return Ok(Reload::Changed);
         };
-        let merge = match look.judgement {
+        let merge = match snapshot.judgement {
             Judgement::Provisional => Merge::Provisional,
             Judgement::Final => Merge::GoodParts,
         };
-        store.apply(update, look.number, merge)
+        store.apply(update, snapshot.number, merge)
     }
 
     fn record(&self) -> Option<&HealthRecord> {

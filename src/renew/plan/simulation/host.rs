@@ -22,11 +22,11 @@ pub(super) struct Host {
     pub(super) candidates: [Option<RealLeaf>; 2],
     pub(super) is_hangup_pending: bool,
     /// The whole set that its client for Vault has loaded last.
-    pub(super) client: Rc<Set>,
+    pub(super) client: Rc<CertificateSet>,
 
-    pub(super) current: Rc<Set>,
-    pub(super) confirmed: Option<Rc<Set>>,
-    pub(super) previous: Option<Rc<Set>>,
+    pub(super) current: Rc<CertificateSet>,
+    pub(super) confirmed: Option<Rc<CertificateSet>>,
+    pub(super) previous: Option<Rc<CertificateSet>>,
     pub(super) stored: Stored,
     pub(super) is_disk_full: bool,
     pub(super) is_extra_ca_cut: bool,
@@ -36,7 +36,7 @@ pub(super) struct Host {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Set {
+pub(super) struct CertificateSet {
     pub(super) facts: SetFacts,
     pub(super) leaf: Option<RealLeaf>,
 }
@@ -75,13 +75,13 @@ pub(super) struct History {
     /// The latest try of a signal, or the latest time at which none was owed.
     pub(super) last_signal_attempt: Time,
     /// The set that did harm, and the time before which none like it may be written.
-    pub(super) harm: Option<(Rc<Set>, Time)>,
+    pub(super) harm: Option<(Rc<CertificateSet>, Time)>,
     /// Since when it has been healthy, and has only looked and waited.
     pub(super) at_rest_since: Option<Time>,
 }
 
 impl Host {
-    pub(super) fn new(spec: Spec, set: Set, process: Process, now: Time) -> Self {
+    pub(super) fn new(spec: Spec, set: CertificateSet, process: Process, now: Time) -> Self {
         let set = Rc::new(set);
         let seen = Observed {
             needs_adoption: true,
@@ -130,7 +130,7 @@ impl Host {
         self.history.look_before = None;
     }
 
-    pub(super) fn add_set(&mut self, set: Set) {
+    pub(super) fn add_set(&mut self, set: CertificateSet) {
         self.previous = Some(std::mem::replace(&mut self.current, Rc::new(set)));
         self.files_changed();
     }
@@ -145,8 +145,9 @@ impl Host {
     }
 
     pub(super) fn read_directory(&mut self) {
-        let is =
-            |set: &Rc<Set>, other: &Option<Rc<Set>>| other.iter().any(|it| Rc::ptr_eq(it, set));
+        let is = |set: &Rc<CertificateSet>, other: &Option<Rc<CertificateSet>>| {
+            other.iter().any(|it| Rc::ptr_eq(it, set))
+        };
         let is_confirmed = is(&self.current, &self.confirmed);
         let previous = self.previous.as_ref().filter(|it| !Rc::ptr_eq(it, &self.current));
         let previous = previous.filter(|it| !is(it, &self.confirmed));
@@ -209,7 +210,7 @@ impl Host {
     }
 }
 
-impl Set {
+impl CertificateSet {
     pub(super) fn is_whole(&self) -> bool {
         self.leaf.is_some() && self.facts.ca_file == FileState::Good
     }

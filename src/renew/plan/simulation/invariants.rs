@@ -158,12 +158,12 @@ impl World {
         let (now, host) = (self.now, &mut self.hosts[index]);
         let clock = host.clock(now);
         let leaf = host.current.facts.usable_leaf(clock).filter(|_| !host.seen.needs_adoption);
-        let is_untold = if host.spec.listeners.is_empty() {
+        let needs_signal = if host.spec.listeners.is_empty() {
             !host.seen.is_confirmed
         } else {
             !host.serves_current()
         };
-        if leaf.is_none() || !is_untold || !host.process.is_up {
+        if leaf.is_none() || !needs_signal || !host.process.is_up {
             host.history.last_signal_attempt = now;
         }
         // Two intervals allow for a look, and for calls to a Vault that is silent.

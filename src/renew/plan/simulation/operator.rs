@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use crate::renew::plan::facts::FileState;
-use crate::renew::plan::simulation::host::{Host, Set};
+use crate::renew::plan::simulation::host::{CertificateSet, Host};
 use crate::renew::plan::simulation::world::{Violation, World};
 use crate::renew::plan::time::Time;
 
@@ -82,7 +82,7 @@ impl World {
             Event::Revoke => vault.revoked.extend(host.current.leaf.as_ref().map(|it| it.facts.id)),
             Event::ReplaceFiles => {
                 host.seen.needs_adoption = true;
-                host.add_set(Set::clone(&host.current));
+                host.add_set(CertificateSet::clone(&host.current));
             }
             Event::Seal => vault.is_sealed ^= true,
             Event::HideIssuers => vault.hides_issuers ^= true,
@@ -97,7 +97,7 @@ impl World {
             Event::FullDisk => host.is_disk_full ^= true,
             Event::CutExtraCa => host.is_extra_ca_cut ^= true,
             Event::CutLeaf | Event::CutCaFile => {
-                let mut set = Set::clone(&host.current);
+                let mut set = CertificateSet::clone(&host.current);
                 set.facts.id = vault.new_id();
                 if matches!(event, Event::CutLeaf) {
                     (set.leaf, set.facts.leaf) = (None, None);
@@ -182,7 +182,7 @@ impl World {
 }
 
 /// Through the links, which damages the set itself, or by a new file.
-fn damage(host: &mut Host, set: Set, is_in_place: bool) {
+fn damage(host: &mut Host, set: CertificateSet, is_in_place: bool) {
     if !is_in_place {
         host.seen.needs_adoption = true;
         return host.add_set(set);

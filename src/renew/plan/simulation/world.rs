@@ -7,12 +7,12 @@ use fastrand::Rng;
 use crate::hashicorp::vault::anchors::{Ca, Issuer};
 use crate::renew::plan::action::{Action, LeafSource, Outcome};
 use crate::renew::plan::facts::{
-    Candidate, Earlier, FileState, Look, PeerVerdict, Poll, RoleAccess, RoleState, SetFacts, Slot,
-    Spec, Survey, Trial, Verdict,
+    Candidate, Earlier, FileState, ListenerSnapshot, PeerVerdict, Poll, RoleAccess, RoleState,
+    SetFacts, Slot, Spec, Survey, Trial, Verdict,
 };
 use crate::renew::plan::planner::{Plan, State};
 use crate::renew::plan::simulation::bugs::{Bug, plan_with};
-use crate::renew::plan::simulation::host::{Host, Process, Set};
+use crate::renew::plan::simulation::host::{CertificateSet, Host, Process};
 use crate::renew::plan::simulation::vault::{Layout, Vault};
 use crate::renew::plan::time::{Time, Turn};
 use crate::util::digest::Digest;
@@ -83,7 +83,7 @@ impl World {
                 ignores_signals: false,
                 has_failing_command: false,
             };
-            hosts.push(Host::new(spec, Set { facts, leaf: Some(leaf) }, process, now));
+            hosts.push(Host::new(spec, CertificateSet { facts, leaf: Some(leaf) }, process, now));
         }
         let crash_odds = rng.bool().then_some(30);
         Self { rng, now, vault, hosts, foreign_root, crash_odds, is_calm, bug, is_traced, steps: 0 }
@@ -190,10 +190,10 @@ impl World {
             }
             Action::Poll(access) => self.poll(index, *access),
             Action::Survey => self.survey(index),
-            Action::Look => {
+            Action::ListenerSnapshot => {
                 let listeners = vec![host.look_at_process(now)];
                 let (set, took) = (host.current.facts.id, Duration::from_millis(5));
-                host.seen.look = Some(Look { at, took, set, listeners });
+                host.seen.look = Some(ListenerSnapshot { at, took, set, listeners });
                 host.history.look_before = Some(host.process.is_up);
                 host.history.was_seen_served = host.process.is_up && host.serves_current();
             }
@@ -346,7 +346,7 @@ impl World {
                 Some(host.clock(self.now))
             },
         };
-        host.add_set(Set { facts, leaf: Some(leaf) });
+        host.add_set(CertificateSet { facts, leaf: Some(leaf) });
         host.history.has_rolled_back = false;
         host.seen.poll.take_if(|poll| poll.is_worth_repeating);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::renew::plan::action::Outcome::{Done, Failed, NotDone};
 use crate::renew::plan::action::{Action, ListenerFault, Problem, Task};
 use crate::renew::plan::facts::Condition::{Refusing, Unverified, Working};
-use crate::renew::plan::facts::{Earlier, ListenerState, Look};
+use crate::renew::plan::facts::{Earlier, ListenerSnapshot, ListenerState};
 use crate::renew::plan::memory::ThisRun;
 use crate::renew::plan::planner::State;
 use crate::renew::plan::tests::scene::{
@@ -261,7 +261,7 @@ fn write_only_neither_signals_nor_looks() {
 
 #[test]
 fn a_look_counts_only_if_it_saw_these_files_after_the_signal_and_not_in_the_future() {
-    type Change = fn(&mut Look);
+    type Change = fn(&mut ListenerSnapshot);
     let changes: [(Change, bool); 4] = [
         (|_| {}, true),
         (|look| look.set = id(100), false),

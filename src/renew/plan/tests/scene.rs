@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::hashicorp::vault::anchors::{Ca, Issuer};
 use crate::renew::plan::action::{Action, Outcome};
 use crate::renew::plan::facts::{
-    Candidate, Condition, FileState, Leaf, ListenerState, Look, Observed, PeerVerdict, Poll,
-    RoleState, Served, SetFacts, Slot, Spec, Trial, Verdict,
+    Candidate, Condition, FileState, Leaf, ListenerSnapshot, ListenerState, Observed, PeerVerdict,
+    Poll, RoleState, Served, SetFacts, Slot, Spec, Trial, Verdict,
 };
 use crate::renew::plan::memory::Memory;
 use crate::renew::plan::planner::{Plan, plan};
@@ -163,7 +163,7 @@ impl Scene {
     ) -> Action {
         for _ in 0..1000 {
             match self.step(outcome) {
-                Action::Look => self.look(listeners),
+                Action::ListenerSnapshot => self.look(listeners),
                 Action::Poll(_) => self.poll().at = self.now,
                 Action::Wait { is_busy: true, .. } => {}
                 action => return action,
@@ -175,7 +175,8 @@ impl Scene {
     pub(super) fn look(&mut self, listeners: &[ListenerState]) {
         self.spec.listeners = (0..listeners.len() as u64).map(id).collect();
         let (set, listeners) = (self.seen.current.id, listeners.into());
-        self.seen.look = Some(Look { at: self.now, took: Duration::ZERO, set, listeners });
+        self.seen.look =
+            Some(ListenerSnapshot { at: self.now, took: Duration::ZERO, set, listeners });
     }
 
     pub(super) fn poll(&mut self) -> &mut Poll {

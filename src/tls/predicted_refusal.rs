@@ -16,7 +16,7 @@ use crate::identity::roots::Purpose;
 use crate::util::time::Timestamp;
 
 /// It is critical if Go would refuse the chain, and a warning if only rustls would.
-pub(crate) fn objection(generation: &Generation) -> Option<Finding> {
+pub(crate) fn predicted_refusal(generation: &Generation) -> Option<Finding> {
     let leaf = generation.leaf()?;
     let mut sent = vec![leaf.clone()];
     sent.extend_from_slice(generation.intermediates());
@@ -26,12 +26,12 @@ pub(crate) fn objection(generation: &Generation) -> Option<Finding> {
     };
     let found = usage_fault(leaf)
         .or_else(|| Some(by_go()?.by("servers")))
-        .or_else(|| webpki_objection(generation, &sent))?;
+        .or_else(|| webpki_refusal(generation, &sent))?;
     Some(generation.in_cert(found))
 }
 
 /// Why a rustls server with our roots would refuse `chain`, which is all that we send.
-fn webpki_objection(generation: &Generation, chain: &[Certificate]) -> Option<Finding> {
+fn webpki_refusal(generation: &Generation, chain: &[Certificate]) -> Option<Finding> {
     let (now, sent) = (UnixTime::now(), &generation.certified_key()?.cert);
     let verifier = generation.trust().client_verifier(Timestamp::from_rustls(now))?;
     let verdict = verifier.verify_client_cert(&sent[0], &sent[1..], now);

@@ -16,20 +16,20 @@ use crate::identity::keyloader::Keyloader;
 use crate::source::files::paths::Files;
 use crate::tls::distrust::distrust;
 use crate::tls::names::server_name;
-use crate::tls::objections::objection;
+use crate::tls::predicted_refusal::predicted_refusal;
 use crate::tls::verify::verify_server;
 use crate::util::time::Timestamp;
 
 /// The files that the questions name.
 #[derive(Default)]
-pub(super) struct Gates {
+pub(super) struct RotationChecks {
     pub(super) new_ca: Option<CertFile>,
     pub(super) bundle: Option<Keyloader>,
     pub(super) candidate: Option<Keyloader>,
     pub(super) retired: Option<Keyloader>,
 }
 
-impl Gates {
+impl RotationChecks {
     /// Blocks.
     pub(super) fn load(check: &Check) -> Result<Self, Finding> {
         let leaf = |(cert, key): &(PathBuf, PathBuf)| {
@@ -59,7 +59,7 @@ pub(super) fn own_fault(
     region: &str,
 ) -> Option<Finding> {
     let mut faults = identity.date_faults(Timestamp::now());
-    faults.extend(objection(identity));
+    faults.extend(predicted_refusal(identity));
     if seen.target.protocol == Protocol::NomadRpc {
         faults.extend(identity.leaf().and_then(|leaf| nomad_name_fault(leaf, region)));
     }

@@ -31,7 +31,7 @@ impl Shutdown {
 }
 
 #[derive(Debug)]
-pub(crate) struct Slots {
+pub(crate) struct RouteLimits {
     route: Arc<str>,
     max_connections: usize,
     budget: Arc<Budget>,
@@ -42,7 +42,7 @@ pub(crate) struct Slots {
     open: AtomicUsize,
 }
 
-impl Slots {
+impl RouteLimits {
     pub(crate) fn new(config: &RouteConfig, budget: &Arc<Budget>) -> Arc<Self> {
         Arc::new(Self {
             route: config.name.as_str().into(),
@@ -58,13 +58,18 @@ impl Slots {
         self.open.load(Relaxed)
     }
 
-    /// Waits for a slot for a client that has connected.
-    pub(crate) async fn acquire(self: &Arc<Self>, shutdown: &Shutdown) -> Slot {
+    /// Waits for a permit for a client that has connected.
+    pub(crate) async fn acquire(self: &Arc<Self>, shutdown: &Shutdown) -> ConnectionPermit {
         let account = Account::Connections(self.route.clone());
         let charge = self.charge(account, self.max_connections).await;
         self.open.fetch_add(1, Relaxed);
         let shutdown = shutdown.clone();
-        Slot(Arc::new(Held { slots: self.clone(), shutdown, ends_watch: None, charge }))
+        ConnectionPermit(Arc::new(Held {
+            limits: self.clone(),
+            shutdown,
+            ends_watch: None,
+            charge,
+        }))
     }
 
     /// Waits until every connection has ended.
@@ -109,16 +114,16 @@ impl Slots {
 
 /// One local connection's share of the limits. Draining waits for the last clone.
 #[derive(Clone)]
-pub(crate) struct Slot(Arc<Held>);
+pub(crate) struct ConnectionPermit(Arc<Held>);
 
 struct Held {
-    slots: Arc<Slots>,
+    limits: Arc<RouteLimits>,
     shutdown: Shutdown,
     ends_watch: Option<DropGuard>,
     charge: Charge,
 }
 
-impl Slot {
+impl ConnectionPermit {
     pub(crate) fn draining(&self) -> &CancellationToken {
         &self.0.shutdown.draining
     }
@@ -142,8 +147,8 @@ impl Slot {
 
     /// For a connection that has just become idle: ends when another client needs its descriptors.
     pub(crate) fn evicted(&self) -> BoxFuture<'_, ()> {
-        let slots = &self.0.slots;
-        if slots.budget.share() >= slots.max_connections {
+        let limits = &self.0.limits;
+        if limits.budget.share() >= limits.max_connections {
             return pending().boxed();
         }
         async {
@@ -161,7 +166,7 @@ impl Slot {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.slots.open.fetch_sub(1, Relaxed);
+        self.limits.open.fetch_sub(1, Relaxed);
     }
 }
 
@@ -170,14 +175,14 @@ impl Drop for Held {
 pub(crate) struct Streams {
     /// The connection's own charge covers one, so no client is ever left with none.
     covered: Arc<Semaphore>,
-    slots: Arc<Slots>,
+    limits: Arc<RouteLimits>,
 }
 
 pub(crate) type StreamPermit = Either<OwnedSemaphorePermit, Charge>;
 
 impl Streams {
-    pub(crate) fn of(slot: &Slot) -> Self {
-        Self { covered: Arc::new(Semaphore::new(1)), slots: slot.0.slots.clone() }
+    pub(crate) fn of(permit: &ConnectionPermit) -> Self {
+        Self { covered: Arc::new(Semaphore::new(1)), limits: permit.0.limits.clone() }
     }
 
     /// `None` if there is no room within `patience`.
@@ -186,8 +191,8 @@ impl Streams {
             return Some(Either::Left(covered));
         }
         let charged = async {
-            let _turn = self.slots.stream_queue.lock().await;
-            self.slots.charge(Account::Streams(self.slots.route.clone()), usize::MAX).await
+            let _turn = self.limits.stream_queue.lock().await;
+            self.limits.charge(Account::Streams(self.limits.route.clone()), usize::MAX).await
         };
         // Boxed, so that a request's future has no room for the wait.
         Box::pin(async {

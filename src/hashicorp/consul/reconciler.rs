@@ -22,7 +22,7 @@ use crate::refresh::requests::Reload;
 use crate::token::value::{Secret, Token, TokenChanges};
 use crate::util::sync::lock;
 
-pub(super) struct Upkeep {
+pub(super) struct ServiceReconciler {
     registrar: Registrar,
     wanted: WantedServices,
     pub(super) registered: Registered,
@@ -35,7 +35,7 @@ pub(super) struct Upkeep {
     rounds: u64,
 }
 
-impl Upkeep {
+impl ServiceReconciler {
     pub(super) fn new(
         registrar: Registrar,
         wanted: WantedServices,
@@ -161,7 +161,7 @@ impl Upkeep {
     }
 }
 
-impl Renewal for Upkeep {
+impl Renewal for ServiceReconciler {
     fn record(&self) -> &HealthRecord {
         &self.record
     }
