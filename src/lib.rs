@@ -131,8 +131,8 @@ pub use util::time::Timestamp;
 #[cfg(feature = "commands")]
 #[doc(hidden)]
 pub mod for_commands {
-    pub use crate::check::exporter::Exporter;
-    pub use crate::check::survey_flags::Survey;
+    pub use crate::check::survey::exporter::Exporter;
+    pub use crate::check::survey::flags::Survey;
     pub use crate::config::values::{duration, positive_duration};
     pub use crate::error::flags::advise_flags;
     pub use crate::error::redact::redact_value;

@@ -11,33 +11,19 @@
 //! # Ok(()) }
 //! ```
 
-#[cfg(feature = "commands")]
-pub(crate) mod agent;
 pub(crate) mod builder;
 mod ca_trust;
-#[cfg(feature = "commands")]
-pub(crate) mod describe;
-#[cfg(feature = "commands")]
-pub(crate) mod discover;
-#[cfg(feature = "commands")]
-pub(crate) mod exporter;
 pub(crate) mod files;
 mod go_warnings;
 mod http_reply;
 pub(crate) mod probe;
-#[cfg(feature = "commands")]
-pub(crate) mod processes;
 pub(crate) mod report;
 pub(crate) mod rotation;
 pub(crate) mod run;
 pub(crate) mod server;
 pub(crate) mod stale;
 #[cfg(feature = "commands")]
-pub(crate) mod subject;
-#[cfg(feature = "commands")]
 pub(crate) mod survey;
-#[cfg(feature = "commands")]
-pub(crate) mod survey_flags;
 pub(crate) mod target;
 
 pub use builder::{Check, Margin};

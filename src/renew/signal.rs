@@ -11,7 +11,7 @@ use tokio::process::Command;
 use tokio::time::timeout;
 
 use super::settings::RenewSettings;
-use crate::check::processes::start_time;
+use crate::check::survey::processes::start_time;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::builder::Margin;
-use super::files::{expiring, load_once};
-use super::go_warnings::root_warning;
-use super::report::{Report, Role};
+use crate::check::builder::Margin;
+use crate::check::files::{expiring, load_once};
+use crate::check::go_warnings::root_warning;
+use crate::check::report::{Report, Role};
 use crate::config::client_settings::ClientSettings;
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::identity::certificate::Certificate;

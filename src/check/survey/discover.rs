@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::agent::own_ports;
-use super::subject::SurveyedIdentity;
-use super::target::{Protocol, Target};
+use super::identity::SurveyedIdentity;
+use crate::check::target::{Protocol, Target};
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;

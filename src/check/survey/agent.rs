@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::processes::Process;
-use super::target::Target;
+use crate::check::target::Target;
 use crate::config::agent::Agent;
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::util::time::Timestamp;

@@ -7,16 +7,16 @@ use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
 
 use super::agent::{older_than, own_ports};
-use super::builder::{CONCURRENCY, Check};
 use super::describe::describe;
 use super::discover::{Needs, add_discovered};
-use super::processes::{Process, running};
-use super::report::Report;
-use super::subject::{
+use super::flags::Survey;
+use super::identity::{
     SurveyedIdentity, clash_among, no_route, read_routes, route_behind, try_socket,
 };
-use super::survey_flags::Survey;
-use super::target::{Protocol, Target};
+use super::processes::{Process, running};
+use crate::check::builder::{CONCURRENCY, Check};
+use crate::check::report::Report;
+use crate::check::target::{Protocol, Target};
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;

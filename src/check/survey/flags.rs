@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::builder::Margin;
+use crate::check::builder::Margin;
 use crate::config::values::{duration, positive_duration};
 
 /// Checks of several identities, each with its servers.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use prometheus_client::encoding::DescriptorEncoder;
 
-use super::report::{Report, Role};
+use crate::check::report::{Report, Role};
 use crate::error::finding::Severity;
 use crate::metrics::families::{Families, Series};
 use crate::util::time::Timestamp;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::processes::running;
-use super::target::Target;
+use crate::check::target::Target;
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::route::RouteSettings;
 use crate::config::route_file::RouteFile;
