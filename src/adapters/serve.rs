@@ -38,16 +38,17 @@ impl Listener {
             + 'static,
         B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
     {
-        let (mut stop, stopping, mut connections) =
-            (pin!(stop), CancellationToken::new(), JoinSet::new());
+        let mut stop = pin!(stop);
+        let stopping = CancellationToken::new();
+        let mut connections = JoinSet::new();
         loop {
             let stream = tokio::select! {
                 (stream, _) = self.accept() => stream,
                 Some(_) = connections.join_next() => continue,
                 () = &mut stop => break,
             };
-            let (peer, service) =
-                (stream.peer().clone(), TowerToHyperService::new(service.clone()));
+            let peer = stream.peer().clone();
+            let service = TowerToHyperService::new(service.clone());
             let handler = hyper::service::service_fn(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(peer.clone());
                 #[cfg(feature = "axum")]

@@ -100,7 +100,8 @@ fn dates(generation: &Generation, margin: Margin) -> Vec<Finding> {
             .leaf()
             .filter(|leaf| is_ours && leaf.not_after() > issuer.not_after())
             .map(|leaf| {
-                let (subject, end) = (issuer.shown_subject(), issuer.not_after());
+                let subject = issuer.shown_subject();
+                let end = issuer.not_after();
                 let cause = format!(
                     "{what} ({subject}) expires at {end} ({}), before the leaf at {}",
                     end.relative_to(now),

@@ -283,7 +283,9 @@ fn refused_in_http(words: &str, ours: &Generation) -> Error {
         let fix = "see its log. Check that it has our CA, and that this file has the intermediates";
         ours.in_cert(Finding::critical(Fault::Refused, "the server gives no reason", fix))
     });
-    let (subject, serial, issuer) = (leaf.shown_subject(), leaf.serial(), leaf.shown_issuer());
+    let subject = leaf.shown_subject();
+    let serial = leaf.serial();
+    let issuer = leaf.shown_issuer();
     let headline = format!(
         "our certificate was refused ({words}; {subject}, serial {serial}, issued by {issuer})"
     );

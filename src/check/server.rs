@@ -53,7 +53,8 @@ impl Examiner<'_> {
         }
         self.judge_dates(&seen, &mut report);
         if seen.is_verified {
-            let (server, ours) = (target.address.to_string(), self.keys.current());
+            let server = target.address.to_string();
+            let ours = self.keys.current();
             report.findings.extend(served_chain_warnings(&server, &seen.chain, &ours));
         }
         self.compare_files(&seen, &mut report);

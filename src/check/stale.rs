@@ -48,7 +48,8 @@ impl CertFile {
 
     /// Set when the server, which has presented a chain, has presented another than this file's.
     pub(crate) fn differs_from_chain(&self, seen: &Observation) -> Option<Finding> {
-        let (served, wanted) = (seen.chain.first()?, self.leaf());
+        let served = seen.chain.first()?;
+        let wanted = self.leaf();
         let cause = if served != wanted {
             format!(
                 "presents serial {} (expiry {}), but the file has serial {}",

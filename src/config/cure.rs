@@ -45,8 +45,8 @@ impl Settings {
     /// # Errors
     /// When a setting is wrong, or there is nothing to cure.
     pub fn cure(&self, template: &RouteSettings, socket_dir: &Path) -> Result<Cure, Error> {
-        let (sources, mut cure) =
-            (self.as_nomad_reads_them(), Cure { steps: Vec::new(), cured: Vec::new() });
+        let sources = self.as_nomad_reads_them();
+        let mut cure = Cure { steps: Vec::new(), cured: Vec::new() };
         let by_variables =
             self.var("CONSUL_HTTP_ADDR").or_else(|| self.var("CONSUL_HTTP_SSL")).is_some();
         for product in [Product::Consul, Product::Vault] {
@@ -102,10 +102,8 @@ impl Settings {
         mut identity: ClientSettings,
         socket: &str,
     ) -> Result<Step, Error> {
-        let (change, origins) = (
-            self.change(product, &identity, socket),
-            self.origins(product, &identity, &template.identity),
-        );
+        let change = self.change(product, &identity, socket);
+        let origins = self.origins(product, &identity, &template.identity);
         for file in identity.paths_mut() {
             *file = absolute(file)?;
         }

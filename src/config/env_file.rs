@@ -17,7 +17,8 @@ pub(super) fn read_variables(path: &Path) -> Result<Vec<(String, String)>, Findi
         let pairs = text.split('\0').filter_map(|pair| pair.split_once('='));
         return Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect());
     }
-    let (mut variables, mut lines) = (Vec::new(), (1..).zip(text.lines()));
+    let mut variables = Vec::new();
+    let mut lines = (1..).zip(text.lines());
     while let Some((number, line)) = lines.next() {
         let line = line.trim();
         if line.is_empty() || line.starts_with(['#', ';']) {

@@ -148,7 +148,8 @@ impl Settings {
 
     fn block(&self, block: &str) -> Result<ClientSettings, Finding> {
         let text = |key: &str| self.agent.text(&format!("{block}.{key}"));
-        let (cert, key) = (text("cert_file"), text("key_file"));
+        let cert = text("cert_file");
+        let key = text("key_file");
         if cert.is_some() != key.is_some() {
             let (set, missing) =
                 if cert.is_some() { ("cert_file", "key_file") } else { ("key_file", "cert_file") };
@@ -177,7 +178,8 @@ impl Settings {
         higher: &ClientSettings,
     ) -> Result<ClientSettings, Finding> {
         let var = |name: &str| self.var(&format!("{prefix}_{name}"));
-        let (cert, key) = (var("CLIENT_CERT"), var("CLIENT_KEY"));
+        let cert = var("CLIENT_CERT");
+        let key = var("CLIENT_KEY");
         if cert.is_some() != key.is_some() && higher.cert.is_none() {
             let fix = "set both; they may name the same file";
             return Err(setting(

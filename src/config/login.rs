@@ -16,7 +16,8 @@ pub(crate) struct LoggedIn {
 /// `vault` with the token of the login, or as it is if none is asked for.
 pub(crate) async fn log_in(vault: Vault, settings: &ClientSettings) -> Result<LoggedIn, Error> {
     let Some(method) = settings.vault_login else { return Ok(LoggedIn { vault, uses: None }) };
-    let (role, mount) = (settings.vault_role.as_deref(), settings.vault_login_mount.as_deref());
+    let role = settings.vault_role.as_deref();
+    let mount = settings.vault_login_mount.as_deref();
     check_login(settings)?;
     let mut login = match method {
         LoginMethod::Token => {

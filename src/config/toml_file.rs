@@ -114,7 +114,8 @@ fn top_level<'a>(
             format!("it has over {MAX_TABLES} tables and lists"),
         ));
     }
-    let (mut metrics, mut tables) = (None, Vec::new());
+    let mut metrics = None;
+    let mut tables = Vec::new();
     for (key, value) in DeTable::parse(text)?.into_inner() {
         match value.into_inner() {
             DeValue::Array(listed) if key.get_ref() == kind => tables.extend(listed),

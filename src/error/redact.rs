@@ -36,7 +36,8 @@ impl<T: Debug> Debug for Redacted<T> {
 
 /// `length` tells how long the secret at the start of its argument is, if one starts there.
 fn replace(mut text: &str, length: impl Fn(&str) -> Option<usize>) -> String {
-    let (mut out, mut within_word) = (String::new(), false);
+    let mut out = String::new();
+    let mut within_word = false;
     while let Some(character) = text.chars().next() {
         let may_begin = !within_word || character == '-';
         if may_begin && let Some(length) = length(text) {

@@ -68,7 +68,8 @@ impl Api {
         (call, accept): (Call, &[u16]),
         read: impl Fn(Response<ResponseBody>, Origin) -> F,
     ) -> Result<T, Error> {
-        let (mut asked_itself, mut looked_again) = (false, false);
+        let mut asked_itself = false;
+        let mut looked_again = false;
         // A token that the caller has set on this request beats the client's.
         let callers = head
             .headers

@@ -44,7 +44,8 @@ impl Protocol for Http {
     const COUNTS_ABANDONED_CALLS: bool = true;
 
     async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
-        let (address, options) = (&dialer.address, &dialer.options);
+        let address = &dialer.address;
+        let options = &dialer.options;
         if let Endpoint::Unix(path) = &address.endpoint {
             let stream = dialer.connect_unix(path).await?;
             return open_http1(stream, address.host(), None, options).await;

@@ -11,7 +11,8 @@ pub(super) fn explain(
     failure: hyper::Error,
     unsent: bool,
 ) -> Error {
-    let (unprocessed, own_stream) = (unsent || turned_away(&failure), is_stream_error(&failure));
+    let unprocessed = unsent || turned_away(&failure);
+    let own_stream = is_stream_error(&failure);
     let error = lost(failure).processed(!unprocessed);
     if own_stream { error } else { checkout.broke(error) }
 }

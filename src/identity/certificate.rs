@@ -47,7 +47,9 @@ impl Certificate {
     /// Parses the certificate at the start of `bytes`, and returns what follows it.
     pub(crate) fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (rest, x509) = X509Certificate::from_der(bytes).ok()?;
-        let (mut dns_names, mut uris, mut ip_addresses) = (Vec::new(), Vec::new(), Vec::new());
+        let mut dns_names = Vec::new();
+        let mut uris = Vec::new();
+        let mut ip_addresses = Vec::new();
         for name in x509
             .subject_alternative_name()
             .ok()

@@ -136,7 +136,8 @@ pub(crate) fn certificates_in(
     source: &NamedBytes,
     password: Option<&NamedBytes>,
 ) -> Result<Vec<Certificate>, Finding> {
-    let (items, mut found) = (source.items(password, &mut Vec::new())?, Vec::new());
+    let items = source.items(password, &mut Vec::new())?;
+    let mut found = Vec::new();
     for item in items.iter().filter(|item| item.kind.is_certificate()) {
         found.push(Certificate::from_item(item, source)?.0);
     }
@@ -227,7 +228,8 @@ fn unusable_key(key: &NamedBytes, leaf: &Certificate) -> Finding {
 }
 
 fn mismatch(cert: &NamedBytes, material: &Material, leaf: &Certificate) -> Finding {
-    let (subject, serial) = (leaf.shown_subject(), leaf.serial());
+    let subject = leaf.shown_subject();
+    let serial = leaf.serial();
     let unmatched = format!("the certificate ({subject}, serial {serial}) does not match");
     if material.signer.is_some() {
         let fix = "push the chain that was issued for this key";

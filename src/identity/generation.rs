@@ -361,7 +361,8 @@ fn own_path(
 
 /// Set when `certificate`, which the message calls `what`, is not valid `now`.
 pub(crate) fn date_fault(what: &str, certificate: &Certificate, now: Timestamp) -> Option<Finding> {
-    let (from, until) = (certificate.not_before(), certificate.not_after());
+    let from = certificate.not_before();
+    let until = certificate.not_after();
     let (fault, state, fix) = if now > until {
         (
             Fault::Expired,
@@ -377,7 +378,8 @@ pub(crate) fn date_fault(what: &str, certificate: &Certificate, now: Timestamp) 
     } else {
         return None;
     };
-    let (subject, serial) = (certificate.shown_subject(), certificate.serial());
+    let subject = certificate.shown_subject();
+    let serial = certificate.serial();
     let cause = format!(
         "{what} ({subject}, serial {serial}) {state}: it is valid from {from} to {until}, and it is now {now}"
     );

@@ -143,7 +143,8 @@ impl Root {
 
 /// Reads OpenSSL's trust settings: a sequence of trusted purposes, then `[0]` rejected ones.
 fn trust_settings(settings: &[u8]) -> Option<[TrustSetting; 2]> {
-    let (mut trusted, mut rejected) = (None, Vec::new());
+    let mut trusted = None;
+    let mut rejected = Vec::new();
     let mut fields = Any::from_der(settings).ok()?.1.data;
     while !fields.is_empty() {
         let (rest, field) = Any::from_der(fields).ok()?;

@@ -134,7 +134,8 @@ impl Store {
         merge: Merge,
     ) -> Result<Reload, Faults> {
         let mut writer = lock(&self.writer);
-        let (previous, now) = (self.current(), Timestamp::now());
+        let previous = self.current();
+        let now = Timestamp::now();
         for (&part, &in_use) in &writer.attempts {
             if in_use > attempt {
                 update.remove(part);
@@ -207,7 +208,8 @@ impl Store {
     fn log(&self, generation: &Generation, known_notes: &[Finding]) {
         let identity = &*self.name;
         if let Some(leaf) = generation.leaf() {
-            let (serial, not_after) = (leaf.serial(), generation.not_after());
+            let serial = leaf.serial();
+            let not_after = generation.not_after();
             tracing::info!(identity, generation = generation.number, serial, %not_after, "loaded a certificate");
         } else if generation.roots().next().is_some() {
             tracing::info!(

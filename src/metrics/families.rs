@@ -61,7 +61,8 @@ impl Families<'_, '_> {
     /// The validity of each identity's leaf, for a command that looks at another program's files.
     #[cfg(feature = "commands")]
     pub(crate) fn leaves_on_disk(&mut self, leaves: &[(&str, Certificate)]) -> fmt::Result {
-        let (mut starts, mut ends) = (Vec::new(), Vec::new());
+        let mut starts = Vec::new();
+        let mut ends = Vec::new();
         for (name, leaf) in leaves {
             starts.push(Series::new(leaf.not_before().unix()).of(name).label("role", "leaf"));
             ends.push(Series::new(leaf.not_after().unix()).of(name).label("role", "leaf"));

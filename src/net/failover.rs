@@ -112,7 +112,8 @@ impl<'a, P: Protocol> Run<'a, P> {
         &mut self,
         attempt: &impl Fn(Checkout<P>, Resend) -> F,
     ) -> Round<T> {
-        let (pools, first) = (self.servers.pools(), self.servers.preferred());
+        let pools = self.servers.pools();
+        let first = self.servers.preferred();
         let mut round = if pools.is_empty() { Round::MayPass } else { Round::Lasting };
         for step in 0..pools.len() {
             let pool = &pools[(first + step) % pools.len()];
@@ -162,7 +163,8 @@ impl<'a, P: Protocol> Run<'a, P> {
                 None => Box::pin(self.wait_for_connection(shared, sharing, is_last)).await?,
             };
             let pool = &checkout.pool().clone();
-            let (mut trace, sent) = (checkout.trace(), Instant::now());
+            let mut trace = checkout.trace();
+            let sent = Instant::now();
             let error = match self.send(pool, checkout, &mut trace, is_last, attempt).await {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
@@ -256,7 +258,8 @@ impl<'a, P: Protocol> Run<'a, P> {
 
     /// Returns whether there is to be another round, after one that used `generation`.
     async fn wait_for_next_round(&mut self, generation: u64, may_pass: bool) -> bool {
-        let (round_end, store) = (Instant::now(), self.servers.keys().store());
+        let round_end = Instant::now();
+        let store = self.servers.keys().store();
         let length = self.servers.options().retry_window.unwrap_or(DEFAULT_RETRY_WINDOW);
         let window_end = after(length);
         let fresh_start = self.discover().await || store.current_number() != generation;

@@ -177,7 +177,8 @@ impl<P: Protocol> Servers<P> {
             return error.clone();
         }
         let search = discovery.search.join(|| {
-            let (servers, finding) = (Arc::downgrade(self), (discovery.finder.0)());
+            let servers = Arc::downgrade(self);
+            let finding = (discovery.finder.0)();
             async move {
                 let found = finding.await;
                 servers.upgrade()?.end_search(found)

@@ -146,7 +146,8 @@ fn status(proxy: &Monitor) -> Value {
 }
 
 fn route_status(route: &RouteStatus) -> Value {
-    let (identity, generation) = (&route.identity, route.identity.generation());
+    let identity = &route.identity;
+    let generation = route.identity.generation();
     let mut certificate = generation.leaf().map(Certificate::to_json);
     if let Some(leaf) = &mut certificate {
         leaf["role"] = "leaf".into();

@@ -60,7 +60,8 @@ impl RouteIdentity {
         self: &Arc<Self>,
         sources: &Arc<Settings>,
     ) -> Result<Keyloader, Error> {
-        let (identity, sources) = (self.clone(), sources.clone());
+        let identity = self.clone();
+        let sources = sources.clone();
         let attempt = spawn_logged(async move { identity.attempt(&sources).await });
         attempt.await.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
     }

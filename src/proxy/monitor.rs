@@ -153,7 +153,8 @@ impl Monitor {
     pub(super) fn in_order(&self) -> (Vec<Arc<RouteState>>, Vec<(String, String)>) {
         let mut routes = Vec::from_iter(lock(&self.view).routes.clone());
         routes.sort_by_key(|(_, (place, _))| *place);
-        let (mut serving, mut waiting) = (Vec::new(), Vec::new());
+        let mut serving = Vec::new();
+        let mut waiting = Vec::new();
         for (name, (_, route)) in routes {
             match route {
                 RouteView::Serves(state) => serving.push(state),
@@ -248,7 +249,8 @@ impl RouteState {
 
     #[cfg(feature = "routes")]
     pub(crate) fn announce(&self) {
-        let (name, upstreams) = (self.spec.name(), self.spec.config.upstreams.join(", "));
+        let name = self.spec.name();
+        let upstreams = self.spec.config.upstreams.join(", ");
         tracing::info!("route {name} listens on {} and leads to {upstreams}", self.listen);
     }
 

@@ -226,8 +226,10 @@ impl Supervision {
         reports: Option<mpsc::UnboundedSender<Report>>,
         is_quiet: bool,
     ) -> Running {
-        let (retry, replaced) = (Arc::new(Notify::new()), CancellationToken::new());
-        let (table, sources) = (self.table.clone(), self.sources.clone());
+        let retry = Arc::new(Notify::new());
+        let replaced = CancellationToken::new();
+        let table = self.table.clone();
+        let sources = self.sources.clone();
         let task = RouteTask {
             route: route.clone(),
             table,

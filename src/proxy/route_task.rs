@@ -108,7 +108,8 @@ impl RouteTask {
     }
 
     async fn wait(&self, failure: Failure, retries: &mut Retries) {
-        let (spec, error) = (&self.route.spec, &failure.error);
+        let spec = &self.route.spec;
+        let error = &failure.error;
         self.table.report_waiting(spec, error);
         let earlier = retries.latest.send_replace(Some(error.clone()));
         if earlier.as_ref().map(Error::fault_kind) != Some(error.fault_kind()) && !self.is_quiet {

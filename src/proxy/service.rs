@@ -34,7 +34,9 @@ impl Service {
         state: &Arc<RouteState>,
         listening_on: Option<IpAddr>,
     ) -> Result<Self, Error> {
-        let (spec, keys, state) = (&state.spec, &state.keys, state.clone());
+        let spec = &state.spec;
+        let keys = &state.keys;
+        let state = state.clone();
         Ok(match (spec.kind.is_inbound, spec.kind.is_tunnel) {
             (false, false) => {
                 let guard = listening_on.map(|address| Guard::new(spec, address));

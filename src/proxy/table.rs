@@ -311,7 +311,8 @@ impl State {
                 let _cut = shutdown.cut.drop_guard();
                 let _ = accepting.await;
                 if timeout(limit, route.limits.all_free()).await.is_err() {
-                    let (open, route) = (route.limits.open(), route.spec.name());
+                    let open = route.limits.open();
+                    let route = route.spec.name();
                     tracing::warn!(
                         route,
                         "cutting {open} connections that are still busy after the drain timeout"
@@ -333,8 +334,10 @@ impl Entry {
         if self.accepting.is_some() {
             return;
         }
-        let (listener, service) = (self.listener.clone(), self.service.clone());
-        let (limits, shutdown) = (self.route.limits.clone(), self.shutdown.clone());
+        let listener = self.listener.clone();
+        let service = self.service.clone();
+        let limits = self.route.limits.clone();
+        let shutdown = self.shutdown.clone();
         let accept = self.shutdown.draining.clone().run_until_cancelled_owned(async move {
             let warnings = Throttle::seconds(5);
             loop {

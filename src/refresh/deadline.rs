@@ -80,7 +80,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_read_that_hangs_fails_and_is_tried_again_only_now_and_then() {
-        let (mut deadline, paths) = (ReadDeadline::default(), [PathBuf::from("/mnt/cert.pem")]);
+        let mut deadline = ReadDeadline::default();
+        let paths = [PathBuf::from("/mnt/cert.pem")];
         let (release, released) = mpsc::channel::<()>();
         let hanging = deadline.run(&paths, move || released.recv());
         let (outcome, ()) = tokio::join!(hanging, tokio::time::advance(LIMIT));

@@ -276,7 +276,8 @@ impl<T: Followed> Follower<T> {
     async fn apply(&mut self, content: Seen<T>, judgement: Judgement) -> Result<Reload, Finding> {
         self.changes += u64::from(self.seen != content);
         self.seen.clone_from(&content);
-        let (target, number) = (self.target.clone(), self.changes);
+        let target = self.target.clone();
+        let number = self.changes;
         let apply = move || target.apply(&Snapshot { readings: &content, number, judgement });
         let earlier = self.pending.take();
         blocking(apply).await.map_err(|Faults { first, others }| {
@@ -293,7 +294,8 @@ impl<T: Followed> Follower<T> {
 impl<T: Followed> Refresh for Follower<T> {
     async fn due(&mut self) {
         // A large CA directory takes long to read, so it is not read at each poll or stray event.
-        let (poll, cheap_gap) = (self.following.poll_interval, self.read_time * REST_PER_READ);
+        let poll = self.following.poll_interval;
+        let cheap_gap = self.read_time * REST_PER_READ;
         let longest_poll =
             if self.following.file_events { poll.saturating_mul(MAX_POLL_STRETCH) } else { poll };
         let poll_at = after(cheap_gap.clamp(poll, longest_poll));

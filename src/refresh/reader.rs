@@ -42,7 +42,8 @@ impl<C: Send + 'static> Reader<C> {
     pub(super) fn begin(&mut self, read: impl FnOnce() -> Result<C, Finding> + Send + 'static) {
         let State::Idle(deadline) = &mut self.state else { return };
         let mut deadline = std::mem::take(deadline);
-        let (paths, watched) = (self.paths.clone(), self.paths.clone());
+        let paths = self.paths.clone();
+        let watched = self.paths.clone();
         let watch = self.watch.clone();
         let watch_and_read = move || {
             // Armed first, so that no write falls between the read and the watch. A read that

@@ -46,7 +46,8 @@ impl DirectoryWatch {
     /// Watches the directories that `paths` lead through now. Blocks.
     pub(super) fn arm(&mut self, paths: &[PathBuf]) {
         let Some(hub) = &self.hub else { return };
-        let (mut wanted, mut interests) = (BTreeSet::new(), HashSet::new());
+        let mut wanted = BTreeSet::new();
+        let mut interests = HashSet::new();
         for hop in paths.iter().flat_map(|path| resolve(path)) {
             // A directory that is gone comes back in the nearest one that is left.
             let mut entry = hop.as_path();
@@ -139,7 +140,8 @@ impl Hub {
             return Ok(hub);
         }
         let directories = Directories::default();
-        let (routes, watched) = (directories.clone(), directories.clone());
+        let routes = directories.clone();
+        let watched = directories.clone();
         // The default mask reports opens too, so that each look would cause the next.
         let config = Config::default().with_event_kinds(EventKindMask::CORE);
         let watcher =
@@ -266,7 +268,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_rename_beside_a_busy_log_is_whole_but_not_beside_a_write_in_place() {
-        let (dir, events) = (tempfile::tempdir().unwrap(), Arc::new(Events::default()));
+        let dir = tempfile::tempdir().unwrap();
+        let events = Arc::new(Events::default());
         let [cert, ca, log, next] = ["cert", "ca", "log", "next"].map(|name| dir.path().join(name));
         let mut watch = DirectoryWatch::for_each(from_ref(&events)).remove(0);
         watch.arm(&[cert.clone(), ca.clone()]);
@@ -280,15 +283,16 @@ mod tests {
 
     #[tokio::test]
     async fn a_swapped_link_is_whole_though_its_old_target_is_removed() {
-        let (dir, events) = (tempfile::tempdir().unwrap(), Arc::new(Events::default()));
+        let dir = tempfile::tempdir().unwrap();
+        let events = Arc::new(Events::default());
         let [old, new, link, next] = ["1", "2", "data", "next"].map(|name| dir.path().join(name));
         for version in [&old, &new] {
             fs::create_dir(version).unwrap();
             fs::write(version.join("cert"), "whole").unwrap();
         }
         symlink(&old, &link).unwrap();
-        let (mut watch, paths) =
-            (DirectoryWatch::for_each(from_ref(&events)).remove(0), [link.join("cert")]);
+        let mut watch = DirectoryWatch::for_each(from_ref(&events)).remove(0);
+        let paths = [link.join("cert")];
         watch.arm(&paths);
 
         symlink(&new, &next).unwrap();

@@ -133,7 +133,9 @@ impl<'a> Actor<'a> {
             Slot::Preferred => String::new(),
             Slot::Stopgap => format!(", from the earlier issuer {}", leaf.issuer()),
         };
-        let (serial, end, reason) = (leaf.serial(), leaf.not_after(), reason_text(reason));
+        let serial = leaf.serial();
+        let end = leaf.not_after();
+        let reason = reason_text(reason);
         let what = format!("got serial {serial} until {end}, since {reason}{from}");
         self.progress.record_done(Step::Issue, what);
         self.evidence.candidates[slot as usize] = Some(issued);

@@ -113,7 +113,8 @@ pub(super) async fn survey(issuing: &Issuing, keys: &Generation) -> SurveyReport
 }
 
 async fn try_on_vault(issuing: &Issuing, candidate: &Generation) -> Vec<PeerReport> {
-    let (session, out) = (issuing.session.clone(), issuing.out.clone());
+    let session = issuing.session.clone();
+    let out = issuing.out.clone();
     if !blocking(move || session.presents_certificate_of(&out)).await {
         return Vec::new();
     }

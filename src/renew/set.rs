@@ -84,7 +84,8 @@ impl CertificateSet {
         let [cert, key, ca] = read.files.clone();
         let files = read.files.clone().map(|file| file.unwrap_or(NamedBytes::new("", [])));
         let mut metadata = read.metadata.clone();
-        let (provider, now) = (default_provider(), Timestamp::now());
+        let provider = default_provider();
+        let now = Timestamp::now();
         let trust = ca.and_then(|ca| {
             let material = Material { roots: vec![ca], ..Material::default() };
             Generation::parse(&material, provider.clone(), now)

@@ -77,7 +77,8 @@ impl Storage {
             let files = ForeignFiles { changes: keys.subscribe(), keys, confirmed: None };
             return Ok(Self::Foreign(Box::new(files)));
         };
-        let (out, settings) = (issuing.out.clone(), job.settings.clone());
+        let out = issuing.out.clone();
+        let settings = job.settings.clone();
         let mut deadline = ReadDeadline::default();
         let paths = [out.clone()];
         let directory =
@@ -149,7 +150,8 @@ impl OwnFiles {
 
     /// Takes over the owner and the mode of new settings.
     pub(super) async fn reconfigure(&mut self, job: &Job) -> Result<(), Error> {
-        let (out, settings) = (self.directory.path.clone(), job.settings.clone());
+        let out = self.directory.path.clone();
+        let settings = job.settings.clone();
         let paths = [out.clone()];
         let renew = move || {
             let directory = Directory::new(&out, &settings);
@@ -180,7 +182,8 @@ impl OwnFiles {
             if self.lock.is_none() && !job.mode.dry_run {
                 self.take_lock(job).await?;
             }
-            let (directory, lock) = (self.directory.clone(), self.lock.clone());
+            let directory = self.directory.clone();
+            let lock = self.lock.clone();
             let read = move || match lock {
                 Some(lock) if !lock.is_in_place() => Ok(Entry::LockIsGone),
                 Some(lock) if !lock.try_enter()? => Ok(Entry::Busy),

@@ -155,7 +155,9 @@ impl Worker {
             return;
         };
         let is_retry = action.task().is_some_and(|task| self.memory.failure(task).is_some());
-        let (job, progress, deadline) = (&*self.job, &*self.progress, &mut self.deadline);
+        let job = &*self.job;
+        let progress = &*self.progress;
+        let deadline = &mut self.deadline;
         let result =
             Actor { job, storage, evidence, facts, progress, deadline, is_retry }.act(action).await;
         let outcome = match &result {
@@ -180,7 +182,8 @@ impl Worker {
     }
 
     pub(super) fn explainer(&self) -> Option<Explainer<'_>> {
-        let (evidence, facts) = (self.evidence.as_ref()?, self.facts.as_ref()?);
+        let evidence = self.evidence.as_ref()?;
+        let facts = self.facts.as_ref()?;
         Some(Explainer { job: &self.job, evidence, facts, errors: &self.errors })
     }
 
@@ -268,7 +271,8 @@ impl Worker {
 
     async fn examine_vault(&mut self) {
         let Some(issuing) = &self.job.issuing else { return };
-        let (session, out) = (issuing.session.clone(), issuing.out.clone());
+        let session = issuing.session.clone();
+        let out = issuing.out.clone();
         let examine = move || (session.is_vault_local(), session.presents_certificate_of(&out));
         let (is_local, is_own_client) = blocking(examine).await;
         self.is_vault_local = is_local;

@@ -104,7 +104,8 @@ impl CertDir {
     }
 
     fn write(&self, issued: &Issued, ca: &str, version: u64) -> io::Result<()> {
-        let (live, chain) = (self.live(), issued.chain_pem());
+        let live = self.live();
+        let chain = issued.chain_pem();
         let set = [(CERT, chain.as_str()), (KEY, issued.key_pem()), (CA, ca)];
         if self.writer == Writer::Recreate && live.exists() {
             fs::remove_dir_all(&live)?;

@@ -128,7 +128,8 @@ impl StandInBuilder {
     pub async fn start(self) -> StandIn {
         let listener = TcpListener::bind(self.address).await.expect("the address is free");
         let address = listener.local_addr().expect("a listener has an address");
-        let (shared, stop) = (Arc::new(self.shared), CancellationToken::new());
+        let shared = Arc::new(self.shared);
+        let stop = CancellationToken::new();
         tokio::spawn(accept(listener, shared.clone(), stop.clone()));
         StandIn { shared, address, _stop: stop.drop_guard() }
     }

@@ -131,7 +131,8 @@ impl Connector {
     ) -> Error {
         let chain = side.presented();
         let advised = |finding: Finding| {
-            let (rules, theirs) = (self.rules.as_ref(), chain.first());
+            let rules = self.rules.as_ref();
+            let theirs = chain.first();
             match rules.and_then(|rules| rules.better_fix(finding.fault(), theirs, name)) {
                 Some(fix) => finding.with_fix(fix),
                 None => finding,

@@ -32,7 +32,8 @@ pub(crate) fn predicted_refusal(generation: &Generation) -> Option<Finding> {
 
 /// Why a rustls server with our roots would refuse `chain`, which is all that we send.
 fn webpki_refusal(generation: &Generation, chain: &[Certificate]) -> Option<Finding> {
-    let (now, sent) = (UnixTime::now(), &generation.certified_key()?.cert);
+    let now = UnixTime::now();
+    let sent = &generation.certified_key()?.cert;
     let verifier = generation.trust().client_verifier(Timestamp::from_rustls(now))?;
     let verdict = verifier.verify_client_cert(&sent[0], &sent[1..], now);
     let error = match verdict.map_err(blame_certificate) {

@@ -58,8 +58,8 @@ impl<S> ServerStream<S> {
     ) -> Self {
         let peer = Peer { certificate, address: None };
         let deadline = drain_deadline.map(|deadline| {
-            let (retired, passed) =
-                (retirement(store.clone(), generation, expiry), CancellationToken::new());
+            let retired = retirement(store.clone(), generation, expiry);
+            let passed = CancellationToken::new();
             // A task keeps the time, so that it also runs while nobody reads or writes.
             let cancels = passed.clone().drop_guard();
             tokio::spawn(passed.clone().run_until_cancelled_owned(async move {

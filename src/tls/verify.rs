@@ -105,7 +105,8 @@ pub(crate) fn verify_server(
     expected: &ServerId,
     now: UnixTime,
 ) -> Result<ServerCertVerified, Error> {
-    let (trust, time) = (generation.trust(), Timestamp::from_rustls(now));
+    let trust = generation.trust();
+    let time = Timestamp::from_rustls(now);
     if let Some(pinned) = trust.pinned(leaf) {
         return verify_pinned(pinned, trust, expected, time);
     }
@@ -125,7 +126,8 @@ pub(crate) fn verify_server(
     ) {
         return verdict;
     }
-    let (parsed, roots) = (ParsedCertificate::try_from(leaf)?, trust.server_roots(time));
+    let parsed = ParsedCertificate::try_from(leaf)?;
+    let roots = trust.server_roots(time);
     let algorithms = generation.provider().signature_verification_algorithms.all;
     verify_server_cert_signed_by_trust_anchor(&parsed, &roots, &intermediates, now, algorithms)?;
     let is_named = Certificate::parse(leaf).is_some_and(|(server, _)| expected.names(&server));

@@ -54,7 +54,8 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     /// Reads to the closing brace, or at depth 0 to the end.
     fn entries(&mut self, depth: usize) -> Result<Vec<Entry>, Mistake> {
-        let (opened, mut entries) = (self.line, Vec::new());
+        let opened = self.line;
+        let mut entries = Vec::new();
         loop {
             self.skip_blank()?;
             match self.rest.chars().next() {
@@ -150,7 +151,8 @@ impl<'a> Reader<'a> {
             Mistake { line: self.line, problem: "this string has no closing quote".into() };
         self.eat("\"");
         // Inside `${ }`, quotes and line breaks do not end the string, and all stays as written.
-        let (mut text, mut braces) = (String::new(), 0usize);
+        let mut text = String::new();
+        let mut braces = 0usize;
         loop {
             let character = match self.next() {
                 None => return Err(unclosed),

@@ -21,7 +21,8 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
             // The channel closes when the work has ended.
             let running = latest.take().filter(|result| result.has_changed().is_ok());
             let result = running.unwrap_or_else(|| {
-                let ((sender, result), work) = (watch::channel(None), start());
+                let (sender, result) = watch::channel(None);
+                let work = start();
                 spawn_logged(async move { drop(sender.send(Some(work.await))) });
                 result
             });

@@ -27,7 +27,8 @@ pub(crate) fn spawn_logged<F: Future<Output: Send + 'static> + Send + 'static>(
 /// The runtime's blocking threads are shared with the whole program, and may all hang. So work
 /// that none of them takes up soon gets a thread of its own.
 pub(crate) async fn blocking<R: Send + 'static>(work: impl FnOnce() -> R + Send + 'static) -> R {
-    let (logs, (sender, mut result)) = (subscriber(), oneshot::channel());
+    let logs = subscriber();
+    let (sender, mut result) = oneshot::channel();
     let job = Arc::new(Mutex::new(Some(move || {
         let _logs = logs.as_ref().map(tracing::dispatcher::set_default);
         let _ = sender.send(catch_unwind(AssertUnwindSafe(work)));

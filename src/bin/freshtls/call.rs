@@ -256,7 +256,8 @@ fn one_line(text: &str) -> String {
             |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
         return text.trim_end_matches('\n').chars().map(escaped).collect();
     }
-    let (mut in_string, mut escaped) = (false, false);
+    let mut in_string = false;
+    let mut escaped = false;
     let mut line = text.to_owned();
     line.retain(|character| {
         in_string ^= character == '"' && !escaped;

@@ -58,7 +58,9 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
 }
 
 async fn repeat(arguments: &Arguments, every: Duration) -> Result<ExitCode, Failure> {
-    let (exporter, mut ticks, mut last) = (Exporter::default(), tokio::time::interval(every), None);
+    let exporter = Exporter::default();
+    let mut ticks = tokio::time::interval(every);
+    let mut last = None;
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     serve_metrics(arguments.metrics.as_deref(), |admin| admin.metrics(exporter.clone())).await?;
     let mut output = RepeatedOutput::start(arguments.metrics.is_some())?;

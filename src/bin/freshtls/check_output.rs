@@ -112,7 +112,8 @@ pub(crate) fn as_text(reports: &Reports) -> String {
 }
 
 fn certificate_text(role: Role, certificate: &Certificate) -> String {
-    let (names, end) = (certificate.names(), certificate.not_after());
+    let names = certificate.names();
+    let end = certificate.not_after();
     let mut lines = vec![format!("  {:<7} {}", role.name(), certificate.subject())];
     if !names.is_empty() {
         lines.push(format!("names   {}", names.join(", ")));
@@ -124,7 +125,9 @@ fn certificate_text(role: Role, certificate: &Certificate) -> String {
 }
 
 fn findings_text(findings: &[Finding]) -> String {
-    let (mut text, mut counts, mut hidden) = (String::new(), HashMap::new(), 0);
+    let mut text = String::new();
+    let mut counts = HashMap::new();
+    let mut hidden = 0;
     for finding in findings {
         let count = counts.entry(finding.fault()).or_insert(0);
         *count += 1;
@@ -139,8 +142,8 @@ fn findings_text(findings: &[Finding]) -> String {
         } else {
             colour(finding.severity())
         };
-        let (severity, fault) =
-            (severity_name(finding.severity()).to_uppercase(), finding.fault().name());
+        let severity = severity_name(finding.severity()).to_uppercase();
+        let fault = finding.fault().name();
         let _ =
             writeln!(text, "\n  {style}{severity}{style:#} [{fault}]{}", path.unwrap_or_default());
         let _ = writeln!(text, "    cause: {}\n    fix:   {}", finding.cause(), finding.fix());

@@ -88,9 +88,10 @@ impl Demo {
 
     async fn play(mut self) -> Result<ExitCode, Failure> {
         print_line(INTRODUCTION)?;
-        let (mut old, mut fresh) = (Tally::default(), Tally::default());
-        let (mut ticks, mut told_of_expiry) =
-            (tokio::time::interval(Duration::from_secs(1) / ROUNDS_A_SECOND), false);
+        let mut old = Tally::default();
+        let mut fresh = Tally::default();
+        let mut ticks = tokio::time::interval(Duration::from_secs(1) / ROUNDS_A_SECOND);
+        let mut told_of_expiry = false;
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         let began = Instant::now();
         for second in 0..=LAST_SECOND {
@@ -176,7 +177,8 @@ impl Demo {
                 }
             };
             if outcome.is_ok() && age(&saw()) < loaded {
-                let (address, status) = (server.address().to_string(), self.keys.status());
+                let address = server.address().to_string();
+                let status = self.keys.status();
                 let refuses =
                     |status: &Status| status.refusals().iter().any(|it| it.server() == address);
                 if refuses(&before) || refuses(&status) {

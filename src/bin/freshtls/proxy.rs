@@ -168,7 +168,8 @@ fn print_cure(cure: &Cure, output: Option<&Path>) -> Result<ExitCode, Failure> {
 
 /// The sockets of `LISTEN_FDS`. This changes the environment, so it must precede any thread.
 pub(crate) fn inherited_sockets() -> Result<Vec<OwnedFd>, Failure> {
-    let (mut offered, mut sockets) = (ListenFd::from_env(), Vec::new());
+    let mut offered = ListenFd::from_env();
+    let mut sockets = Vec::new();
     for index in 0..offered.len() {
         let socket = match offered.take_tcp_listener(index) {
             Ok(tcp) => Ok(tcp.map(OwnedFd::from)),

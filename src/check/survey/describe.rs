@@ -24,7 +24,8 @@ pub(super) fn describe(
     margin: Margin,
 ) -> Result<Report, Finding> {
     let password = flags.key_password_file.as_deref().map(read_file).transpose()?;
-    let (all, now) = (certificates_in(file, password.as_ref())?, Timestamp::now());
+    let all = certificates_in(file, password.as_ref())?;
+    let now = Timestamp::now();
     let mut report = Report::default();
     for certificate in &all {
         let (role, what) = match (certificate.is_ca(), certificate.is_self_signed()) {
@@ -57,7 +58,8 @@ pub(super) fn describe(
 }
 
 fn foreign(chain: &[Certificate], ca: &Path) -> Result<Option<Finding>, Finding> {
-    let (ours, mut link) = (load_once(&Files::trust_only(ca))?.current(), presumed_leaf(chain));
+    let ours = load_once(&Files::trust_only(ca))?.current();
+    let mut link = presumed_leaf(chain);
     for _ in chain {
         if ours
             .roots()

@@ -148,7 +148,8 @@ async fn discover(
         .options(Options::new().timeout(timeout).retry_window(Duration::ZERO))
         .explicit(Product::Nomad, ClientSettings { addresses: seeds, ..flags.clone() })
         .explicit(Product::Consul, flags.clone());
-    let (mut outcomes, mut consul) = (Vec::new(), None);
+    let mut outcomes = Vec::new();
+    let mut consul = None;
     if has_consul {
         outcomes.push(match sources.consul().await {
             Ok(client) => {
@@ -228,7 +229,8 @@ async fn from_consul(consul: &Consul, https_port: Option<u16>) -> Result<Found, 
         ));
     }
     for member in members.iter().filter(|member| member["Status"] != HAS_LEFT) {
-        let (host, tags) = (member["Addr"].as_str().unwrap_or_default(), &member["Tags"]);
+        let host = member["Addr"].as_str().unwrap_or_default();
+        let tags = &member["Tags"];
         if let Some(port) = tags["port"].as_str().filter(|_| tags["role"] == "consul") {
             found.ports.push(target(Product::Consul, "consul", host, port)?);
         }
@@ -239,7 +241,8 @@ async fn from_consul(consul: &Consul, https_port: Option<u16>) -> Result<Found, 
     for (product, name) in
         [(Product::Nomad, "nomad"), (Product::Nomad, "nomad-client"), (Product::Vault, "vault")]
     {
-        let (path, what) = (format!("catalog/service/{name}"), format!("the service {name}"));
+        let path = format!("catalog/service/{name}");
+        let what = format!("the service {name}");
         for service in found.list::<CatalogService>(consul, &path, &what).await? {
             if product == Product::Vault || service.tags.iter().any(|tag| tag == "http") {
                 found.ports.push(target(product, "https", service.host(), service.port)?);

@@ -176,7 +176,8 @@ impl Survey {
             let Some(settings) = surveyed.settings.as_ref().filter(|it| !it.uses_tls()) else {
                 continue;
             };
-            let (address, has_files) = (settings.addresses[0].clone(), settings.names_tls_files());
+            let address = settings.addresses[0].clone();
+            let has_files = settings.names_tls_files();
             if let Some(route) = route_behind(&address, self.config.as_deref()) {
                 *surveyed = SurveyedIdentity {
                     name: surveyed.name.clone(),

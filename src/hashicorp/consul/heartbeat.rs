@@ -77,7 +77,8 @@ async fn keep_beating(registrar: Registrar, services: Registered, state: Arc<Sta
             .map(|(_, _, ttl)| (*ttl / 3).max(MIN_INTERVAL))
             .min()
             .unwrap_or(Duration::MAX);
-        let (usual, soon) = (after(interval), after(interval.min(RETRY_PAUSE)));
+        let usual = after(interval);
+        let soon = after(interval.min(RETRY_PAUSE));
         let beats = checks.iter().map(|(service, id, _)| beat(&registrar, service, id));
         let outcomes = join_all(beats).await;
         let (lost, failed): (Vec<_>, Vec<_>) = outcomes

@@ -41,8 +41,8 @@ impl ServiceReconciler {
         wanted: WantedServices,
         record: Arc<HealthRecord>,
     ) -> Self {
-        let (token_changes, registered) =
-            (registrar.consul.token().map(Token::subscribe), Registered::default());
+        let token_changes = registrar.consul.token().map(Token::subscribe);
+        let registered = Registered::default();
         Self {
             registrar,
             wanted,
@@ -93,11 +93,12 @@ impl ServiceReconciler {
 
     /// One service's failure does not hold up the others.
     async fn synchronise(&mut self, consul: &Consul) -> Result<Reload, Error> {
-        let (wanted, secret) =
-            (self.wanted.services.borrow_and_update().clone(), consul.token().map(Token::secret));
+        let wanted = self.wanted.services.borrow_and_update().clone();
+        let secret = consul.token().map(Token::secret);
         let is_due =
             !self.uses(consul) || self.heartbeat.as_ref().is_some_and(Heartbeat::take_lost_check);
-        let (mut outcome, mut failure) = (Reload::Unchanged, None);
+        let mut outcome = Reload::Unchanged;
+        let mut failure = None;
         for service in &wanted {
             match self.ensure(consul, service, is_due).await {
                 Ok(Reload::Changed) => outcome = Reload::Changed,
@@ -132,7 +133,8 @@ impl ServiceReconciler {
         service: &ServiceDefinition,
         is_due: bool,
     ) -> Result<Reload, Error> {
-        let (id, is_ours) = (service.service_id(), lock(&self.registered).contains(service));
+        let id = service.service_id();
+        let is_ours = lock(&self.registered).contains(service);
         let known = consul
             .for_service(service)
             .named(Method::GET, "agent/service", escape_name(id))

@@ -108,8 +108,8 @@ impl RegistrationBuilder {
         let record = Arc::new(HealthRecord::new(format!("registration \"{name}\""), None));
         let mut reconciler = ServiceReconciler::new(registrar.clone(), wanted, record.clone());
         reconciler.register_first(has_heartbeat).await?;
-        let (registered, (running, requests)) =
-            (reconciler.registered.clone(), Reloader::channel());
+        let registered = reconciler.registered.clone();
+        let (running, requests) = Reloader::channel();
         let task = keep_renewing(reconciler, Some(LOOK_EVERY), requests);
         Ok(Registration { name, registrar, registered, record, running, task })
     }

@@ -125,7 +125,8 @@ impl Removal<'_> {
                 let mut nodes = self.nodes(reader).await.unwrap_or_default();
                 nodes.retain(|node| own_node.as_ref().is_none_or(|own| own == node));
                 if let [node] = &nodes[..] {
-                    let (reader, is_ours) = ((*reader).clone(), own_node.is_some());
+                    let reader = (*reader).clone();
+                    let is_ours = own_node.is_some();
                     return Witness { reader, node: node.clone(), is_ours };
                 }
             }

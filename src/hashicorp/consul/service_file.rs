@@ -30,8 +30,8 @@ impl WantedServices {
         path: PathBuf,
         following: FollowOptions,
     ) -> Result<Self, LoadError> {
-        let ((sender, services), record) =
-            (watch::channel(Vec::new()), Arc::new(HealthRecord::new(SUBJECT.into(), None)));
+        let (sender, services) = watch::channel(Vec::new());
+        let record = Arc::new(HealthRecord::new(SUBJECT.into(), None));
         let reloader = Follower::start(
             Arc::new(ServiceFile { path, sender, record: record.clone() }),
             following,
@@ -81,10 +81,11 @@ impl Followed for ServiceFile {
             return Err(file.fault(Fault::Truncated, cause, "wait for its writer").into());
         }
         self.record.unchanged();
-        let is_changed = self
-            .sender
-            .send_if_modified(|current| std::mem::replace(current, services) != *current);
-        Ok(if is_changed { Reload::Changed } else { Reload::Unchanged })
+        if *self.sender.borrow() == services {
+            return Ok(Reload::Unchanged);
+        }
+        self.sender.send_replace(services);
+        Ok(Reload::Changed)
     }
 
     fn record(&self) -> Option<&HealthRecord> {

@@ -157,7 +157,8 @@ impl Nomad {
         token: Option<&Token>,
         attempt: impl Fn(Option<Secret>) -> F,
     ) -> Result<T, Error> {
-        let (mut caught_up, mut looked_again) = (false, false);
+        let mut caught_up = false;
+        let mut looked_again = false;
         loop {
             let secret = token.map(Token::secret);
             let error = match attempt(secret.clone()).await {
@@ -168,7 +169,8 @@ impl Nomad {
             if denied && !std::mem::replace(&mut caught_up, true) {
                 // A server that has just started denies everyone until it has replayed its log.
                 // It names a leader only once that leader has done so.
-                let (no_fields, call) = (Fields::default(), aside(LEADER_TIMEOUT));
+                let no_fields = Fields::default();
+                let call = aside(LEADER_TIMEOUT);
                 let leader =
                     self.send("Status.Leader", &no_fields, call, None, Ok::<IgnoredAny, _>);
                 match Box::pin(leader).await {

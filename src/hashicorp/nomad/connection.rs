@@ -51,7 +51,8 @@ impl Protocol for Rpc {
     type Sender = Streams;
 
     async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
-        let (tls, options) = (dial(dialer, Mode::Multiplexed).await?, &dialer.options);
+        let tls = dial(dialer, Mode::Multiplexed).await?;
+        let options = &dialer.options;
         let info = Some(TlsInfo::of(&tls, options));
         let mut config = yamux::Config::default();
         // Going over this limit would fail every call, so it is far above what the pool lends.

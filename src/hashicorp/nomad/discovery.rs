@@ -33,7 +33,8 @@ where
             let found = found
                 .map_err(|_| nothing(&"it took over a minute"))?
                 .map_err(|why| nothing(&why))?;
-            let (mut addresses, mut why_none) = (Vec::new(), "the list is empty".to_owned());
+            let mut addresses = Vec::new();
+            let mut why_none = "the list is empty".to_owned();
             for text in found.into_iter().take(MAX_SERVERS) {
                 match parse_address(text.as_ref()) {
                     Ok(address) => addresses.push(address),

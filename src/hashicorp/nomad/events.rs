@@ -79,7 +79,8 @@ impl Subscription {
     }
 
     async fn read_until_rotation(&self, feed: &mut Feed, until: Instant) -> Reading {
-        let (generation, keep_until) = (feed.generation.clone(), feed.opened + MIN_FEED_LIFE);
+        let generation = feed.generation.clone();
+        let keep_until = feed.opened + MIN_FEED_LIFE;
         let rotated = async {
             self.nomad.servers.keys().store().retired(&generation).await;
             sleep_until(keep_until).await;
@@ -112,7 +113,8 @@ impl Subscription {
         index: u64,
         secret: Option<Secret>,
     ) -> Result<(Feed, EventBatch), Error> {
-        let (servers, dialer) = (&self.nomad.servers, checkout.dialer().clone());
+        let servers = &self.nomad.servers;
+        let dialer = checkout.dialer().clone();
         drop(checkout);
         let tls = dial(&dialer, Mode::Streaming).await?;
         let generation = tls.generation().clone();

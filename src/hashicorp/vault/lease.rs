@@ -46,8 +46,8 @@ pub(super) struct Lease {
 impl Lease {
     pub(super) async fn fetch(vault: &Vault, fetch: Fetch) -> Result<Self, Error> {
         let (Fetch::Read(request) | Fetch::Write(request)) = &fetch;
-        let (parent_changes, parent) =
-            (vault.token().map(Token::subscribe), vault.token().map(Token::secret));
+        let parent_changes = vault.token().map(Token::subscribe);
+        let parent = vault.token().map(Token::secret);
         let found = secret(&request.clone().timeout(CALL_TIMEOUT).send().await?)?;
         let secret: Secret<Value> = found.ok_or_else(|| {
             Error::new(
@@ -121,7 +121,8 @@ impl<H: Holder> Renewal for LeaseRenewal<H> {
     }
 
     async fn renew(&mut self, replace: bool) -> Result<Renewed, Error> {
-        let (lease, parent) = (&self.lease, self.lease.vault.token());
+        let lease = &self.lease;
+        let parent = self.lease.vault.token();
         if !replace && lease.term().renewable && !lease.is_stored() && !lease.has_new_parent() {
             match lease.extend().await {
                 Ok(Some(term)) if !term.is_capped(lease.term()) && !lease.has_new_parent() => {

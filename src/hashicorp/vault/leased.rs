@@ -67,7 +67,8 @@ pub struct Leased<T> {
 
 impl<T: DeserializeOwned + Send + Sync + 'static> Leased<T> {
     async fn start(vault: &Vault, path: &str, fetch: Fetch) -> Result<Self, Error> {
-        let (lease, path) = (Lease::fetch(vault, fetch).await?, printable(path));
+        let lease = Lease::fetch(vault, fetch).await?;
+        let path = printable(path);
         let record = Arc::new(HealthRecord::new(format!("lease \"{path}\""), lease.end()));
         let first = typed(&lease.secret).map_err(|error| error.within(record.subject()))?;
         let (sender, secrets) = watch::channel(first);

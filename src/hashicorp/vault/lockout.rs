@@ -174,7 +174,8 @@ mod tests {
 
     #[test]
     fn a_refusal_lasts_for_a_quarter_of_an_hour_even_if_the_clock_is_set_back() {
-        let (request, at) = (Digest::of(b"dead"), Timestamp::from_unix);
+        let request = Digest::of(b"dead");
+        let at = Timestamp::from_unix;
         let mut state = State::default();
         state.add(RefusedLogin { request, at: 100_000, answer: String::new() });
         assert!(state.find(Digest::of(b"another"), at(100_000)).is_none());

@@ -162,7 +162,8 @@ impl Login {
 
     /// Also returns how many calls the first token is good for, if that is limited.
     pub(crate) async fn start_counted(self) -> Result<(Token, Option<NonZeroU64>), Error> {
-        let (changes, mut deadline) = (self.vault.keyloader().subscribe(), ReadDeadline::default());
+        let changes = self.vault.keyloader().subscribe();
+        let mut deadline = ReadDeadline::default();
         let (secret, term, leaf) = self.log_in(&mut deadline).await?;
         let sender = TokenSender::new(&self.name, secret, term.end());
         let renewal =
@@ -187,7 +188,9 @@ impl Login {
         &self,
         deadline: &mut ReadDeadline,
     ) -> Result<(Secret, Term, Option<Certificate>), Error> {
-        let (leaf, mut body, mut secrets) = (self.leaf(), Map::new(), Vec::new());
+        let leaf = self.leaf();
+        let mut body = Map::new();
+        let mut secrets = Vec::new();
         for (name, field) in &self.fields {
             let value = match field {
                 Field::Text(text) => Secret::new(text.clone()),

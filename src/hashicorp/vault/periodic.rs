@@ -23,7 +23,8 @@ impl Vault {
             .token()
             .cloned()
             .ok_or_else(|| Error::invalid("there is no token to renew. Fix: give one"))?;
-        let (changes, term) = (source.subscribe(), self.look_up_and_renew().await?.0);
+        let changes = source.subscribe();
+        let term = self.look_up_and_renew().await?.0;
         let sender = TokenSender::new(source.name(), source.secret(), term.end());
         let (reloader, requests) = Reloader::channel();
         keep_renewing(

@@ -62,7 +62,9 @@ pub(crate) fn items(bytes: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>,
 }
 
 fn blocks(text: &[u8], notes: &mut Vec<Finding>) -> Result<Vec<Item>, Finding> {
-    let (mut items, mut rest, mut line) = (Vec::new(), text, 1);
+    let mut items = Vec::new();
+    let mut rest = text;
+    let mut line = 1;
     while let Some((gap, after_begin)) = split(rest, BEGIN) {
         check_gap(gap, line)?;
         line += newlines(gap);

@@ -269,7 +269,8 @@ impl FallBack {
         let proven = state.proven.clone();
         drop(state);
         let identity = &**self.store.name();
-        let (server, serial) = (&self.server, serial(generation));
+        let server = &self.server;
+        let serial = serial(generation);
         match (change, refusal, generation.fall_back_end()) {
             (Change::Refuses, Some((error, _)), _) => {
                 let cause = error.finding().map_or_else(|| error.to_string(), ToString::to_string);

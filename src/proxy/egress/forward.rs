@@ -188,7 +188,8 @@ impl Forwarder {
         *response.version_mut() = Version::HTTP_11;
         if let Some(((_, local), protocol)) = upgrade.zip(agreed) {
             ask_upgrade(response.headers_mut(), protocol);
-            let (upstream, permit) = (hyper::upgrade::on(&mut response), permit.clone());
+            let upstream = hyper::upgrade::on(&mut response);
+            let permit = permit.clone();
             tokio::spawn(async move {
                 let (local, upstream) = tokio::try_join!(local, upstream).ok()?;
                 permit.until_cut(splice(TokioIo::new(local), TokioIo::new(upstream))).await

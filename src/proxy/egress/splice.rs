@@ -25,7 +25,8 @@ pub(crate) async fn splice(
 ) -> Result<(), Broken> {
     let (from_local, to_local) = tokio::io::split(local);
     let (from_upstream, to_upstream) = tokio::io::split(upstream);
-    let (mut sent, mut received) = (Progress::default(), Progress::default());
+    let mut sent = Progress::default();
+    let mut received = Progress::default();
     let up = pump(from_local, to_upstream, &mut sent).map_err(Either::Left);
     let down = pump(from_upstream, to_local, &mut received).map_err(Either::Right);
     match tokio::try_join!(up, down) {

@@ -34,7 +34,8 @@ impl AllowList {
     }
 
     pub(crate) fn allows<B>(&self, request: &Request<B>) -> bool {
-        let (method, path) = (request.method(), request.uri().path());
+        let method = request.method();
+        let path = request.uri().path();
         // Each of these could turn a listed request into another one behind our back.
         let changes_meaning = |name: &HeaderName| {
             let name = name.as_str().replace('_', "-");

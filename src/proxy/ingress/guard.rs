@@ -17,7 +17,8 @@ pub(crate) struct Guard {
 
 impl Guard {
     pub(crate) fn new(spec: &RouteSpec, listening_on: IpAddr) -> Self {
-        let (hosts, origins) = (spec.config.hosts.clone(), spec.config.origins.clone());
+        let hosts = spec.config.hosts.clone();
+        let origins = spec.config.origins.clone();
         Self { listening_on, hosts, origins }
     }
 
@@ -75,7 +76,8 @@ impl Guard {
 /// A link to the UI, or the return from a sign-in. Only pages pass, since Vault's API has GETs that
 /// make credentials.
 fn opens_the_ui<B>(request: &Request<B>) -> bool {
-    let (headers, path) = (request.headers(), request.uri().path());
+    let headers = request.headers();
+    let path = request.uri().path();
     request.method() == Method::GET
         && headers.get("sec-fetch-mode").is_some_and(|mode| mode == "navigate")
         && headers.get("sec-fetch-dest").is_none_or(|place| place == "document")

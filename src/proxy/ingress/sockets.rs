@@ -154,8 +154,10 @@ impl Sockets {
             Listen::Unix(path) => path.clone(),
             Listen::Tcp { .. } => real.into(),
         };
-        let (target, access) = (real.to_owned(), spec.config.socket);
-        let (removals, runtime) = (self.removals.clone(), Handle::current());
+        let target = real.to_owned();
+        let access = spec.config.socket;
+        let removals = self.removals.clone();
+        let runtime = Handle::current();
         let bind = move || {
             if let Some(open) =
                 open.filter(|it| it.file.as_ref().is_some_and(|file| file.is_in_place()))

@@ -40,11 +40,12 @@ impl TlsFront {
             accepted = permit.until_cut(self.acceptor.accept(stream)) => accepted?,
             () = permit.evicted() => return None,
         };
-        let (route, from) = (self.route.clone(), from.unwrap_or_default());
+        let route = self.route.clone();
+        let from = from.unwrap_or_default();
         match accepted {
             Ok(stream) => {
-                let (distrusted, serial) =
-                    (stream.distrusted(), stream.peer().certificate.serial().to_owned());
+                let distrusted = stream.distrusted();
+                let serial = stream.peer().certificate.serial().to_owned();
                 let permit = permit.cut_after(async move {
                     distrusted.await;
                     tracing::warn!(route, "cutting off {from}, whose certificate (serial {serial}) is no longer trusted");

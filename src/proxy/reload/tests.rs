@@ -68,7 +68,8 @@ fn generate(rng: &mut Rng) -> (Vec<Plan>, Vec<Plan>) {
     }
     let mut second = first.clone();
     for _ in 0..rng.usize(1..=4) {
-        let (one, other) = (rng.usize(..second.len()), rng.usize(..second.len()));
+        let one = rng.usize(..second.len());
+        let other = rng.usize(..second.len());
         let socket = SOCKETS[rng.usize(..SOCKETS.len())];
         match rng.u8(..16) {
             0 => second.push(Plan::new("d", SOCKETS[3], rng)),
@@ -125,7 +126,8 @@ impl World {
                 None => self.taken.local_addr().unwrap().to_string(),
             };
             let key = if plan.has_key { self.dir.key() } else { "missing.pem".into() };
-            let (cert, ca) = (self.dir.cert(), self.dir.ca());
+            let cert = self.dir.cert();
+            let ca = self.dir.ca();
             lines.push(format!("[[route]]\nname = {:?}\nlisten = {listen:?}", plan.name));
             lines.push(format!("to = {:?}", self.upstreams[plan.upstream].url()));
             lines.push(format!("cert = {cert:?}\nkey = {key:?}\nca = {ca:?}"));
@@ -156,7 +158,8 @@ impl World {
         self.until_sockets_are(serving.len()).await;
         let mut facts = Vec::from_iter(waiting.iter().map(|(name, _)| format!("{name} waits")));
         for route in &serving {
-            let (shutdown, mut permits) = (Shutdown::default(), Vec::new());
+            let shutdown = Shutdown::default();
+            let mut permits = Vec::new();
             for _ in 0..5 {
                 permits.extend(route.limits.acquire(&shutdown).now_or_never());
             }
@@ -212,7 +215,9 @@ async fn until(what: &str, condition: impl Fn() -> bool) {
 #[tokio::test]
 async fn a_reload_changes_nothing_or_ends_where_a_start_would() {
     let world = World::new().await;
-    let (mut taken, mut refused, mut fell_back) = (0, 0, 0);
+    let mut taken = 0;
+    let mut refused = 0;
+    let mut fell_back = 0;
     for seed in 0..60 {
         let (first, second) = generate(&mut Rng::with_seed(seed));
         let case = format!("seed {seed}: from {first:#?} to {second:#?}");

@@ -27,13 +27,16 @@ impl Host {
     }
 
     fn sound(&self) -> String {
-        let (cert, key, ca) = (self.dir.cert(), self.dir.key(), self.dir.ca());
+        let cert = self.dir.cert();
+        let key = self.dir.key();
+        let ca = self.dir.ca();
         self.head("sound") + &format!("cert = {cert:?}\nkey = {key:?}\nca = {ca:?}\n")
     }
 
     /// It waits until [`deliver_key`](Self::deliver_key).
     fn late(&self) -> String {
-        let (cert, ca) = (self.dir.cert(), self.dir.ca());
+        let cert = self.dir.cert();
+        let ca = self.dir.ca();
         self.head("late") + &format!("cert = {cert:?}\nkey = \"late.pem\"\nca = {ca:?}\n")
     }
 
@@ -74,7 +77,8 @@ fn no_settings() -> Settings {
 #[tokio::test(start_paused = true)]
 async fn a_start_leaves_a_route_behind_when_its_patience_ends() {
     for patience in [Duration::ZERO, SECOND * 60] {
-        let (host, began) = (Host::new(), Instant::now());
+        let host = Host::new();
+        let began = Instant::now();
         let proxy = host.start(&(host.sound() + &host.late()), patience).await.unwrap();
         assert_eq!(began.elapsed().as_secs(), patience.as_secs());
         assert_eq!(proxy.monitor().waiting_routes()[0].0, "late");
@@ -86,7 +90,8 @@ async fn a_start_leaves_a_route_behind_when_its_patience_ends() {
 
 #[tokio::test(start_paused = true)]
 async fn a_start_ends_as_soon_as_the_last_route_serves() {
-    let (host, began) = (Host::new(), Instant::now());
+    let host = Host::new();
+    let began = Instant::now();
     let text = host.sound() + &host.late();
     let (proxy, ()) = tokio::join!(host.start(&text, SECOND * 60), async {
         sleep(SECOND * 20).await;
@@ -99,7 +104,8 @@ async fn a_start_ends_as_soon_as_the_last_route_serves() {
 
 #[tokio::test(start_paused = true)]
 async fn a_start_in_which_no_route_serves_fails_with_the_cause() {
-    let (host, began) = (Host::new(), Instant::now());
+    let host = Host::new();
+    let began = Instant::now();
     let error = host.start(&host.late(), SECOND * 60).await.unwrap_err();
     assert!(error.to_string().contains("late.pem"), "{error}");
     assert_eq!(began.elapsed().as_secs(), 60);
@@ -107,7 +113,8 @@ async fn a_start_in_which_no_route_serves_fails_with_the_cause() {
 
 #[tokio::test(start_paused = true)]
 async fn a_port_that_is_taken_ends_the_start_at_once() {
-    let (host, began) = (Host::new(), Instant::now());
+    let host = Host::new();
+    let began = Instant::now();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let socket = format!("unix:{}/sound.sock", host.dir.path().display());
     let text = host.sound().replace(&socket, &taken.local_addr().unwrap().to_string());
@@ -118,7 +125,8 @@ async fn a_port_that_is_taken_ends_the_start_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_first_attempt_that_hangs_holds_the_start_up_only_briefly() {
-    let (host, began) = (Host::new(), Instant::now());
+    let host = Host::new();
+    let began = Instant::now();
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let settings = Settings::from_vars([
         ("VAULT_ADDR", format!("https://{}", silent.local_addr().unwrap())),

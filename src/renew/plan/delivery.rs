@@ -353,7 +353,8 @@ impl<'a> Agenda<'a> {
     }
 
     fn ca_fault(&self, listener: &ListenerState) -> Option<ListenerFault> {
-        let (mut lacking, mut lists_ours) = (None, false);
+        let mut lacking = None;
+        let mut lists_ours = false;
         for root in &self.seen.current.roots {
             if listener.listed_cas.contains(&root.subject) {
                 lists_ours = true;
@@ -369,7 +370,8 @@ impl<'a> Agenda<'a> {
 
     /// A root that has left the file is remembered until each listener is seen without it.
     fn track_removed_roots(&mut self, look: &ListenerSnapshot) {
-        let (seen, now) = (self.seen, self.now);
+        let seen = self.seen;
+        let now = self.now;
         let removed = &mut self.memory.stored.removed_roots;
         for (_, set) in seen.earlier() {
             let Some(set) = set else { continue };

@@ -28,7 +28,8 @@ pub(crate) fn read_roots(
         return Err(unreadable("the directory has more than 4096 entries"));
     }
     paths.sort();
-    let (mut sources, mut total) = (Vec::new(), 0);
+    let mut sources = Vec::new();
+    let mut total = 0;
     // Hidden names are editors' leftovers, or Kubernetes's own `..data`.
     for path in paths.iter().filter(|path| {
         path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))

@@ -39,7 +39,8 @@ impl Writer {
             self.put(",");
         }
         let key = ["tls", "docker.volumes.enabled", "a-b_1"][self.rng.usize(..3)].to_owned();
-        let (line, quoted) = (self.text.matches('\n').count() + 1, self.json || self.rng.bool());
+        let line = self.text.matches('\n').count() + 1;
+        let quoted = self.json || self.rng.bool();
         self.put(&if quoted { format!("{key:?}") } else { key.clone() });
         if !self.json && depth > 0 && self.rng.bool() {
             return Entry { key, line, value: Value::Block(self.block(depth - 1)) };
@@ -87,7 +88,8 @@ fn damage_gives_no_panic_and_a_line_inside_the_file() {
     let pieces = ["\"", "\\", "\\u", "\\ud800", "${", "<<E\n", "<<-", "/*", "{", "]", "é", "\0"];
     let mut mistakes = 0;
     for seed in 0..2000 {
-        let (mut rng, mut text) = (Rng::with_seed(seed), Writer::document(seed).0);
+        let mut rng = Rng::with_seed(seed);
+        let mut text = Writer::document(seed).0;
         let at = text.floor_char_boundary(rng.usize(..=text.len()));
         text.insert_str(at, pieces[rng.usize(..pieces.len())]);
         if let Err(Mistake { line, .. }) = parse(&text) {

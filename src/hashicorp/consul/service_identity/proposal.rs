@@ -26,7 +26,8 @@ impl Proposals {
         let mut random = [0; 16];
         aws_lc_rs::rand::fill(&mut random)
             .map_err(|_| Error::new(ErrorKind::Unavailable, "the system gave no random bytes"))?;
-        let (mut all, now) = (lock(&self.0), Instant::now());
+        let mut all = lock(&self.0);
+        let now = Instant::now();
         all.retain(|_, (_, used)| now - *used < ABANDONED_AFTER);
         let (secret, used) =
             all.entry(accessor.into()).or_insert_with(|| (Secret::new(uuid(&random).into()), now));

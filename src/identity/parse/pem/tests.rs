@@ -18,7 +18,8 @@ fn any_layout_gives_the_same_blocks() {
     let expected =
         BLOCKS.map(|pem| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap().to_vec());
     for seed in 0..200 {
-        let (mut rng, mut text) = (Rng::with_seed(seed), String::new());
+        let mut rng = Rng::with_seed(seed);
+        let mut text = String::new();
         for block in BLOCKS {
             text += ["", "\u{feff}", "# a root\n", "Bag Attributes\r\n"][rng.usize(..4)];
             for line in block.lines() {
@@ -42,7 +43,8 @@ fn a_cut_is_an_error_unless_it_is_between_blocks() {
 #[test]
 fn one_damaged_byte_never_hides_a_block() {
     for seed in 0..2000 {
-        let (mut rng, mut bytes) = (Rng::with_seed(seed), BLOCKS.concat().into_bytes());
+        let mut rng = Rng::with_seed(seed);
+        let mut bytes = BLOCKS.concat().into_bytes();
         let at = rng.usize(..bytes.len());
         match rng.u8(..3) {
             0 => bytes[at] = rng.u8(..),

@@ -155,7 +155,8 @@ impl World {
 
     /// It is about to wait, so it must not owe a signal or an issuance.
     fn check_rest(&mut self, index: usize) -> Result<(), Violation> {
-        let (now, host) = (self.now, &mut self.hosts[index]);
+        let now = self.now;
+        let host = &mut self.hosts[index];
         let clock = host.clock(now);
         let leaf = host.current.facts.usable_leaf(clock).filter(|_| !host.seen.needs_adoption);
         let needs_signal = if host.spec.listeners.is_empty() {

@@ -57,7 +57,9 @@ impl World {
     }
 
     fn happen(&mut self, event: Event, index: usize) {
-        let (now, rng, vault) = (self.now, &mut self.rng, &mut self.vault);
+        let now = self.now;
+        let rng = &mut self.rng;
+        let vault = &mut self.vault;
         let host = &mut self.hosts[index];
         let issuer = rng.usize(..vault.issuers.len());
         match event {

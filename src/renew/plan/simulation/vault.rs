@@ -112,7 +112,8 @@ impl Vault {
 
     pub(super) fn sign(&mut self, issuer: usize, now: Time, spread: f64) -> RealLeaf {
         let signer = &self.issuers[issuer].facts;
-        let (anchors, issuers) = (signer.anchors.clone(), vec![signer.chain[0].id]);
+        let anchors = signer.anchors.clone();
+        let issuers = vec![signer.chain[0].id];
         let flags = 2 * u64::from(self.has_harmful_role) + u64::from(self.has_client_flag);
         let facts = Leaf {
             id: self.new_id(),

@@ -109,7 +109,8 @@ impl World {
 
     /// Whether a call of that host's gets an answer from Vault's listener.
     pub(super) fn reaches_vault(&self, index: usize) -> bool {
-        let (server, host) = (&self.hosts[0].process, &self.hosts[index]);
+        let server = &self.hosts[0].process;
+        let host = &self.hosts[index];
         let has_handshake = || {
             host.client.is_whole()
                 && server.is_trusted_by(&host.client.facts.roots, host.clock(self.now))
@@ -132,7 +133,8 @@ impl World {
         let Plan { action, memory, new_work, problems, state, .. } = plan;
         let is_acting = action.task().is_some();
         let crashes = |rng: &mut Rng| self.crash_odds.is_some_and(|odds| rng.u32(..odds) == 0);
-        let (is_lost_before, is_lost_after) = (crashes(&mut self.rng), crashes(&mut self.rng));
+        let is_lost_before = crashes(&mut self.rng);
+        let is_lost_after = crashes(&mut self.rng);
 
         let host = &mut self.hosts[index];
         let is_at_rest = state == State::Confirmed && problems.is_empty() && !is_acting;
@@ -192,7 +194,8 @@ impl World {
             Action::Survey => self.survey(index),
             Action::ListenerSnapshot => {
                 let listeners = vec![host.look_at_process(now)];
-                let (set, took) = (host.current.facts.id, Duration::from_millis(5));
+                let set = host.current.facts.id;
+                let took = Duration::from_millis(5);
                 host.seen.look = Some(ListenerSnapshot { at, took, set, listeners });
                 host.history.look_before = Some(host.process.is_up);
                 host.history.was_seen_served = host.process.is_up && host.serves_current();
@@ -273,7 +276,8 @@ impl World {
 
     fn issue(&mut self, index: usize, slot: Slot, issuer: Option<Digest>) -> Outcome {
         let (is_answered, at) = self.call_vault(index);
-        let (host, vault) = (&mut self.hosts[index], &mut self.vault);
+        let host = &mut self.hosts[index];
+        let vault = &mut self.vault;
         let named = vault.issuers.iter().position(|it| Some(it.facts.chain[0].id) == issuer);
         let signer = named.unwrap_or(vault.default);
         let is_allowed = named.is_none() || vault.allows_stopgaps;
@@ -299,7 +303,8 @@ impl World {
     }
 
     fn try_on_vault(&mut self, index: usize, slot: Slot) {
-        let (server, host) = (&self.hosts[0].process, &self.hosts[index]);
+        let server = &self.hosts[0].process;
+        let host = &self.hosts[index];
         let leaf = host.candidates[slot as usize].as_ref().unwrap();
         let is_heard =
             server.is_up && server.is_trusted_by(&host.client.facts.roots, host.clock(self.now));

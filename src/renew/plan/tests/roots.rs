@@ -116,7 +116,8 @@ fn a_root_becomes_ours_when_we_add_it_or_vault_has_it() {
 #[test]
 fn a_damaged_ca_file_is_mended_even_in_a_pause() {
     let mut scene = Scene::at(10.0);
-    let (since, until) = (at(0.0), at(30.0));
+    let since = at(0.0);
+    let until = at(30.0);
     scene.poll().extra_roots = Some(vec![root(7)]);
     let roots = vec![id(OLD), id(7)];
     scene.memory.stored.pauses.push(Pause { leaf_kind: id(OLD), roots, since, until });

@@ -174,7 +174,8 @@ impl Scene {
 
     pub(super) fn look(&mut self, listeners: &[ListenerState]) {
         self.spec.listeners = (0..listeners.len() as u64).map(id).collect();
-        let (set, listeners) = (self.seen.current.id, listeners.into());
+        let set = self.seen.current.id;
+        let listeners = listeners.into();
         self.seen.look =
             Some(ListenerSnapshot { at: self.now, took: Duration::ZERO, set, listeners });
     }

@@ -252,7 +252,8 @@ fn after_ten_issuances_there_is_one_in_each_interval_unless_it_is_forced() {
 #[test]
 fn a_pause_holds_only_a_set_like_the_harmful_one() {
     let mut scene = Scene::at(4300.0);
-    let (since, until) = (at(4300.0), at(4330.0));
+    let since = at(4300.0);
+    let until = at(4330.0);
     scene.memory.stored.pauses.push(Pause {
         leaf_kind: id(OLD),
         roots: vec![id(OLD)],
@@ -275,7 +276,8 @@ fn a_pause_holds_only_a_set_like_the_harmful_one() {
 fn after_a_pause_the_leaf_is_issued_again_since_the_role_may_be_mended() {
     for is_woken in [false, true] {
         let mut scene = Scene::at(4300.0);
-        let (since, until) = (at(4300.0), at(4303.0));
+        let since = at(4300.0);
+        let until = at(4303.0);
         let pause = Pause { leaf_kind: id(OLD), roots: vec![id(OLD)], since, until };
         scene.memory.stored.pauses.push(pause);
         scene.offer(OLD, &[]);
