@@ -208,7 +208,7 @@ pub(crate) fn to_finding(error: &Error) -> Finding {
             fix,
         );
     };
-    let headline = error.message().strip_suffix(&finding.to_string()).unwrap_or_default();
+    let headline = error.headline();
     let fault = if error.kind() == ErrorKind::CertificateRefused {
         Fault::Refused
     } else {

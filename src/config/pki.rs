@@ -88,14 +88,15 @@ impl PkiSettings {
                 ["dns", "ip", "uri", "ip address"].contains(&kind.to_ascii_lowercase().as_str())
             });
             if has_kind || name.contains(char::is_whitespace) || name.contains(['=', '"']) {
-                return Err(Error::invalid(format!(
-                    "{name:?} is not a DNS name, an IP address or a URI. Fix: give each name by \
-                     itself, with nothing before it (--alt-name)"
-                )));
+                let why = format!("{name:?} is not a DNS name, an IP address or a URI");
+                let fix = "give each name by itself, with nothing before it (--alt-name)";
+                return Err(Error::invalid(why).with_fix(fix));
             }
         }
         if self.common_name.contains("{{") || self.alt_names.iter().any(|it| it.contains("{{")) {
-            return Err(Error::invalid("templates are not expanded. Fix: give the name itself"));
+            return Err(
+                Error::invalid("templates are not expanded").with_fix("give the name itself")
+            );
         }
         Ok(())
     }

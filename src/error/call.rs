@@ -19,6 +19,8 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
+    /// What to do, where the message does not end with that itself.
+    fix: Option<String>,
     identity: Option<Arc<str>>,
     server: Option<String>,
     /// The method and the path, without secrets.
@@ -26,6 +28,9 @@ struct Details {
     status: Option<u16>,
     server_message: Option<String>,
     finding: Option<Finding>,
+    /// What the message says before the finding.
+    #[cfg(feature = "check")]
+    headline: String,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
     /// What the server meant, in a type of the client that understood it.
     #[cfg_attr(
@@ -116,12 +121,15 @@ impl Error {
         Self(Box::new(Details {
             kind,
             message: for_reader(printable(message)),
+            fix: None,
             identity: None,
             server: None,
             call: None,
             status: None,
             server_message: None,
             finding: None,
+            #[cfg(feature = "check")]
+            headline: String::new(),
             source: None,
             cause: None,
             unprocessed,
@@ -141,7 +149,26 @@ impl Error {
     pub(crate) fn diagnosed(kind: ErrorKind, headline: &str, finding: Finding) -> Self {
         let mut error = Self::new(kind, format!("{headline}: {finding}"));
         error.0.finding = Some(finding);
+        #[cfg(feature = "check")]
+        error.0.headline.push_str(&format!("{headline}: "));
         error
+    }
+
+    pub(crate) fn with_fix(mut self, fix: impl fmt::Display) -> Self {
+        self.0.fix = Some(for_reader(printable(fix)));
+        self
+    }
+
+    /// As a mistake in the settings.
+    #[cfg(feature = "commands")]
+    pub(crate) fn to_mistake(&self, default_fix: &str) -> Finding {
+        let fix = self.0.fix.as_deref().unwrap_or(default_fix);
+        Finding::critical(Fault::Setting, &self.0.message, fix)
+    }
+
+    #[cfg(feature = "check")]
+    pub(crate) fn headline(&self) -> &str {
+        &self.0.headline
     }
 
     /// Keeps `source`, whose text the message is expected to carry already.
@@ -281,7 +308,8 @@ impl FaultKind {
 
 impl From<LoadError> for Error {
     fn from(load: LoadError) -> Self {
-        let mut error = Self::new(ErrorKind::Load, &load).unprocessed();
+        let mut error = Self::new(ErrorKind::Load, load.without_fix()).unprocessed();
+        error = error.with_fix(load.finding().fix());
         error.0.finding = Some(load.finding().clone());
         error.caused_by(load)
     }
@@ -302,7 +330,11 @@ impl fmt::Display for Error {
                 }
             }
         }
-        f.write_str(&self.0.message)
+        f.write_str(&self.0.message)?;
+        match &self.0.fix {
+            Some(fix) => write!(f, ". Fix: {fix}"),
+            None => Ok(()),
+        }
     }
 }
 

@@ -69,6 +69,13 @@ impl Finding {
         Self { fix: for_reader(printable(fix)), ..self }
     }
 
+    fn placed_cause(&self) -> String {
+        match &self.path {
+            Some(path) => format!("{}: {}", printable(path.display()), self.cause),
+            None => self.cause.clone(),
+        }
+    }
+
     /// How much it matters.
     pub fn severity(&self) -> Severity {
         self.severity
@@ -97,10 +104,7 @@ impl Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(path) = &self.path {
-            write!(f, "{}: ", printable(path.display()))?;
-        }
-        write!(f, "{}. Fix: {}", self.cause, self.fix)
+        write!(f, "{}. Fix: {}", self.placed_cause(), self.fix)
     }
 }
 
@@ -231,6 +235,10 @@ impl LoadError {
         Self(Arc::new(Failure { subject: printable(subject), finding }))
     }
 
+    pub(super) fn without_fix(&self) -> String {
+        format!("cannot load {}: {}", self.0.subject, self.0.finding.placed_cause())
+    }
+
     /// The kind of fault.
     pub fn fault(&self) -> Fault {
         self.0.finding.fault
@@ -244,7 +252,7 @@ impl LoadError {
 
 impl fmt::Display for LoadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cannot load {}: {}", self.0.subject, self.0.finding)
+        write!(f, "{}. Fix: {}", self.without_fix(), self.0.finding.fix)
     }
 }
 

@@ -54,10 +54,10 @@ impl RouteSpec {
         let context = context(&config, origin.as_deref());
         let check = || {
             let kind = RouteKind::of(&config)?;
-            if let Some(rule) = kind.broken_rule(&config, has_certificate) {
-                return Err(Error::invalid(rule));
+            if let Some(mistake) = kind.broken_rule(&config, has_certificate) {
+                return Err(mistake);
             }
-            let listen = Listen::of(&config, kind).map_err(|why| cannot_listen(&config, &why))?;
+            let listen = Listen::of(&config, kind)?;
             config.server_name.0.as_deref().map(server_name).transpose()?;
             for origin in config.redirects.iter() {
                 Address::url(origin)?;
@@ -99,11 +99,12 @@ impl RouteSpec {
 
     /// An outbound route lends its identity, so it stays on loopback unless it says otherwise.
     pub(crate) fn check_reach(&self, address: SocketAddr) -> Result<(), Error> {
-        check_reach(&self.config, self.kind, address.ip()).map_err(|why| self.cannot_listen(&why))
+        check_reach(&self.config, self.kind, address.ip()).map_err(|error| self.placed(error))
     }
 
     pub(crate) fn taken_by(&self, route: &str) -> Error {
-        self.cannot_listen(&format!("route \"{route}\" listens there. Fix: choose another address"))
+        self.cannot_listen(&format!("route \"{route}\" listens there"))
+            .with_fix("choose another address")
     }
 
     pub(crate) fn cannot_listen(&self, why: &str) -> Error {
@@ -149,7 +150,7 @@ impl RouteKind {
         Ok(Self { is_inbound, is_tunnel })
     }
 
-    fn broken_rule(self, config: &RouteConfig, has_certificate: bool) -> Option<&'static str> {
+    fn broken_rule(self, config: &RouteConfig, has_certificate: bool) -> Option<Error> {
         let Self { is_inbound, is_tunnel } = self;
         let for_local_clients =
             !(config.hosts.is_empty() && config.origins.is_empty() && config.redirects.is_empty());
@@ -175,11 +176,6 @@ impl RouteKind {
                 "hosts, origins, redirects and a server name are for outbound routes",
             ),
             (
-                is_inbound && config.peers.is_empty(),
-                "a valid certificate is not authorisation. Fix: name who may connect (--allow-peer NAME), or say \
-                 `any` (--allow-peer any)",
-            ),
-            (
                 is_inbound && !has_certificate,
                 "a TLS listener needs a certificate and its key (--cert and --key)",
             ),
@@ -188,33 +184,41 @@ impl RouteKind {
                 "only a route that listens on https:// or tls:// has peers to allow",
             ),
         ];
-        rules.into_iter().find(|(is_broken, _)| *is_broken).map(|(_, rule)| rule)
+        if let Some((_, rule)) = rules.into_iter().find(|(is_broken, _)| *is_broken) {
+            return Some(Error::invalid(rule));
+        }
+        let fix = "name who may connect (--allow-peer NAME), or say `any` (--allow-peer any)";
+        (is_inbound && config.peers.is_empty())
+            .then(|| Error::invalid("a valid certificate is not authorisation").with_fix(fix))
     }
 }
 
 impl Listen {
-    /// The error says why, and what to do.
-    fn of(config: &RouteConfig, kind: RouteKind) -> Result<Self, String> {
+    fn of(config: &RouteConfig, kind: RouteKind) -> Result<Self, Error> {
         let access = config.socket;
         if let Some(path) = unix_path(&config.listen) {
             if access.mode > Some(0o777) || path.is_empty() {
-                return Err("a Unix socket needs a path, and a mode of at most 0777".into());
+                return Err(cannot_listen(
+                    config,
+                    "a Unix socket needs a path, and a mode of at most 0777",
+                ));
             }
-            SockAddr::unix(path)
-                .map_err(|error| format!("{error}. Fix: use a path of under 100 bytes"))?;
+            SockAddr::unix(path).map_err(|error| {
+                cannot_listen(config, &error.to_string()).with_fix("use a path of under 100 bytes")
+            })?;
             return Ok(Self::Unix(path.into()));
         }
         if access.mode.or(access.owner).or(access.group).is_some() {
-            return Err(
-                "a mode, owner or group protects only a Unix socket. Fix: listen on unix:PATH"
-                    .into(),
-            );
+            let why = "a mode, owner or group protects only a Unix socket";
+            return Err(cannot_listen(config, why).with_fix("listen on unix:PATH"));
         }
         let host_port = match config.listen.split_once("://") {
             Some((_, rest)) if kind.is_inbound => rest.trim_end_matches('/'),
             Some(_) | None => &config.listen,
         };
-        let wrong = || "it is not an address. Fix: give unix:PATH or HOST:PORT".to_owned();
+        let wrong = || {
+            cannot_listen(config, "it is not an address").with_fix("give unix:PATH or HOST:PORT")
+        };
         let (host, port) = host_port.rsplit_once(':').ok_or_else(wrong)?;
         let host = host.trim_matches(['[', ']']);
         if host.is_empty() || host.contains('/') {
@@ -227,13 +231,13 @@ impl Listen {
     }
 }
 
-fn check_reach(config: &RouteConfig, kind: RouteKind, ip: IpAddr) -> Result<(), String> {
+fn check_reach(config: &RouteConfig, kind: RouteKind, ip: IpAddr) -> Result<(), Error> {
     if ip.to_canonical().is_loopback() || config.allow_remote || kind.is_inbound {
         return Ok(());
     }
-    Err("it is not a loopback address, so anyone on the network could use our identity. \
-        Fix: use unix:PATH or 127.0.0.1, or allow that (--allow-remote)"
-        .into())
+    let why = "it is not a loopback address, so anyone on the network could use our identity";
+    let fix = "use unix:PATH or 127.0.0.1, or allow that (--allow-remote)";
+    Err(cannot_listen(config, why).with_fix(fix))
 }
 
 /// A backend must be on this machine, since it is called in the clear.
@@ -253,10 +257,9 @@ fn upstreams(config: &RouteConfig, kind: RouteKind) -> Result<Vec<Address>, Erro
         let is_local = host == "localhost"
             || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback());
         if kind.is_inbound && !is_local && !config.allow_remote {
-            return Err(Error::invalid(format!(
-                "{address} is not on this machine, and would be called without TLS. Fix: use a local backend, or \
-                 allow that (--allow-remote)"
-            )));
+            let why = format!("{address} is not on this machine, and would be called without TLS");
+            let fix = "use a local backend, or allow that (--allow-remote)";
+            return Err(Error::invalid(why).with_fix(fix));
         }
         all.push(address);
     }

@@ -64,7 +64,7 @@ impl SurveyedIdentity {
         if let Err(error) = RouteSpec::of(&route, &sources.options) {
             let fix =
                 format!("correct the route at {}", route.origin.as_deref().unwrap_or("its place"));
-            surveyed.findings.push(mistake(&error, &fix));
+            surveyed.findings.push(error.to_mistake(&fix));
         }
         Self { route: Some(route), ..surveyed }
     }
@@ -123,7 +123,7 @@ impl SurveyedIdentity {
 /// The routes in a file. Blocks.
 pub(super) fn read_routes(path: &Path) -> Result<Vec<RouteSettings>, Finding> {
     let file = RouteFile::parse(&read_config(path)?.bytes, path);
-    Ok(file.map_err(|error| mistake(&error, "correct that line"))?.routes)
+    Ok(file.map_err(|error| error.to_mistake("correct that line"))?.routes)
 }
 
 /// What a start would find wrong between these routes. Each one's own mistake is its identity's.
@@ -131,13 +131,7 @@ pub(super) fn clash_among(routes: &[RouteSettings], sources: &Settings) -> Optio
     let specs: Vec<_> =
         routes.iter().flat_map(|route| RouteSpec::of(route, &sources.options)).collect();
     let error = RouteSpec::check_together(specs.iter().map(|spec| &**spec)).err()?;
-    Some(mistake(&error, "correct that route"))
-}
-
-fn mistake(error: &Error, default_fix: &str) -> Finding {
-    let text = error.to_string();
-    let (cause, fix) = text.split_once(". Fix: ").unwrap_or((&text, default_fix));
-    Finding::critical(Fault::Setting, cause, fix)
+    Some(error.to_mistake("correct that route"))
 }
 
 /// The route that listens on `address`, in the file that is `given`, in that of a running proxy,

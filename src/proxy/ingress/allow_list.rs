@@ -24,10 +24,10 @@ impl AllowList {
     pub(crate) fn parse(rules: &[String]) -> Result<Option<Self>, Error> {
         let rules = rules.iter().map(|text| {
             Rule::parse(text).ok_or_else(|| {
-                Error::invalid(format!(
-                    "\"{text}\" is not a request to allow. Fix: give a method and a plain path, as in \
-                     'GET /v1/status', 'GET /v1/kv/*' or 'GET /v1/kv/app?raw&index=*'"
-                ))
+                Error::invalid(format!("\"{text}\" is not a request to allow")).with_fix(
+                    "give a method and a plain path, as in 'GET /v1/status', 'GET /v1/kv/*' or \
+                     'GET /v1/kv/app?raw&index=*'",
+                )
             })
         });
         Ok(Some(Self(rules.collect::<Result<_, _>>()?)).filter(|list| !list.0.is_empty()))
