@@ -6,6 +6,7 @@
 mod call;
 mod check;
 mod demo;
+mod journal;
 mod proxy;
 mod register;
 mod renew;

@@ -12,6 +12,7 @@ use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
+use crate::journal::{self, Prioritised};
 use crate::output::LineQueue;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -32,6 +33,8 @@ pub(crate) fn start(level: Option<Level>, format: LogFormat, keeps_running: bool
     } else {
         BoxMakeWriter::new(io::stderr)
     };
+    let is_journal = journal::is_stderr();
+    let writer = if is_journal { BoxMakeWriter::new(Prioritised(writer)) } else { writer };
     // Other crates' debug logs can show headers, and so tokens.
     let registry = tracing_subscriber::registry().with(
         Targets::new()
@@ -44,7 +47,10 @@ pub(crate) fn start(level: Option<Level>, format: LogFormat, keeps_running: bool
         .with_target(false)
         .log_internal_errors(false);
     match format {
+        // The journal shows a time of its own.
+        LogFormat::Text if is_journal => registry.with(layer.without_time()).init(),
         LogFormat::Text => registry.with(layer).init(),
+        // Programs read these, so the fields are the same everywhere.
         LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
     }
 }

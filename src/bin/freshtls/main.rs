@@ -7,6 +7,7 @@ mod check_output;
 mod cli;
 #[cfg(feature = "demo")]
 mod demo;
+mod journal;
 mod logging;
 mod output;
 mod process;
@@ -70,6 +71,10 @@ fn main() -> ExitCode {
 fn print_usage_error(error: &clap::Error) {
     let text = error.render().to_string();
     let _ = match freshtls::for_commands::redact_value(&text) {
+        safe if error.use_stderr() && journal::is_stderr() => {
+            let lines = journal::with_priority(tracing::Level::ERROR, &safe);
+            std::io::stderr().write_all(lines.as_bytes())
+        }
         safe if safe == text => error.print(),
         safe => writeln!(std::io::stderr(), "{}", safe.trim_end()),
     };
