@@ -6,7 +6,7 @@
 
 variable "binary" {
   type    = string
-  default = "/usr/local/bin/freshtls"
+  default = "/usr/bin/freshtls"
 }
 
 variable "routes" {

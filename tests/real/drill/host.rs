@@ -145,7 +145,7 @@ impl Host {
         let unit = include_str!("../../../deploy/freshtls-renew.service");
         let value = |key| unit.lines().find_map(|line| line.strip_prefix(key)).unwrap();
         let file = value("EnvironmentFile=").trim_start_matches('-');
-        let command = adapt(value("ExecStart=/usr/local/bin/"), "127.0.0.1", self.address);
+        let command = adapt(value("ExecStart=/usr/bin/"), "127.0.0.1", self.address);
         self.write("/etc/units/freshtls-renew", &format!("set -a\n. {file}\nexec {command}"));
         self.listen_for_readiness("freshtls-renew");
         if server == "vault" {

@@ -171,7 +171,7 @@ impl Host {
 fn exec_start(unit: &str) -> String {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("deploy/{unit}.service"));
     let text = fs::read_to_string(path).unwrap().replace("\\\n", "");
-    text.lines().find_map(|line| line.strip_prefix("ExecStart=/usr/local/bin/")).unwrap().into()
+    text.lines().find_map(|line| line.strip_prefix("ExecStart=/usr/bin/")).unwrap().into()
 }
 
 /// These need a service manager, or build and install. The release workflow runs the latter.
