@@ -11,7 +11,7 @@ use tokio_rustls::TlsConnector;
 use crate::clients::fixed_config;
 use crate::measure::Chart;
 use crate::proxy::{ROUNDS, cpu_under_load};
-use crate::rig::{Rig, Server, free_port, freshtls};
+use crate::rig::{Build, Rig, Server, free_port};
 
 pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
     let (cert, key, ca, backend) =
@@ -24,14 +24,15 @@ pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
            location / {{ proxy_pass http://up; proxy_http_version 1.1; proxy_set_header Connection '';
              proxy_set_header Client-Cert $ssl_client_escaped_cert; }} }}"
     );
-    let nginx = rig.nginx(port, &site).await;
-    let port = free_port();
-    let mut ours = freshtls(
-        &format!("https://127.0.0.1:{port}"),
-        &format!("http://127.0.0.1:{backend}"),
-        &rig.server,
-    );
-    let servers = [nginx, Server::start(ours.args(["--allow-peer", "any"]), port).await];
+    let mut names = vec!["nginx"];
+    let mut servers = vec![rig.nginx(port, &site).await];
+    for build in Build::all() {
+        let port = free_port();
+        let listen = format!("https://127.0.0.1:{port}");
+        let mut ours = build.proxy(&listen, &format!("http://127.0.0.1:{backend}"), &rig.server);
+        names.push(build.name);
+        servers.push(Server::start(ours.args(["--allow-peer", "any"]), port).await);
+    }
     // This nginx has no post-quantum exchange, so neither server is offered one.
     let tls = TlsConnector::from(Arc::new(fixed_config(
         rig,
@@ -48,6 +49,6 @@ pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
             };
             cpu_under_load(&servers[index], is_one_shot, connect).await
         };
-        chart.compare(title, &["nginx", "freshtls"], ROUNDS, measure).await;
+        chart.compare(title, &names, ROUNDS, measure).await;
     }
 }

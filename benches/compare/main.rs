@@ -1,10 +1,12 @@
 //! The figures of docs/performance.md. `scripts/bench` installs what this needs and runs it.
 //!
-//! Arguments pick parts: `clients`, `nomad`, `proxy`, `inbound`, `crowd`, `reload`, `scale`.
+//! Arguments pick parts: `clients`, `nomad`, `proxy`, `inbound`, `burst`, `crowd`, `reload`, `scale`.
 
 #![allow(clippy::unwrap_used)]
 
+mod burst;
 mod clients;
+mod contenders;
 mod crowd;
 mod go;
 mod inbound;
@@ -40,6 +42,9 @@ async fn main() {
     }
     if wanted("inbound") {
         inbound::run(&rig, &mut chart).await;
+    }
+    if wanted("burst") {
+        burst::run(&rig).await;
     }
     if wanted("crowd") {
         crowd::run(&rig).await;

@@ -64,20 +64,26 @@ pub(crate) fn quantile(mut values: Vec<f64>, part: f64) -> f64 {
     values[((values.len() - 1) as f64 * part).round() as usize]
 }
 
+/// Of each round's ratio.
+pub(crate) fn quartiles_of_ratios(own: &[f64], other: &[f64]) -> [f64; 3] {
+    let ratios: Vec<_> = own.iter().zip(other).map(|(own, other)| own / other).collect();
+    [0.25, 0.5, 0.75].map(|part| quantile(ratios.clone(), part))
+}
+
 /// Each bar is a title, a name and a ratio.
 #[derive(Default)]
 pub(crate) struct Chart(Vec<(String, &'static str, f64)>);
 
 impl Chart {
     /// Measures each contender once a round, in turning order, after one round to warm up.
-    /// Reports the median of each round's ratio to the first.
+    /// Reports the median of each round's ratio to the first, and returns the samples.
     pub(crate) async fn compare(
         &mut self,
         title: &str,
         names: &[&'static str],
         rounds: usize,
         mut measure: impl AsyncFnMut(usize) -> f64,
-    ) {
+    ) -> Vec<Vec<f64>> {
         let mut samples = vec![Vec::new(); names.len()];
         for round in 0..=rounds {
             for index in (0..names.len()).map(|turn| (turn + round) % names.len()) {
@@ -87,15 +93,14 @@ impl Chart {
         }
         println!("\n{title}");
         for (name, own) in names.iter().zip(&samples) {
-            let ratios: Vec<_> =
-                own.iter().zip(&samples[0]).map(|(own, first)| own / first).collect();
-            let [low, middle, high] = [0.25, 0.5, 0.75].map(|part| quantile(ratios.clone(), part));
+            let [low, middle, high] = quartiles_of_ratios(own, &samples[0]);
             println!(
                 "  {name:<22} {middle:.2}  (quartiles {low:.2} to {high:.2}; {:.1} us)",
                 quantile(own.clone(), 0.5)
             );
             self.0.push((title.into(), name, middle));
         }
+        samples
     }
 
     pub(crate) fn svg(&self) -> String {

@@ -1,6 +1,5 @@
-//! The proxy against nginx and haproxy, each with one worker and upstream keep-alive.
+//! The proxy's CPU and memory, against nginx and haproxy.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -8,77 +7,79 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_util::either::Either;
 
-use crate::measure::{CONCURRENCY, Chart, cpu_of, resident_mib};
-use crate::rig::{Rig, Server, free_port, freshtls, socket_path};
-
-const NAMES: [&str; 3] = ["nginx", "freshtls", "haproxy"];
-
-/// nginx has no HTTP/2 towards its upstreams, so it always speaks HTTP/1.1 there.
-async fn contenders(rig: &Rig, upstream: u16, on_unix: bool) -> [Server; 3] {
-    let (cert, key, ca) = (rig.client.cert(), rig.client.key(), rig.client.ca());
-    let address = |port| {
-        if on_unix {
-            format!("unix:{}", socket_path(port).display())
-        } else {
-            format!("127.0.0.1:{port}")
-        }
-    };
-    let port = free_port();
-    let listen = address(port);
-    let site = format!(
-        "upstream up {{ server 127.0.0.1:{upstream}; keepalive 64; keepalive_requests 100000000; }}
-         server {{ listen {listen}; location / {{ proxy_pass https://up; proxy_http_version 1.1;
-           proxy_set_header Connection ''; proxy_ssl_protocols TLSv1.3; proxy_ssl_verify on; proxy_ssl_name localhost;
-           proxy_ssl_certificate {cert:?}; proxy_ssl_certificate_key {key:?}; proxy_ssl_trusted_certificate {ca:?}; }} }}"
-    );
-    let nginx = rig.nginx(port, &site).await;
-    let port = free_port();
-    let bind = address(port).replace("unix:", "unix@");
-    let pair = rig.file("pair.pem", &(rig.issued.chain_pem() + rig.issued.key_pem()));
-    let config = format!(
-        "global\n nbthread 1\n maxconn 4096\nlisten in\n mode http\n http-reuse always\n timeout connect 5s\n timeout client 1m\n \
-         timeout server 1m\n bind {bind}\n server up 127.0.0.1:{upstream} ssl alpn h2,http/1.1 crt {pair:?} ca-file {ca:?}\n"
-    );
-    let haproxy = Server::start(
-        Command::new("haproxy").arg("-f").arg(rig.file("haproxy.cfg", &config)),
-        port,
-    )
-    .await;
-    let port = free_port();
-    let ours = Server::start(
-        &mut freshtls(&address(port), &format!("https://127.0.0.1:{upstream}"), &rig.client),
-        port,
-    )
-    .await;
-    [nginx, ours, haproxy]
-}
+use crate::contenders::Route;
+use crate::measure::{CONCURRENCY, Chart, cpu_of, quartiles_of_ratios, resident_mib};
+use crate::rig::{Build, Rig, Server, socket_path};
 
 pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
-    let proxies = contenders(rig, rig.port, false).await;
+    memory(rig).await;
+    for (name, route) in [
+        ("HTTP/1.1", Route::to(rig.port)),
+        ("HTTP/2", Route::to(rig.http2_port)),
+        ("HTTP/2 from a Unix socket", Route { upstream: rig.http2_port, on_unix: true }),
+    ] {
+        let (names, proxies) = route.contenders(rig).await;
+        for (clients, is_one_shot) in [("kept-alive", false), ("one-shot", true)] {
+            let title = format!("Proxy CPU to {name}: {clients} clients");
+            let measure = async |index: usize| {
+                cpu_per_request(&proxies[index], route.on_unix, is_one_shot).await
+            };
+            let samples = chart.compare(&title, &names, ROUNDS, measure).await;
+            let cheaper = usize::from(quartiles_of_ratios(&samples[1], &samples[0])[1] < 1.0);
+            for (name, own) in names.iter().zip(&samples).skip(2) {
+                let [_, ratio, _] = quartiles_of_ratios(own, &samples[cheaper]);
+                println!("  {name} takes {ratio:.2} of {}, the cheaper peer", names[cheaper]);
+            }
+        }
+    }
+    tunnel(rig, chart).await;
+    idle(rig).await;
+}
+
+/// The packaged build's profile has seen no tunnel.
+async fn tunnel(rig: &Rig, chart: &mut Chart) {
+    let route = Route::to(rig.port);
+    let mut names = vec!["haproxy"];
+    let mut proxies = vec![route.haproxy(rig, "tcp", "").await];
+    for build in Build::all() {
+        names.push(build.name);
+        proxies.push(route.freshtls(rig, &build, "tls").await);
+    }
+    let measure = async |index: usize| cpu_per_request(&proxies[index], false, false).await;
+    chart.compare("Tunnel CPU: kept-alive clients", &names, ROUNDS, measure).await;
+}
+
+async fn memory(rig: &Rig) {
     println!(
         "\nProxy resident memory, with its workers: idle, and with 2,000 clients that are idle after a request"
     );
-    for (name, proxy) in NAMES.iter().zip(&proxies) {
+    let (names, proxies) = Route::to(rig.port).contenders(rig).await;
+    for (name, proxy) in names.iter().zip(&proxies) {
         idle_clients(proxy, 1).await;
         let idle = resident_mib(proxy.pid());
         let _clients = idle_clients(proxy, 2000).await;
         println!("  {name:<22} {idle:.1} and {:.1} MiB", resident_mib(proxy.pid()));
     }
-    for (name, upstream, on_unix) in [
-        ("HTTP/1.1", rig.port, false),
-        ("HTTP/2", rig.http2_port, false),
-        ("HTTP/2 from a Unix socket", rig.http2_port, true),
-    ] {
-        let proxies = contenders(rig, upstream, on_unix).await;
-        for (clients, is_one_shot) in [("kept-alive", false), ("one-shot", true)] {
-            let title = format!("Proxy CPU to {name}: {clients} clients");
-            chart
-                .compare(&title, &NAMES, ROUNDS, async |index| {
-                    cpu_per_request(&proxies[index], on_unix, is_one_shot).await
-                })
-                .await;
+    for (protocol, upstream) in [("HTTP/1.1", rig.port), ("HTTP/2", rig.http2_port)] {
+        println!("\nProxy resident memory with 100 stalled downloads over {protocol}");
+        let (names, proxies) = Route::to(upstream).contenders(rig).await;
+        for (name, proxy) in names.iter().zip(&proxies).skip(2) {
+            let mut clients = Vec::new();
+            for _ in 0..100 {
+                let mut client = TcpStream::connect(("127.0.0.1", proxy.port)).await.unwrap();
+                client.write_all(GET.replace("/ ", "/large ").as_bytes()).await.unwrap();
+                let mut status = [0; 12];
+                client.read_exact(&mut status).await.unwrap();
+                assert_eq!(&status, b"HTTP/1.1 200");
+                clients.push(client);
+            }
+            tokio::time::sleep(Duration::from_secs(3)).await;
+            println!("  {name:<22} {:.1} MiB", resident_mib(proxy.pid()));
         }
     }
+}
+
+async fn idle(rig: &Rig) {
     for request in [GET, POST] {
         let proxy = rig.freshtls_proxy().await;
         let _clients = idle_after(&proxy, 10_000, request).await;
@@ -136,7 +137,7 @@ pub(crate) async fn cpu_under_load<S: AsyncRead + AsyncWrite + Unpin>(
 async fn exchange(stream: &mut (impl AsyncRead + AsyncWrite + Unpin), request: &str) {
     stream.write_all(request.as_bytes()).await.unwrap();
     let mut response = Vec::with_capacity(512);
-    while !response.ends_with(b":8300\"") {
+    while !response.ends_with(BODY_END) {
         assert!(
             stream.read_buf(&mut response).await.unwrap() > 0,
             "{}",
@@ -160,6 +161,7 @@ async fn idle_after(proxy: &Server, count: usize, request: &str) -> Vec<TcpStrea
 }
 
 pub(crate) const ROUNDS: usize = 11;
-const GET: &str = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
+pub(crate) const BODY_END: &[u8] = b":8300\"";
+pub(crate) const GET: &str = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
 const LAST_GET: &str = "GET / HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n";
 const POST: &str = "POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}";

@@ -39,11 +39,14 @@ impl Rig {
         };
         let (cert, key, ca, port) =
             (rig.server.cert(), rig.server.key(), rig.server.ca(), rig.port);
+        let large = rig.server.path().join("large");
+        std::fs::File::create(&large).unwrap().set_len(64 << 20).unwrap();
         let (http2, plain) = (rig.http2_port, rig.plain_port);
         let site = format!(
             "server {{ listen 127.0.0.1:{port} ssl backlog=4096; listen 127.0.0.1:{http2} ssl http2; ssl_protocols TLSv1.3; ssl_ecdh_curve X25519; ssl_session_tickets off;
                ssl_certificate {cert:?}; ssl_certificate_key {key:?}; ssl_client_certificate {ca:?}; ssl_verify_client on;
-               location / {{ return 200 '\"127.0.0.1:8300\"'; }} location /serial {{ return 200 $ssl_client_serial; }} }}
+               location / {{ return 200 '\"127.0.0.1:8300\"'; }} location /serial {{ return 200 $ssl_client_serial; }}
+               location /large {{ alias {large:?}; }} }}
              server {{ listen 127.0.0.1:{plain}; return 200 '\"127.0.0.1:8300\"'; }}"
         );
         rig._upstream = Some(rig.nginx(port, &site).await);
@@ -66,8 +69,10 @@ impl Rig {
         let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path {home:?};"))
             .concat();
+        // Its worker must be able to enter our directory.
+        let user = if rustix::process::geteuid().is_root() { "user root;" } else { "" };
         let config = format!(
-            "daemon off; pid {port}.pid; error_log stderr; events {{ worker_connections 8192; }}
+            "{user} daemon off; pid {port}.pid; error_log stderr; events {{ worker_connections 8192; }}
              http {{ access_log off; keepalive_requests 100000000; {temporary} {http} }}"
         );
         let config = self.file(&format!("{port}.conf"), &config);
@@ -80,29 +85,38 @@ impl Rig {
 
     pub(crate) async fn freshtls_proxy(&self) -> Server {
         let port = free_port();
-        Server::start(&mut freshtls(&format!("127.0.0.1:{port}"), &self.url(), &self.client), port)
-            .await
+        let mut command =
+            Build::best().proxy(&format!("127.0.0.1:{port}"), &self.url(), &self.client);
+        Server::start(&mut command, port).await
     }
 }
 
-/// `FRESHTLS_BINARY` names another build, such as the packaged one.
-pub(crate) fn freshtls(listen: &str, to: &str, dir: &CertDir) -> Command {
-    let mut command = Command::new(
-        std::env::var("FRESHTLS_BINARY").unwrap_or(env!("CARGO_BIN_EXE_freshtls").into()),
-    );
-    command.args([
-        "proxy",
-        "--log-level",
-        "warn",
-        "--max-connections",
-        "20000",
-        "--listen",
-        listen,
-        "--to",
-        to,
-    ]);
-    command.arg("--cert").arg(dir.cert()).arg("--key").arg(dir.key()).arg("--ca").arg(dir.ca());
-    command
+/// One of our binaries.
+pub(crate) struct Build {
+    pub(crate) name: &'static str,
+    path: PathBuf,
+}
+
+impl Build {
+    /// Cargo's, and the packaged one if `FRESHTLS_BINARY` names it.
+    pub(crate) fn all() -> Vec<Self> {
+        let own = Self { name: "freshtls", path: env!("CARGO_BIN_EXE_freshtls").into() };
+        let packaged = std::env::var_os("FRESHTLS_BINARY");
+        let packaged = packaged.map(|path| Self { name: "freshtls, packaged", path: path.into() });
+        [own].into_iter().chain(packaged).collect()
+    }
+
+    fn best() -> Self {
+        Self::all().pop().unwrap()
+    }
+
+    pub(crate) fn proxy(&self, listen: &str, to: &str, dir: &CertDir) -> Command {
+        let mut command = Command::new(&self.path);
+        command.args(["proxy", "--log-level", "warn", "--max-connections", "20000"]);
+        command.args(["--listen", listen, "--to", to]);
+        command.arg("--cert").arg(dir.cert()).arg("--key").arg(dir.key()).arg("--ca").arg(dir.ca());
+        command
+    }
 }
 
 pub(crate) struct Server {
