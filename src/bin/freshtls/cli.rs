@@ -10,7 +10,7 @@ use crate::logging::LogFormat;
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// error, warn, info or debug [default: info for commands that keep running, else warn]
+    /// error, warn, info or debug [default: info for commands that keep running, none for demo, else warn]
     #[arg(long, global = true, value_name = "LEVEL", help_heading = "Logs")]
     pub(crate) log_level: Option<tracing::Level>,
     /// The form of the logs on stderr
@@ -41,6 +41,17 @@ pub(crate) enum Command {
     Renew(Box<crate::renew::Arguments>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+}
+
+impl Cli {
+    /// The demo tells its story in its own notes, and log lines would break into its table.
+    pub(crate) fn has_log(&self) -> bool {
+        match self.command {
+            #[cfg(feature = "demo")]
+            Command::Demo => self.log_level.is_some(),
+            _ => true,
+        }
+    }
 }
 
 impl Command {

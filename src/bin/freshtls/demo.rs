@@ -38,6 +38,8 @@ struct Tally {
     failed: u32,
     stale: u32,
     fell_back: u32,
+    /// The serial that a server saw in the first call that fell back.
+    first_fall_back: Option<String>,
     first_error: Option<String>,
     /// The serial that each server last saw, or `None` after a failure.
     latest: [Option<String>; 3],
@@ -92,6 +94,7 @@ impl Demo {
         let mut fresh = Tally::default();
         let mut ticks = tokio::time::interval(Duration::from_secs(1) / ROUNDS_A_SECOND);
         let mut told_of_expiry = false;
+        let mut told_of_fall_back = false;
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         let began = Instant::now();
         for second in 0..=LAST_SECOND {
@@ -104,6 +107,13 @@ impl Demo {
             loop {
                 ticks.tick().await;
                 self.round(&mut old, &mut fresh).await;
+                if !told_of_fall_back && let Some(serial) = &fresh.first_fall_back {
+                    told_of_fall_back = true;
+                    self.event(&format!(
+                        "they refuse it, and freshtls falls back to {}, which they last accepted (--fall-back)",
+                        short(serial)
+                    ))?;
+                }
                 if began.elapsed().as_secs() > second.into() {
                     break;
                 }
@@ -134,7 +144,7 @@ impl Demo {
             EARLY_SECOND => {
                 let serial = self.write(self.next_ca.issue(Leaf::client().lifetime(LIFETIME * 2)));
                 self.event(&format!(
-                    "serial {serial} is from a CA that the servers refuse; --fall-back covers that"
+                    "the files are rewritten with serial {serial}, from a CA that the servers lack"
                 ))
             }
             TRUST_SECOND => {
@@ -142,7 +152,7 @@ impl Demo {
                 for server in &self.servers {
                     server.reconfigure(&self.ca.issue(Leaf::server()), &roots);
                 }
-                self.event("the servers get the new CA, and each call moves over by itself")
+                self.event("the servers get the new CA, and the fall-back ends by itself")
             }
             _ => Ok(()),
         }
@@ -183,6 +193,7 @@ impl Demo {
                     |status: &Status| status.refusals().iter().any(|it| it.server() == address);
                 if refuses(&before) || refuses(&status) {
                     fresh.fell_back += 1;
+                    fresh.first_fall_back.get_or_insert_with(saw);
                 } else {
                     fresh.stale += 1;
                 }

@@ -50,7 +50,9 @@ fn main() -> ExitCode {
         _ => Ok(Vec::new()),
     };
     process::raise_open_files_limit();
-    logging::start(cli.log_level, cli.log_format, cli.command.runs_on());
+    if cli.has_log() {
+        logging::start(cli.log_level, cli.log_format, cli.command.runs_on());
+    }
     // One thread carries more than these commands need, for the least memory and CPU.
     let runtime = hangup.and_then(|_| {
         tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()

@@ -77,8 +77,13 @@ impl Failure {
     }
 
     pub(crate) fn report(self) -> ExitCode {
-        if let Some(message) = self.message {
-            tracing::error!("{message}");
+        match self.message {
+            Some(message) if tracing::enabled!(tracing::Level::ERROR) => {
+                tracing::error!("{message}")
+            }
+            // The demo runs without a log.
+            Some(message) => drop(writeln!(io::stderr(), "{message}")),
+            None => {}
         }
         self.code.into()
     }
