@@ -95,4 +95,20 @@ mod tests {
         assert!(deadline.run(&paths, || ()).await.is_ok());
         drop(release);
     }
+
+    #[tokio::test(start_paused = true)]
+    async fn at_most_sixteen_reads_hang_however_often_a_reload_is_asked_for() {
+        let mut deadline = ReadDeadline::default();
+        let mut releases = Vec::new();
+        for _ in 0..20 {
+            let (release, released) = mpsc::channel::<()>();
+            releases.push(release);
+            deadline.try_early();
+            let hanging = deadline.run(&[], move || released.recv());
+            let (outcome, ()) = tokio::join!(hanging, tokio::time::advance(LIMIT));
+            assert!(outcome.is_err());
+            tokio::time::advance(LIMIT).await;
+        }
+        assert_eq!(deadline.hanging(), 16);
+    }
 }

@@ -111,3 +111,19 @@ async fn mistakes_in_the_arguments_exit_with_2() {
     .await;
     assert!(missing.code == 1 && missing.stderr.contains("/no/such.pem"), "{missing:?}");
 }
+
+#[tokio::test]
+async fn a_system_proxy_is_never_used() {
+    let ca = Authority::new("ca");
+    let server = StandIn::builder(Speaks::Http1, &ca).start().await;
+    let proxy = StandIn::builder(Speaks::Http1, &ca).start().await;
+    let dir = CertDir::new(Writer::Rename, &ca.issue(Leaf::client()), &ca.root_pem());
+    let mut command = with_files(&["call", "vault", "x", "--address", &server.url()], &dir);
+    for name in ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "VAULT_PROXY_ADDR"] {
+        command.env(name, format!("http://{}", proxy.address()));
+    }
+    let ended = finish(&mut command).await;
+    ended.assert_code(0);
+    assert_eq!((server.seen().len(), proxy.accepted_connections()), (1, 0));
+    assert!(ended.stderr.contains("VAULT_PROXY_ADDR"), "{ended:?}");
+}

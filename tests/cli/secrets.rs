@@ -1,8 +1,11 @@
-//! A secret that is given in the wrong place is not printed.
+//! A secret that is given in the wrong place is not printed, and `check` sends none.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 
 use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn, Writer};
 
-use crate::support::{finish, freshtls};
+use crate::support::{finish, freshtls, with_files};
 
 #[tokio::test]
 async fn no_secrets_out_when_a_key_is_in_a_variable_a_flag_or_a_route() {
@@ -42,4 +45,20 @@ async fn no_secrets_out_when_a_key_is_in_a_variable_a_flag_or_a_route() {
         let said = format!("{}{}", ended.stdout, ended.stderr);
         assert!(ended.code != 0 && !said.contains(part), "{command:?}: {ended:?}");
     }
+}
+
+#[tokio::test]
+async fn check_sends_no_token_to_a_server_that_it_examines() {
+    let ca = Authority::new("ca");
+    let server = StandIn::builder(Speaks::Http2, &ca).start().await;
+    let dir = CertDir::new(Writer::Rename, &ca.issue(Leaf::client()), &ca.root_pem());
+    fs::set_permissions(dir.key(), Permissions::from_mode(0o600)).unwrap();
+    let mut command = with_files(&["check", "--connect", &server.url()], &dir);
+    command.env("VAULT_ADDR", server.url()).env("CONSUL_HTTP_ADDR", server.url());
+    for name in ["NOMAD_TOKEN", "CONSUL_HTTP_TOKEN", "VAULT_TOKEN"] {
+        command.env(name, "hunter2");
+    }
+    finish(&mut command).await.assert_code(0);
+    let [seen] = &server.seen()[..] else { panic!("{:?}", server.seen()) };
+    assert_eq!((seen.target.as_str(), seen.headers.len()), ("/", 0), "{seen:?}");
 }

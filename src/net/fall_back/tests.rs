@@ -230,6 +230,25 @@ fn a_refusal_is_forgotten_after_a_minute_with_no_answer() {
 }
 
 #[test]
+fn a_refused_certificate_is_offered_again_at_least_every_five_seconds() {
+    let mut world = World::falling_back();
+    for _ in 0..60 {
+        world.wait(Duration::from_secs(1), &mut || Some(true));
+        assert!(world.now - world.refused_at[&2] < Duration::from_secs(5));
+    }
+}
+
+#[test]
+fn the_three_latest_keys_are_kept_and_the_proven_one() {
+    let mut world = World::falling_back();
+    for _ in 0..5 {
+        world.renew(false);
+    }
+    let kept: Vec<_> = world.keys.ends(world.current, LIMIT).iter().map(|key| key.0).collect();
+    assert_eq!(kept, [6, 5, 4, 1]);
+}
+
+#[test]
 fn a_late_reply_on_an_old_connection_does_not_turn_the_proof_back() {
     let mut world = World::new();
     world.renew(true);

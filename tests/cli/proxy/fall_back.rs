@@ -73,6 +73,8 @@ async fn a_route_falls_back_only_if_it_has_the_key() {
         rig.dir.rotate(&next);
         proxy.running.logged_line(next.serial()).await;
         proxy.connect().await.get("/").await.is(status, "");
+        // A restart would not cure a refusal.
+        assert!(plain_get(&admin, "/health").await.starts_with("HTTP/1.1 200"));
         until("the gauge shows it", async || {
             plain_get(&admin, "/metrics")
                 .await

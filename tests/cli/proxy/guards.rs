@@ -5,9 +5,10 @@ use std::os::unix::fs::{MetadataExt, symlink};
 
 use freshtls::testing::Speaks;
 use rustix::process::{getegid, geteuid};
+use tokio::io::AsyncWriteExt;
 
 use super::rig::{Proxy, Rig, TCP, dead_end};
-use super::wire::get;
+use super::wire::{get, post};
 use crate::support::{after, finish};
 
 #[tokio::test]
@@ -95,8 +96,39 @@ async fn a_head_that_is_too_large_is_refused() {
     proxy.connect().await.ask(&with(16_000)).await.is(200, "");
     let mut client = proxy.connect().await;
     // The proxy may hang up before the last byte is written.
-    let _ = tokio::io::AsyncWriteExt::write_all(&mut client.0, with(70_000).as_bytes()).await;
+    let _ = client.0.write_all(with(70_000).as_bytes()).await;
     assert_eq!((client.head().await.status(), server.seen().len()), (431, 1));
+}
+
+#[tokio::test]
+async fn a_head_may_have_100_fields() {
+    let rig = Rig::new();
+    let server = rig.server(Speaks::Http2).await;
+    let proxy = rig.proxy(&rig.socket(), &server.url(), &[]).await;
+    let with =
+        |count: usize| format!("GET / HTTP/1.1\r\nHost: a\r\n{}\r\n", "X: y\r\n".repeat(count - 1));
+    proxy.connect().await.ask(&with(100)).await.is(200, "");
+    proxy.connect().await.ask(&with(101)).await.is(431, "");
+    assert_eq!(server.seen().len(), 1);
+}
+
+#[tokio::test]
+async fn the_head_of_an_http1_response_may_have_64_kib() {
+    let rig = Rig::new();
+    let upstream = rig.scripted(&["http/1.1"]).await;
+    for (size, status) in [(63 << 10, 200), (130 << 10, 502)] {
+        let proxy = rig.proxy(TCP, &upstream.url("https"), &[]).await;
+        let mut client = proxy.connect().await;
+        client.send(post("/", "")).await;
+        let mut server = upstream.accept().await;
+        server.message().await;
+        let head =
+            format!("HTTP/1.1 200 OK\r\nContent-Length: 0\r\nX-Big: {}\r\n\r\n", "a".repeat(size));
+        // The proxy may hang up before the last byte is written.
+        let _ = server.0.write_all(head.as_bytes()).await;
+        let _ = server.0.flush().await;
+        assert_eq!(client.head().await.status(), status, "{size}");
+    }
 }
 
 #[tokio::test]

@@ -58,6 +58,20 @@ async fn a_client_that_never_sends_a_request_is_closed() {
     }
 }
 
+#[tokio::test]
+async fn an_http2_client_is_told_to_send_200_requests_at_a_time() {
+    let inbound = Inbound::start("https", &ANY).await;
+    let mut tls = agree_on_http2(&inbound.rig, &inbound.proxy.address).await;
+    tls.write_all(PREFACE).await.unwrap();
+    // A server's first frame has its settings, each as an ID of two bytes and a value of four.
+    let mut head = [0; 9];
+    soon(tls.read_exact(&mut head)).await.unwrap();
+    let mut settings = vec![0; head[2].into()];
+    soon(tls.read_exact(&mut settings)).await.unwrap();
+    let max_streams = settings.chunks(6).find(|setting| setting[..2] == [0, 3]).unwrap();
+    assert_eq!(max_streams[2..], 200_u32.to_be_bytes());
+}
+
 fn request(stream: u32) -> Vec<u8> {
     // GET, https, / and the authority "a", from HPACK's static table.
     frame(HEADERS, END_STREAM_AND_HEADERS, stream, b"\x82\x87\x84\x01\x01a")

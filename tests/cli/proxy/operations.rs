@@ -155,6 +155,22 @@ async fn sigterm_finishes_requests_closes_idle_connections_and_removes_the_socke
 }
 
 #[tokio::test]
+async fn a_second_signal_ends_a_drain_at_once() {
+    let rig = Rig::new();
+    let upstream = rig.scripted(&[]).await;
+    let mut proxy = rig.proxy(TCP, &upstream.url("https"), &["--drain-timeout", "10m"]).await;
+    let mut client = proxy.connect().await;
+    client.send(get("/never")).await;
+    let mut server = upstream.accept().await;
+    server.head().await;
+    proxy.running.signal(Signal::INT);
+    proxy.running.logged_line("draining").await;
+    proxy.running.signal(Signal::TERM);
+    assert_eq!(proxy.running.exit_code().await, Some(0));
+    assert_eq!(client.rest().await, "");
+}
+
+#[tokio::test]
 async fn a_drain_ends_at_its_timeout() {
     for scheme in ["https", "tls"] {
         let rig = Rig::new();

@@ -73,6 +73,23 @@ async fn a_forced_dry_run_issues_nothing() {
 }
 
 #[tokio::test]
+async fn a_dry_run_sends_vault_no_login_and_no_token() {
+    let rig = Rig::after_first_run().await;
+    rig.write("token", "hunter2\n");
+    let token_file = rig.path("token");
+    for flags in [&[][..], &["--vault-token-file", token_file.to_str().unwrap()]] {
+        rig.vault.server.take_seen();
+        dry_run(&rig, flags).await;
+        let requests = rig.vault.server.take_seen();
+        assert!(requests.iter().any(|seen| seen.target.contains("issuers")), "{requests:?}");
+        for seen in requests {
+            let has_token = seen.headers.contains_key("x-vault-token");
+            assert!(!has_token && !seen.target.contains("login"), "{seen:?}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_dry_run_says_when_nothing_is_to_be_done() {
     let rig = Rig::after_first_run().await;
     let stdout = dry_run(&rig, &[]).await;
