@@ -17,13 +17,14 @@
 //!
 //! # Promises
 //! 1. **Never stale.** A request that starts after a reload never uses an older certificate: not
-//!    by a pooled connection, and not by a resumed TLS session. The one exception is a server
+//!    by a pooled connection, and not by a resumed TLS session. The exception is a server
 //!    that has refused the new one, if you asked for a fall-back.
-//! 2. **Never dropped.** A rotation fails no request and cuts no stream, unless you set a drain
-//!    deadline.
-//! 3. **Never worse.** A bad reload keeps the last good identity. It shows in the status, the
-//!    metrics and the log, and so do a read that hangs for 10 s, a certificate that a server
-//!    refuses, and one that has expired in use. A bad first load is an error.
+//! 2. **Never dropped.** A rotation to a certificate that the server accepts fails no call and cuts
+//!    no stream, unless you set a drain deadline.
+//! 3. **Never worse.** A certificate, CA file or CRL that is bad keeps its last good value. A fault
+//!    that lasts for 2 s shows in the status, the metrics and the log. So do a read that hangs for
+//!    10 s, a certificate that a server refuses, and one that has expired in use. A bad first load
+//!    is an error.
 //! 4. **Quiet.** Unchanged content makes no new generation and no reconnect.
 //! 5. **No secrets out.** No key or token appears in a log, an error, `Debug` or a metric.
 //! 6. **No globals.** The library installs no crypto provider, recorder, subscriber or unrequested
@@ -32,7 +33,7 @@
 //!    but its own source can stop an identity from reloading. You may drop any future, or stop
 //!    polling it, and hold up no other call.
 //!
-//! The manual's `docs/limits.md` lists what the protocols do not let us rule out.
+//! The manual's `docs/limits.md` lists the exceptions.
 //!
 //! It runs on Tokio, on Unix, and logs through `tracing`.
 //!

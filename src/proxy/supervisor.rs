@@ -71,8 +71,9 @@ impl Supervisor {
         self.monitor.clone()
     }
 
-    /// Each route serves as soon as its identity is loaded. This returns when all do, or when the
-    /// time to wait for files is up; the others are then tried again in the background.
+    /// Each route serves as soon as it has its identity and its socket. This returns when all do, or
+    /// when the time to wait for files is up, though a first attempt gets at least 5 s. The routes
+    /// that still wait are then tried again in the background.
     ///
     /// # Errors
     /// When a route is not valid, or cannot listen at its first attempt, or when none has started.

@@ -73,7 +73,7 @@ impl Worker {
         outcome
     }
 
-    /// Does what can be done now. Returns whether all is in place and verified.
+    /// Does what can be done now. Returns whether the files are valid and confirmed.
     pub(super) async fn run_once(&mut self) -> bool {
         loop {
             match self.step().await {

@@ -14,7 +14,7 @@ use crate::process::{Failure, print_line, read_input, stop_signal, tell_systemd}
 
 #[derive(Args)]
 #[command(
-    after_help = "Exit status with --once: 0 if all is in place and verified, 1 if not, 2 for usage.",
+    after_help = "Exit status with --once: 0 if the files are valid and confirmed, 1 if not, 2 for usage.",
     mut_arg("ca", |ca| ca.help(
         "With --vault-pki, further CAs to put into ca.pem, whose holders the process will then admit. Vault's own CA is VAULT_CACERT"
     ))
@@ -102,7 +102,8 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         renewer.run_with_config(config.map(|path| (path, file.metrics))).await;
         Ok(ExitCode::SUCCESS)
     };
-    // What a later run must know is stored before each action, so it may be left at any point.
+    // What a later run must know is stored before each action, so that run takes up a signal or a
+    // verdict that is cut short here. Only a full disk loses that memory.
     tokio::select! {
         outcome = work => outcome,
         () = stop => Ok(if mode.once { ExitCode::FAILURE } else { ExitCode::SUCCESS }),
