@@ -47,7 +47,7 @@ impl<'a> Actor<'a> {
                 let keys = self.evidence.sets.current.generation().ok_or_else(impossible)?;
                 self.evidence.survey = Some(survey(self.issuing()?, keys).await);
             }
-            Action::ListenerSnapshot => {
+            Action::ProbeListeners => {
                 let sets = &self.evidence.sets;
                 let new = sets.current.generation().ok_or_else(impossible)?;
                 let old = sets.confirmed.as_ref().or(sets.previous.as_ref());

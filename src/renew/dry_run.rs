@@ -42,7 +42,7 @@ impl Worker {
             let has_polled = self.evidence.as_ref().is_some_and(|it| it.poll.is_some());
             let observation = plan.new_work.iter().find(|action| match action {
                 Action::Poll(_) => !has_polled,
-                Action::ListenerSnapshot | Action::Survey => true,
+                Action::ProbeListeners | Action::Survey => true,
                 _ => false,
             });
             let pause = plan.new_work.iter().find_map(|action| match action {
@@ -151,7 +151,7 @@ fn intent(explainer: &Explainer<'_>, action: &Action) -> Option<String> {
         Action::RollBack(_) => "would put the earlier files back, since these do harm".into(),
         Action::Confirm
         | Action::Survey
-        | Action::ListenerSnapshot
+        | Action::ProbeListeners
         | Action::Try(_)
         | Action::Wait { .. } => {
             return None;

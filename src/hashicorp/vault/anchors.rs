@@ -43,6 +43,8 @@ pub(crate) struct Issuer {
     pub(crate) anchors: Vec<Ca>,
     /// It is known to have a key. A root that came with an intermediate's chain has none.
     pub(crate) can_sign: bool,
+    /// It was signed a moment ago, so its root may be imported in another moment.
+    pub(crate) is_brand_new: bool,
     /// It signs for our role.
     pub(crate) is_in_use: bool,
 }
@@ -70,9 +72,11 @@ pub(crate) fn cas_to_add(
         let is_trusted = has_any(held, &issuer.anchors);
         match level.unwrap_or(found) {
             TrustLevel::Root => {
+                // Vault's chain may stop below a root that is kept offline. An intermediate that
+                // stands in for its root confines the trust for good, so that must be no accident.
+                let needs_stand_in = !is_trusted && (issuer.is_in_use || !issuer.is_brand_new);
                 for top in &issuer.tops {
-                    // Vault's chain may stop below a root that is kept offline.
-                    if top.is_root || !is_trusted {
+                    if top.is_root || needs_stand_in {
                         added.push(*top);
                     }
                 }
@@ -181,6 +185,11 @@ impl CaPool {
                 tops.push(*ca);
             }
         }
-        Issuer { chain: cas, tops, anchors, can_sign, is_in_use: false }
+        let age = |issuer: &Certificate| Timestamp::now().unix() - issuer.not_before().unix();
+        let is_brand_new = chain.first().is_some_and(|issuer| age(issuer) < BRAND_NEW_SECONDS);
+        Issuer { chain: cas, tops, anchors, can_sign, is_brand_new, is_in_use: false }
     }
 }
+
+/// Vault dates a certificate 30 s back.
+const BRAND_NEW_SECONDS: i64 = 45;

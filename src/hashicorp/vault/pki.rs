@@ -6,10 +6,12 @@ use std::time::Duration;
 use super::anchors::{CaPool, TrustLevel, cas_to_add};
 use super::client::Vault;
 use super::dialect::KeyType;
-use super::mount::ListedIssuer;
+use super::mount::{IssuerList, ListedIssuer};
 use super::signing::{PkiRole, Signed};
-use crate::error::call::Error;
+use crate::error::call::{Error, FaultKind};
 use crate::error::finding::{Finding, LoadError};
+use crate::error::kind::ErrorKind;
+use crate::error::printable::printable;
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
@@ -122,8 +124,14 @@ impl Pki {
         // First, so that a bad file does not have Vault issue a certificate at each try.
         let read = read_once(files.clone()).await;
         let (material, given) = read.map_err(|it| LoadError::new(Store::subject(&name), it))?;
-        let mut requester =
-            Requester { role, trust, key_type: KeyType::P256, roots: Vec::new(), lease_end: None };
+        let mut requester = Requester {
+            role,
+            trust,
+            key_type: KeyType::P256,
+            roots: Vec::new(),
+            lease_end: None,
+            list_fault: None,
+        };
         let first = requester.fetch(&given).await?.adding(material);
         let keys = keep_issued(&name, first, requester, following.sighup).await?;
         if files.paths().is_empty() {
@@ -149,6 +157,8 @@ struct Requester {
     key_type: KeyType,
     roots: Vec<Certificate>,
     lease_end: Option<Timestamp>,
+    /// Why the issuers could not all be read the last time.
+    list_fault: Option<FaultKind>,
 }
 
 impl Issuer for Requester {
@@ -156,9 +166,7 @@ impl Issuer for Requester {
         let Signed { key, chain, lease_end } =
             self.role.sign_as_role_wants(&mut self.key_type).await?;
         self.lease_end = lease_end;
-        // The certificate is good without the list, which the next renewal asks for again.
-        let list = tokio::time::timeout(ISSUERS_TIMEOUT, self.role.issuers()).await;
-        let listed = list.unwrap_or_default().issuers;
+        let listed = self.listed_issuers().await;
         let mut given = current.trust().given_certificates();
         let ours = chain.get(1..).unwrap_or_default();
         self.update_roots(ours, &listed, &given);
@@ -190,6 +198,22 @@ impl Issuer for Requester {
 }
 
 impl Requester {
+    /// The certificate is good without them, and the next renewal asks for them again.
+    async fn listed_issuers(&mut self) -> Vec<ListedIssuer> {
+        let list = tokio::time::timeout(ISSUERS_TIMEOUT, self.role.issuers()).await;
+        let list = list.unwrap_or_else(|_| IssuerList {
+            issuers: Vec::new(),
+            error: Some(Error::new(ErrorKind::TimedOut, "Vault has not listed them in 3 s")),
+        });
+        let fault = list.error.as_ref().map(Error::fault_kind);
+        if let Some(error) = list.error.filter(|_| fault != self.list_fault) {
+            let mount = printable(&self.role.mount);
+            tracing::warn!("some issuers of {mount} may not be trusted yet: {error}");
+        }
+        self.list_fault = fault;
+        list.issuers
+    }
+
     fn update_roots(
         &mut self,
         ours: &[Certificate],

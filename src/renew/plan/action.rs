@@ -14,7 +14,7 @@ pub(crate) enum Action {
     /// See which chains Vault and the named peers serve.
     Survey,
     /// Connect to each listener.
-    ListenerSnapshot,
+    ProbeListeners,
     /// `issuer` is given for a stopgap.
     Issue {
         slot: Slot,
@@ -155,7 +155,7 @@ impl Action {
             Self::RollBack(_) => Some(Task::RollBack),
             Self::Poll(_)
             | Self::Survey
-            | Self::ListenerSnapshot
+            | Self::ProbeListeners
             | Self::Try(_)
             | Self::Wait { .. } => None,
         }

@@ -55,7 +55,7 @@ impl<'a> Agenda<'a> {
             Some((index, fault)) => self.pursue(index, fault, leaf, look),
         }
         let gap = if self.is_delivering { self.retry_gap() } else { self.poll_gap() };
-        self.refresh(look.at, gap, Action::ListenerSnapshot);
+        self.refresh(look.at, gap, Action::ProbeListeners);
     }
 
     /// The latest look, unless the files have changed or a signal has gone out since.
@@ -255,7 +255,7 @@ impl<'a> Agenda<'a> {
         let took = look.map_or(Duration::ZERO, |look| look.took);
         let wait = wait_from(now + took.saturating_sub(spec.verify_timeout / 4));
         if wait.is_zero() {
-            self.start(Action::ListenerSnapshot)
+            self.start(Action::ProbeListeners)
         } else {
             self.block_until(now + wait)
         }
@@ -270,7 +270,7 @@ impl<'a> Agenda<'a> {
     fn look_after(&mut self, last: Option<Time>) {
         match last {
             Some(last) if last.is_within(LOOK_GAP, self.now) => self.block_until(last + LOOK_GAP),
-            Some(_) | None => self.start(Action::ListenerSnapshot),
+            Some(_) | None => self.start(Action::ProbeListeners),
         }
     }
 

@@ -117,7 +117,7 @@ pub(crate) struct Tally {
 impl Memory {
     /// Notes how `action` went, which has just ended.
     pub(crate) fn record(&mut self, action: &Action, outcome: Outcome, now: Time) {
-        self.run.has_just_looked = *action == Action::ListenerSnapshot;
+        self.run.has_just_looked = *action == Action::ProbeListeners;
         let Some(task) = action.task() else { return };
         let earlier = self.failure(task);
         self.run.failures.retain(|failure| failure.task != task);

@@ -7,6 +7,7 @@ use freshtls::http::Method;
 use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::process::Command;
 
 use super::*;
 use crate::host_faults::get;
@@ -188,16 +189,34 @@ async fn an_identity_from_vault_follows_a_revocation_list() {
     CertDir::replace(&ca_file, ca.root_pem());
     CertDir::replace(&list, ca.crl(&[], due));
 
-    let mut command = freshtls(&["proxy", "--vault-pki", "pki/ec", "--common-name", "web.test"]);
-    command.args(["--to", &server.url(), "--listen", &format!("unix:{}", socket.display())]);
-    command.arg("--ca").arg(&ca_file).arg("--crl").arg(&list);
-    command.env("VAULT_ADDR", vault.url()).env("VAULT_TOKEN", &vault.root_token);
-    command
-        .env("VAULT_CACERT", vault.identity.ca())
-        .env("VAULT_CLIENT_CERT", vault.identity.cert());
-    let proxy = Running::start(command.env("VAULT_CLIENT_KEY", vault.identity.key()));
+    let mut command = proxy_from_vault(&vault, &socket, &server.url());
+    let proxy = Running::start(command.arg("--ca").arg(&ca_file).arg("--crl").arg(&list));
     proxy.logged("listens", 1).await;
     assert!(get(&socket).await.starts_with("HTTP/1.1 200") && server.seen().len() == 1);
     CertDir::replace(&list, ca.crl(&[&served], due));
     until("it is refused", async || get(&socket).await.contains("is on a revocation list")).await;
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn issuers_beyond_the_limit_are_not_left_out_in_silence() {
+    let pki = Pki::new();
+    let vault = VaultServer::start(&pki).await;
+    mount_pki(&vault, &pki).await;
+    let more: String = (0..32).map(|it| Authority::new(&format!("root {it}")).root_pem()).collect();
+    vault.post("pki/issuers/import/cert", json!({"pem_bundle": more})).await;
+    let socket = vault.identity.path().join("s.sock");
+    let proxy = Running::start(&mut proxy_from_vault(&vault, &socket, &vault.url()));
+    proxy.logged("listens", 1).await;
+    proxy.logged("has over 32 issuers", 1).await;
+}
+
+fn proxy_from_vault(vault: &VaultServer, socket: &Path, to: &str) -> Command {
+    let mut command = freshtls(&["proxy", "--vault-pki", "pki/ec", "--common-name", "web.test"]);
+    command.args(["--to", to, "--listen", &format!("unix:{}", socket.display())]);
+    command.env("VAULT_ADDR", vault.url()).env("VAULT_TOKEN", &vault.root_token);
+    command.env("VAULT_CACERT", vault.identity.ca());
+    command.env("VAULT_CLIENT_CERT", vault.identity.cert());
+    command.env("VAULT_CLIENT_KEY", vault.identity.key());
+    command
 }

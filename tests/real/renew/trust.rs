@@ -91,3 +91,25 @@ async fn a_new_intermediate_under_a_trusted_offline_root_is_used_at_once() {
         assert_eq!(rig.roots("out").await, ["CN=first"]);
     }
 }
+
+/// `vault pki issue` takes these steps.
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn an_intermediate_that_comes_just_before_its_root_does_not_take_its_place() {
+    let rig = rig_with_mount().await;
+    switch_to_new_intermediate(&rig, "one", Root::Imported).await;
+    rig.once(FLAGS, 0, &[]).await;
+
+    let root = rig.switch_to_new_root("second").await;
+    let request = json!({"common_name": "two", "key_type": "ec"});
+    let made = rig.vault.post("int/intermediate/generate/internal", request).await;
+    let csr = &made["data"]["csr"];
+    let request = json!({"csr": csr, "common_name": "two", "ttl": "1h", "not_before_duration": 1});
+    let signed = rig.vault.post("pki/root/sign-intermediate", request).await;
+    let certificate = &signed["data"]["certificate"];
+    rig.vault.post("int/intermediate/set-signed", json!({"certificate": certificate})).await;
+    rig.once(FLAGS, 0, &[]).await;
+    rig.vault.post("int/issuers/import/cert", json!({"pem_bundle": root})).await;
+    rig.once(FLAGS, 0, &[]).await;
+    assert_eq!(rig.roots("out").await, ["CN=first", "CN=second"]);
+}

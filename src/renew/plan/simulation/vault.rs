@@ -90,7 +90,8 @@ impl Vault {
         let anchors = if root == own { vec![own] } else { vec![own, root] };
         let chain = if self.layout == Layout::OfflineRoot { vec![own] } else { anchors.clone() };
         let tops = Vec::from_iter(chain.last().copied());
-        let facts = Issuer { chain, tops, anchors, can_sign: true, is_in_use: false };
+        let facts =
+            Issuer { chain, tops, anchors, can_sign: true, is_brand_new: false, is_in_use: false };
         self.issuers.push(MountIssuer { facts, is_listed: true });
     }
 

@@ -192,7 +192,7 @@ impl World {
             }
             Action::Poll(access) => self.poll(index, *access),
             Action::Survey => self.survey(index),
-            Action::ListenerSnapshot => {
+            Action::ProbeListeners => {
                 let listeners = vec![host.look_at_process(now)];
                 let set = host.current.facts.id;
                 let took = Duration::from_millis(5);

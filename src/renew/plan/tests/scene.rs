@@ -50,7 +50,14 @@ pub(super) fn intermediate(number: u64) -> Ca {
 
 pub(super) fn issuer(chain: &[Ca], is_in_use: bool) -> Issuer {
     let tops = Vec::from_iter(chain.last().copied());
-    Issuer { chain: chain.into(), tops, anchors: chain.into(), can_sign: true, is_in_use }
+    Issuer {
+        chain: chain.into(),
+        tops,
+        anchors: chain.into(),
+        can_sign: true,
+        is_brand_new: false,
+        is_in_use,
+    }
 }
 
 /// It lasts for 6000 s, and is due after 4200.
@@ -163,7 +170,7 @@ impl Scene {
     ) -> Action {
         for _ in 0..1000 {
             match self.step(outcome) {
-                Action::ListenerSnapshot => self.look(listeners),
+                Action::ProbeListeners => self.look(listeners),
                 Action::Poll(_) => self.poll().at = self.now,
                 Action::Wait { is_busy: true, .. } => {}
                 action => return action,
