@@ -9,9 +9,14 @@ use crate::error::finding::Finding;
 use crate::refresh::read::read_file;
 use crate::util::encoding::to_utf8;
 
-/// Nothing is expanded or run. Blocks.
+/// Blocks.
 pub(super) fn read_variables(path: &Path) -> Result<Vec<(String, String)>, Finding> {
-    let bytes = to_utf8(&read_file(path)?.bytes);
+    parse_variables(&read_file(path)?.bytes, path)
+}
+
+/// Nothing is expanded or run.
+pub(crate) fn parse_variables(bytes: &[u8], path: &Path) -> Result<Vec<(String, String)>, Finding> {
+    let bytes = to_utf8(bytes);
     let text = Zeroizing::new(String::from_utf8_lossy(&bytes).into_owned());
     if text.contains('\0') {
         let pairs = text.split('\0').filter_map(|pair| pair.split_once('='));

@@ -30,7 +30,7 @@ pub struct RenewSettings {
     pub(super) name: Option<String>,
     /// The directory for cert.pem, key.pem and ca.pem
     #[arg(long, value_name = "DIR")]
-    pub(super) out: Option<PathBuf>,
+    pub(crate) out: Option<PathBuf>,
     /// The kind of key. Default: p256, or what the role demands
     #[arg(long, value_name = "TYPE")]
     pub(super) key_type: Option<KeyType>,
@@ -67,7 +67,7 @@ pub struct RenewSettings {
     pub(super) exec_timeout: Option<Duration>,
     /// Or else, send SIGHUP to the process in this file
     #[arg(long, value_name = "FILE")]
-    pub(super) pid_file: Option<PathBuf>,
+    pub(crate) pid_file: Option<PathBuf>,
     /// A listener of that process, which must then serve the certificate (repeatable)
     #[arg(long, value_name = "URL")]
     #[serde(deserialize_with = "one_or_many")]
@@ -81,7 +81,7 @@ pub struct RenewSettings {
     pub(super) turn: Option<Checked<Turn>>,
     #[arg(skip)]
     #[serde(skip)]
-    pub(super) identity: ClientSettings,
+    pub(crate) identity: ClientSettings,
 }
 
 impl RenewSettings {
@@ -90,7 +90,7 @@ impl RenewSettings {
         Self { identity, ..self }
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         let common_name = self.identity.vault_pki.as_ref().map(|pki| pki.common_name.as_str());
         self.name.as_deref().or(common_name).unwrap_or("default")
     }
@@ -117,7 +117,7 @@ impl RenewSettings {
     }
 
     /// The one check of the settings, for flags and the file alike.
-    pub(super) fn validate(&self) -> Result<(), Error> {
+    pub(crate) fn validate(&self) -> Result<(), Error> {
         if let Some(rule) = self.broken_rule() {
             return Err(Error::invalid(rule));
         }

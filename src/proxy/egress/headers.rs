@@ -16,7 +16,7 @@ pub(crate) struct Peer {
 }
 
 /// Makes a request fit for the next hop. With a `peer`, it has come in through an inbound route.
-pub(super) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&Peer>) {
+pub(crate) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&Peer>) {
     let authority = request.uri().authority().and_then(|authority| authority.as_str().parse().ok());
     // The upstream is never taken from the request, be it from Host or from an absolute target.
     if request.uri().authority().is_some() {
@@ -90,7 +90,7 @@ fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
 }
 
 /// Cleartext HTTP/2 is not passed on: its requests would bypass the guard and keep a certificate.
-pub(super) fn upgrade_protocol(headers: &HeaderMap) -> Option<HeaderValue> {
+pub(crate) fn upgrade_protocol(headers: &HeaderMap) -> Option<HeaderValue> {
     let protocol = headers.get(header::UPGRADE)?;
     let asked =
         tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade"));
@@ -104,7 +104,7 @@ pub(super) fn ask_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
 }
 
 /// Also removes `Host`, which the client sets for its upstream, and `Expect`, which is answered here.
-pub(super) fn remove_hop_by_hop(headers: &mut HeaderMap) {
+pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
     // A body that is sent in chunks must not also claim a length.
     if headers.contains_key(header::TRANSFER_ENCODING) || headers.contains_key(header::TRAILER) {
         headers.remove(header::CONTENT_LENGTH);

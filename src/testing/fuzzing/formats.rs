@@ -1,4 +1,4 @@
-//! The bodies of the targets in `fuzz/`, which need private code. Each panics on a broken rule.
+//! Certificates, agent configs, MessagePack and addresses.
 
 use std::path::Path;
 
