@@ -25,8 +25,7 @@ pub(crate) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&Peer>) 
     }
     let headers = request.headers_mut();
     let host = authority.or_else(|| headers.get(header::HOST).cloned());
-    let takes_trailers =
-        tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case("trailers"));
+    let takes_trailers = lists(headers, header::TE, "trailers");
     let chunked = headers.contains_key(header::TRANSFER_ENCODING);
     remove_hop_by_hop(headers);
     // Without this, hyper takes a GET of unknown length to have no body, and drops it.
@@ -47,9 +46,7 @@ pub(crate) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&Peer>) 
 /// By RFC 9440 and RFC 7239, and as is the custom. A backend believes these from loopback, so
 /// nothing that it might take for them passes from the client.
 fn name_client(headers: &mut HeaderMap, client: &Peer) {
-    // Some servers read an underscore as a hyphen.
-    let is_forged =
-        |name: &&HeaderName| ABOUT_THE_CLIENT.contains(&&*name.as_str().replace('_', "-"));
+    let is_forged = |name: &&HeaderName| ABOUT_THE_CLIENT.contains(&with_hyphens(name).as_str());
     while let Some(name) = headers.keys().find(is_forged).cloned() {
         headers.remove(name);
     }
@@ -69,6 +66,12 @@ fn name_client(headers: &mut HeaderMap, client: &Peer) {
     }
 }
 
+/// The name that a server may take this one for. On the way to a CGI variable, some make an
+/// underscore of a dot or of any other sign, just as of a hyphen.
+pub(crate) fn with_hyphens(name: &HeaderName) -> String {
+    name.as_str().replace(|sign: char| !sign.is_ascii_alphanumeric(), "-")
+}
+
 /// HTTP/2 may split them, and HTTP/1.1 may not.
 fn join_cookies(headers: &mut HeaderMap) {
     let cookies: Vec<_> =
@@ -80,22 +83,24 @@ fn join_cookies(headers: &mut HeaderMap) {
     }
 }
 
-fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
+fn lists(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
+    tokens(headers, name).any(|listed| listed.eq_ignore_ascii_case(token.as_bytes()))
+}
+
+/// As bytes, so that an item which is not ASCII hides none of the others.
+fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     headers
         .get_all(name)
         .into_iter()
-        .filter_map(|value| value.to_str().ok())
-        .flat_map(|list| list.split(','))
-        .map(str::trim)
+        .flat_map(|list| list.as_bytes().split(|byte| *byte == b','))
+        .map(<[u8]>::trim_ascii)
 }
 
 /// Cleartext HTTP/2 is not passed on: its requests would bypass the guard and keep a certificate.
 pub(crate) fn upgrade_protocol(headers: &HeaderMap) -> Option<HeaderValue> {
     let protocol = headers.get(header::UPGRADE)?;
-    let asked =
-        tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade"));
-    (asked && !tokens(headers, header::UPGRADE).any(|token| token.eq_ignore_ascii_case("h2c")))
-        .then(|| protocol.clone())
+    let asked = lists(headers, header::CONNECTION, "upgrade");
+    (asked && !lists(headers, header::UPGRADE, "h2c")).then(|| protocol.clone())
 }
 
 pub(super) fn ask_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
@@ -111,9 +116,11 @@ pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
     }
     let listed: Vec<HeaderName> = tokens(headers, header::CONNECTION)
         .filter(|token| {
-            !["close", "keep-alive"].iter().any(|usual| token.eq_ignore_ascii_case(usual))
+            !["close", "keep-alive"]
+                .iter()
+                .any(|usual| token.eq_ignore_ascii_case(usual.as_bytes()))
         })
-        .filter_map(|token| token.parse().ok())
+        .filter_map(|token| HeaderName::from_bytes(token).ok())
         .collect();
     for name in listed {
         headers.remove(name);
@@ -155,3 +162,44 @@ const ABOUT_THE_CLIENT: [&str; 14] = [
     "x-forwarded-ssl",
     "x-real-ip",
 ];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn headers(lines: &[(&'static str, &[u8])]) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        for (name, value) in lines {
+            headers.append(*name, HeaderValue::from_bytes(value).unwrap());
+        }
+        headers
+    }
+
+    #[test]
+    fn a_byte_beyond_ascii_hides_no_name_in_connection() {
+        let mut headers = headers(&[("connection", b"x-hop, \xff"), ("x-hop", b"1"), ("a", b"2")]);
+        remove_hop_by_hop(&mut headers);
+        assert_eq!(headers.keys().collect::<Vec<_>>(), ["a"]);
+    }
+
+    #[test]
+    fn a_byte_beyond_ascii_hides_no_upgrade_to_cleartext_http2() {
+        let asking = |protocol| headers(&[("connection", b"upgrade"), ("upgrade", protocol)]);
+        assert_eq!(upgrade_protocol(&asking(b"websocket")).unwrap(), "websocket");
+        assert_eq!(upgrade_protocol(&asking(b"h2c, \xff")), None);
+    }
+
+    #[cfg(feature = "testing")]
+    #[test]
+    fn a_header_about_the_client_is_removed_whatever_sign_joins_its_words() {
+        use crate::testing::{Authority, Leaf};
+
+        let certificate = Authority::new("test").issue(Leaf::client()).certificate().clone();
+        let peer = Peer { certificate, address: [127, 0, 0, 1].into() };
+        for name in ["client.cert", "x.real.ip", "x-forwarded~for", "x_forwarded+host"] {
+            let mut request = Request::get("/").header(name, "forged").body(()).unwrap();
+            prepare_request(&mut request, Some(&peer));
+            assert!(!request.headers().contains_key(name), "{name}");
+        }
+    }
+}

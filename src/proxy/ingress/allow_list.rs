@@ -5,6 +5,7 @@ use hyper::{Method, Request};
 use percent_encoding::percent_decode_str;
 
 use crate::error::call::Error;
+use crate::proxy::egress::headers::with_hyphens;
 
 #[derive(Debug)]
 pub(crate) struct AllowList(Vec<Rule>);
@@ -38,7 +39,7 @@ impl AllowList {
         let path = request.uri().path();
         // Each of these could turn a listed request into another one behind our back.
         let changes_meaning = |name: &HeaderName| {
-            let name = name.as_str().replace('_', "-");
+            let name = with_hyphens(name);
             let is_upgrade = name == "upgrade" && request.headers()[UPGRADE] != "h2c";
             is_upgrade
                 || (name.starts_with("x-") && name.contains("method"))
@@ -102,4 +103,19 @@ fn is_plain(path: &str) -> bool {
         decoded != "." && decoded != ".." && !decoded.contains(['/', '\\', ';', '%', '\0'])
     };
     path.starts_with('/') && !path.contains("//") && path.split('/').all(is_plain_segment)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_override_is_refused_whatever_sign_joins_its_words() {
+        let list = AllowList::parse(&["GET /a".into()]).unwrap().unwrap();
+        let allows = |name| list.allows(&Request::get("/a").header(name, "b").body(()).unwrap());
+        assert!(allows("x.request.id"));
+        for name in ["x.original.url", "x-rewrite~url", "x.http.method.override"] {
+            assert!(!allows(name), "{name}");
+        }
+    }
 }
