@@ -25,7 +25,8 @@ pub(crate) fn parse_variables(bytes: &[u8], path: &Path) -> Result<Vec<(String, 
     let mut variables = Vec::new();
     let mut lines = (1..).zip(text.lines());
     while let Some((number, line)) = lines.next() {
-        let line = line.trim();
+        // Its end may be within a quote.
+        let line = line.trim_start();
         if line.is_empty() || line.starts_with(['#', ';']) {
             continue;
         }
@@ -34,7 +35,7 @@ pub(crate) fn parse_variables(bytes: &[u8], path: &Path) -> Result<Vec<(String, 
             setting(format!("line {number}: {problem}"), "write it as NAME=value").at(path)
         };
         // Lines about other variables were never of interest, whatever their form.
-        let is_ours = PREFIXES.iter().any(|prefix| line.contains(prefix));
+        let mut is_ours = names_ours(line);
         let (name, value) =
             without_keywords(line).split_once('=').ok_or_else(|| mistake("there is no ="))?;
         let name = name.trim();
@@ -44,13 +45,17 @@ pub(crate) fn parse_variables(bytes: &[u8], path: &Path) -> Result<Vec<(String, 
         let mut quoted;
         let (value, has_more) = match value.trim_start().chars().next() {
             Some(quote @ ('"' | '\'')) => {
-                quoted = value.trim_start()[1..].to_owned();
-                while !quoted.contains(quote) {
+                let mut last = &value.trim_start()[1..];
+                quoted = last.to_owned();
+                while !last.contains(quote) {
+                    last = lines.next().ok_or_else(|| mistake("the quote is not closed"))?.1;
                     quoted.push('\n');
-                    quoted += lines.next().ok_or_else(|| mistake("the quote is not closed"))?.1;
+                    quoted += last;
                 }
                 let (value, rest) = quoted.split_once(quote).unwrap_or_default();
-                (value, !without_comment(rest).trim_matches([' ', '\t', ';']).is_empty())
+                let rest = without_comment(rest);
+                is_ours |= names_ours(rest);
+                (value, rest.contains(|sign: char| !sign.is_whitespace() && sign != ';'))
             }
             Some(_) | None => {
                 let value = without_comment(value).trim();
@@ -63,6 +68,10 @@ pub(crate) fn parse_variables(bytes: &[u8], path: &Path) -> Result<Vec<(String, 
         variables.push((name.into(), value.into()));
     }
     Ok(variables)
+}
+
+fn names_ours(text: &str) -> bool {
+    PREFIXES.iter().any(|prefix| text.contains(prefix))
 }
 
 /// A shell's way to say that a variable is for the environment.
@@ -112,11 +121,26 @@ mod tests {
     }
 
     #[test]
+    fn white_space_before_a_line_break_in_quotes_is_kept() {
+        let variables = read("VAULT_CACERT_BYTES='a \t\nb' \r").unwrap();
+        assert_eq!(variables, [("VAULT_CACERT_BYTES".into(), "a \t\nb".into())]);
+    }
+
+    #[test]
+    fn an_open_quote_in_a_large_file_is_refused_soon() {
+        let started = std::time::Instant::now();
+        let finding = read(&format!("A='{}", "abc\n".repeat(1_000_000))).unwrap_err();
+        assert_eq!(finding.cause(), "line 1: the quote is not closed");
+        assert!(started.elapsed().as_secs() < 20, "{:?}", started.elapsed());
+    }
+
+    #[test]
     fn a_line_that_would_lose_one_of_our_variables_is_refused_with_its_number() {
         for line in [
             "Environment VAULT_ADDR=a",
             "setenv VAULT_ADDR a",
             "A=1 VAULT_ADDR=a",
+            "A='1\n2' VAULT_ADDR=a",
             "export VAULT_ADDR=\"a\" VAULT_CACERT=b",
             "VAULT_CACERT=\"/etc\"/ca.pem",
         ] {
