@@ -72,9 +72,7 @@ fn prepare(sent: &Request<()>, peer: Option<&Peer>) -> HeaderMap {
     prepare_request(&mut passed, peer);
     assert_eq!(passed.uri().authority(), None);
     assert_eq!(passed.uri().query(), sent.uri().query());
-    if !sent.uri().path().is_empty() {
-        assert_eq!(passed.uri().path(), sent.uri().path());
-    }
+    assert_eq!(path_of(&passed), path_of(sent));
     let headers = passed.into_parts().0.headers;
     if sent.headers().contains_key("transfer-encoding") {
         assert_eq!(values(&headers, "transfer-encoding"), [b"chunked"]);
@@ -84,6 +82,14 @@ fn prepare(sent: &Request<()>, peer: Option<&Peer>) -> HeaderMap {
     }
     assert!(headers.get_all("te").iter().all(|value| value == "trailers"));
     headers
+}
+
+/// An empty path is sent as a slash.
+fn path_of(request: &Request<()>) -> &str {
+    match request.uri().path() {
+        "" => "/",
+        path => path,
+    }
 }
 
 /// `own` are the headers that the proxy sets for the next hop.
