@@ -42,6 +42,7 @@ impl Finding {
     }
 
     /// Adds a clause to the cause.
+    #[cfg(feature = "check")]
     pub(crate) fn adding(self, clause: &str) -> Self {
         Self { cause: format!("{}; {clause}", self.cause), ..self }
     }

@@ -5,7 +5,9 @@ use std::sync::atomic::AtomicU64;
 
 use rustls::crypto::CryptoProvider;
 use rustls::sign::CertifiedKey;
+#[cfg(any(feature = "http", feature = "nomad"))]
 use tokio::time::Instant;
+#[cfg(any(feature = "http", feature = "nomad"))]
 use tokio_util::sync::CancellationToken;
 
 use super::certificate::Certificate;
@@ -26,6 +28,7 @@ pub struct Generation {
     /// The number of the generation that brought this chain.
     pub(super) chain_number: u64,
     /// Only a fall-back has it.
+    #[cfg(any(feature = "http", feature = "nomad"))]
     pub(super) term: Option<FallBackTerm>,
     pub(super) chain: Option<Arc<Chain>>,
     pub(super) trust: Arc<Trust>,
@@ -40,7 +43,7 @@ pub struct Generation {
 }
 
 /// How long a fall-back may be used.
-#[cfg_attr(not(any(feature = "http", feature = "nomad")), expect(dead_code, reason = "no client"))]
+#[cfg(any(feature = "http", feature = "nomad"))]
 pub(super) struct FallBackTerm {
     pub(super) end: Instant,
     /// Cancelled if it ends sooner.
@@ -50,6 +53,10 @@ pub(super) struct FallBackTerm {
 impl Generation {
     /// Parses a candidate. Its dates are left to the store, so that `check` can describe an
     /// expired identity. Blocks.
+    #[cfg_attr(
+        not(any(feature = "check", feature = "vault-pki")),
+        expect(dead_code, reason = "only they read once")
+    )]
     pub(crate) fn parse(
         material: &Material,
         provider: Arc<CryptoProvider>,
@@ -107,6 +114,7 @@ impl Generation {
         Self {
             number: 1,
             chain_number: 1,
+            #[cfg(any(feature = "http", feature = "nomad"))]
             term: None,
             chain,
             trust,

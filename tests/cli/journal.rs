@@ -17,7 +17,7 @@ async fn a_line_has_the_priority_of_its_level_and_no_time() {
     let line = journal.line_with("listens on").await;
     assert!(line.starts_with("<6>INFO "), "{line}");
 
-    CertDir::replace(&dir.cert(), "no certificate");
+    CertDir::replace(dir.cert(), "no certificate");
     let line = journal.line_with("cannot load").await;
     assert!(line.starts_with("<3>ERROR "), "{line}");
 
