@@ -262,13 +262,17 @@ impl<T: Followed> Follower<T> {
 
     /// A read that takes longer than `patience` goes on, and a later look takes it up.
     async fn read(&mut self, patience: Duration) -> Seen<T> {
+        let mut readings = Vec::new();
+        // In turn while they are quick, since each further thread gets a heap of its own.
         for (input, reader) in self.readers.iter_mut().enumerate() {
             let target = self.target.clone();
             reader.begin(move || target.read(input));
+            readings.push(reader.finish(HEAD_START).await);
         }
-        let mut readings = Vec::new();
-        for reader in &mut self.readers {
-            readings.push(reader.finish(patience).await);
+        for (reader, reading) in self.readers.iter_mut().zip(&mut readings) {
+            if reader.is_reading() {
+                *reading = reader.finish(patience).await;
+            }
         }
         readings
     }
@@ -362,6 +366,7 @@ fn changed_within(paths: &[PathBuf], span: Duration) -> bool {
 const GRACE: Duration = Duration::from_secs(2);
 /// Longer than a read may take.
 const UNTIL_THE_DEADLINE: Duration = Duration::from_secs(3600);
+const HEAD_START: Duration = Duration::from_millis(100);
 const SETTLE_TIME: Duration = Duration::from_millis(40);
 const RENAME_SETTLE_TIME: Duration = Duration::from_millis(2);
 const FIRST_LOAD_POLL: Duration = Duration::from_millis(200);

@@ -13,9 +13,9 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::inbound_rig::{ANY, Inbound, OK, revoke, shake_hands};
-use super::rig::{Rig, TCP};
+use super::rig::{Proxy, Rig, TCP};
 use super::wire::{Wire, get, post};
-use crate::support::until;
+use crate::support::{after, until};
 
 #[tokio::test]
 async fn kept_alive_clients_lose_no_post_to_a_new_certificate_list_or_ca_or_to_a_stop() {
@@ -122,8 +122,11 @@ async fn long_tunnels_of_either_direction_do_not_each_keep_a_revocation_list() {
     let list = rig.path("crl.pem");
     CertDir::replace(&list, own.crl(0..1));
     let to = format!("tls://{}", server.address());
-    let mut outbound = rig.proxy(TCP, &to, &["--crl", &list]).await;
-    let mut inbound = Inbound::start("tls", &ANY).await;
+    // Or else what is free counts too: glibc keeps a heap for each thread that has parsed a list.
+    let one_heap = "export MALLOC_ARENA_MAX=1 MALLOC_MMAP_THRESHOLD_=65536";
+    let command = rig.command(TCP, &to, &["--crl", &list]);
+    let mut outbound = Proxy::start(&mut after(one_heap, &command)).await;
+    let mut inbound = Inbound::start_after(one_heap, "tls", &ANY).await;
     let (mut tunnels, mut sizes) = (Vec::new(), Vec::new());
     for round in 0..14 {
         let changed = own.crl(round..round + ENTRIES);
