@@ -23,7 +23,7 @@
 //!    no stream, unless you set a drain deadline.
 //! 3. **Never worse.** A certificate, CA file or CRL that is bad keeps its last good value. A fault
 //!    that lasts for 2 s shows in the status, the metrics and the log. So do a read that hangs for
-//!    10 s, a certificate that a server refuses, and one that has expired in use. A bad first load
+//!    12 s, a certificate that a server refuses, and one that has expired in use. A bad first load
 //!    is an error.
 //! 4. **Quiet.** Unchanged content makes no new generation and no reconnect.
 //! 5. **No secrets out.** No key or token appears in a log, an error, `Debug` or a metric.
