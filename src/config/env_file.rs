@@ -59,7 +59,7 @@ pub(crate) fn parse_variables(bytes: &[u8], path: &Path) -> Result<Vec<(String, 
             }
             Some(_) | None => {
                 let value = without_comment(value).trim();
-                (value, value.split_whitespace().skip(1).any(is_assignment))
+                (value, sets_more(value))
             }
         };
         if is_ours && has_more {
@@ -82,9 +82,17 @@ fn without_keywords(mut line: &str) -> &str {
     line
 }
 
+/// Whether a shell would find a further variable in a value that has no quotes.
+fn sets_more(value: &str) -> bool {
+    let mut words = value.split_whitespace().skip(1);
+    // A password may hold these signs, so only our own names count after them.
+    let mut commands = value.split([';', '&', '|']).skip(1);
+    words.any(is_assignment) || commands.any(names_ours)
+}
+
 fn is_assignment(word: &str) -> bool {
     word.split_once('=').is_some_and(|(name, _)| {
-        name.chars().all(|letter| letter.is_ascii_uppercase() || letter == '_')
+        name.chars().all(|sign| sign.is_ascii_uppercase() || sign.is_ascii_digit() || sign == '_')
     })
 }
 
@@ -127,6 +135,12 @@ mod tests {
     }
 
     #[test]
+    fn a_password_may_hold_a_shells_signs() {
+        let variables = read("CONSUL_HTTP_AUTH=user:a;B=c&D=e").unwrap();
+        assert_eq!(variables, [("CONSUL_HTTP_AUTH".into(), "user:a;B=c&D=e".into())]);
+    }
+
+    #[test]
     fn an_open_quote_in_a_large_file_is_refused() {
         let finding = read(&format!("A='{}", "abc\n".repeat(1_000_000))).unwrap_err();
         assert_eq!(finding.cause(), "line 1: the quote is not closed");
@@ -141,6 +155,11 @@ mod tests {
             "A='1\n2' VAULT_ADDR=a",
             "export VAULT_ADDR=\"a\" VAULT_CACERT=b",
             "VAULT_CACERT=\"/etc\"/ca.pem",
+            "A=1;VAULT_ADDR=a",
+            "A=1&&VAULT_ADDR=a",
+            "A=1 CONSUL_HTTP2=a",
+            "VAULT_TOKEN=a;VAULT_ADDR=b",
+            "VAULT_TOKEN=a; export VAULT_TOKEN",
         ] {
             let finding = read(&format!("OTHER=\"a \\\"b\\\"\"\n{line}\n")).unwrap_err();
             assert!(finding.cause().starts_with("line 2:"), "{line}: {finding}");
