@@ -17,7 +17,9 @@ pub(crate) struct Peer {
 
 /// Makes a request fit for the next hop. With a `peer`, it has come in through an inbound route.
 pub(crate) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&Peer>) {
-    let authority = request.uri().authority().and_then(|authority| authority.as_str().parse().ok());
+    // A user and a password may come before an `@`, and have no place in `Host`.
+    let authority = request.uri().authority();
+    let authority = authority.and_then(|it| it.as_str().rsplit('@').next()?.parse().ok());
     // The upstream is never taken from the request, be it from Host or from an absolute target.
     if request.uri().authority().is_some() {
         *request.uri_mut() =

@@ -172,6 +172,16 @@ async fn a_backend_learns_the_true_address_and_scheme_whatever_the_client_claims
 }
 
 #[tokio::test]
+async fn a_backend_gets_the_host_of_an_absolute_target_without_its_user() {
+    let inbound = Inbound::start("https", &["--allow-peer", "any"]).await;
+    let mut wire = inbound.client().await;
+    wire.send("GET https://user:secret@api:8443/a HTTP/1.1\r\nHost: other\r\n\r\n").await;
+    let seen = inbound.accept().await.message().await;
+    assert_eq!(seen.headers("host"), ["api:8443"]);
+    assert!(!format!("{seen:?}").contains("secret"), "{seen:?}");
+}
+
+#[tokio::test]
 async fn a_rule_can_forbid_or_fix_the_query() {
     let rig = Rig::new();
     let server = rig.server(Speaks::Http2).await;
