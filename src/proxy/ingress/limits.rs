@@ -134,8 +134,12 @@ impl ConnectionPermit {
             let cut = held.shutdown.cut.child_token();
             (held.shutdown.cut, held.ends_watch) = (cut.clone(), Some(cut.clone().drop_guard()));
             spawn_logged(async move {
-                cut.run_until_cancelled(cause).await;
-                cut.cancel();
+                // The cause comes first, as it may have closed the connection before this task runs.
+                tokio::select! {
+                    biased;
+                    () = cause => cut.cancel(),
+                    () = cut.cancelled() => {}
+                }
             });
         }
         self

@@ -11,10 +11,13 @@ use rustix::process::Signal;
 use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 
 use super::inbound_rig::{ANY, Inbound, OK, revoke, shake_hands};
 use super::rig::{Proxy, Rig, TCP};
-use super::wire::{Wire, get, post};
+use super::wire::{Wire, get, post, soon};
 use crate::support::{after, until};
 
 #[tokio::test]
@@ -112,6 +115,37 @@ async fn a_revoked_client_is_cut_off_while_its_root_is_not_yet_valid() {
     inbound.proxy.running.logged_line("loaded a certificate").await;
     CertDir::replace(inbound.rig.path("crl.pem"), own.crl(CLIENT_SERIAL..CLIENT_SERIAL + 1));
     assert!(tunnel.breaks().await);
+}
+
+#[tokio::test]
+async fn a_client_that_is_revoked_during_its_handshake_is_cut_off_and_logged() {
+    let mut inbound = Inbound::start("https", &ANY).await;
+    let client = inbound.rig.ca.issue(Leaf::client());
+    let config = client.client_config(&inbound.rig.ca.root_pem());
+    let address = inbound.proxy.address.trim_start_matches("https://");
+    let mut tcp = TcpStream::connect(address).await.unwrap();
+    // Only the hello passes, so the client's certificate stays in this pipe.
+    let (near, mut far) = tokio::io::duplex(1 << 16);
+    let relay = async {
+        let mut hello = Vec::with_capacity(1 << 16);
+        far.read_buf(&mut hello).await?;
+        tcp.write_all(&hello).await?;
+        tokio::io::copy(&mut tcp, &mut far).await
+    };
+    let handshake =
+        TlsConnector::from(Arc::new(config)).connect("localhost".try_into().unwrap(), near);
+    let mut wire = tokio::select! {
+        tls = soon(handshake) => Wire::new(tls.unwrap()),
+        ended = relay => panic!("the proxy has closed the connection: {ended:?}"),
+    };
+    wire.send(get("/")).await;
+    revoke(&inbound.rig, &[&client]);
+    inbound.proxy.running.logged_line("generation=2").await;
+
+    tokio::spawn(async move { tokio::io::copy_bidirectional(&mut far, &mut tcp).await });
+    assert_eq!(wire.rest().await, "");
+    let line = inbound.proxy.running.logged_line("cutting off").await;
+    assert!(line.contains(client.serial()), "{line}");
 }
 
 #[cfg(target_os = "linux")]
