@@ -23,6 +23,9 @@ openssl req -x509 -config /dev/null -key ca.key -subj /CN=fixtures -days $days -
 for bits in 1024 2048 3072 4096; do leaf rsa$bits RSA -pkeyopt rsa_keygen_bits:$bits; done
 for bits in 224 256 384 521; do leaf p$bits EC -pkeyopt ec_paramgen_curve:P-$bits; done
 leaf ed25519 ED25519
+key rsa8192 RSA -pkeyopt rsa_keygen_bits:8192
+openssl req -x509 -config /dev/null -key rsa8192.key -subj /CN=rsa8192 -days $days -out rsa8192.crt \
+    -addext extendedKeyUsage=clientAuth
 for name in rsa2048 rsa3072 rsa4096; do openssl pkey -in $name.key -traditional -out $name-pkcs1.key; done
 for name in p256 p384 p521; do openssl pkey -in $name.key -traditional -out $name-sec1.key; done
 { openssl ecparam -name prime256v1 && cat p256-sec1.key; } >p256-parameters.key
@@ -47,6 +50,7 @@ openssl pkcs12 -in p256.p12 -passin $pass -nodes -out p256-from-p12.pem
 openssl crl2pkcs7 -nocrl -certfile p256.crt -out p256.p7b
 openssl crl2pkcs7 -nocrl -certfile p256.crt -outform DER -out p256-p7b.der
 openssl pkcs12 -export -legacy -in p256.crt -inkey p256.key -passout $pass -out p256-legacy.p12
+openssl pkcs12 -export -iter 1000001 -in p256.crt -inkey p256.key -passout $pass -out p256-costly.p12
 openssl pkcs12 -export -nokeys -in ca.crt -passout pass: -out ca.p12
 openssl crl2pkcs7 -nocrl -certfile ca.crt -out ca.p7b
 openssl pkey -in p256.key -pubout -out p256.pub

@@ -224,6 +224,33 @@ async fn a_thousand_servers_get_a_row_each_and_silent_ones_hold_up_no_other() {
 }
 
 #[tokio::test]
+async fn up_to_128_servers_are_examined_at_a_time() {
+    let ca = Authority::new("ca");
+    let ours = files(&ca.issue(Leaf::client()), &ca.root_pem());
+    let mut command = with_files(&["check", "--timeout", "10m"], &ours);
+    let mut listeners = Vec::new();
+    for _ in 0..140 {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        command.arg(format!("--connect=https://{}", listener.local_addr().unwrap()));
+        listeners.push(listener);
+    }
+    let _running = Running::start(&mut command);
+    // A server that is dialled stops listening, and says nothing until its connection is dropped.
+    let mut held = Vec::new();
+    for waiting in [12, 11] {
+        until("another server is dialled", async || {
+            listeners.retain(|listener| listener.accept().map(|it| held.push(it.0)).is_err());
+            listeners.len() <= waiting
+        })
+        .await;
+        listeners.retain(|listener| listener.accept().is_err());
+        assert_eq!(listeners.len(), waiting);
+        held.pop();
+    }
+}
+
+#[tokio::test]
 async fn as_an_exporter_it_follows_the_files_and_the_server() {
     let ca = Authority::new("ca");
     let (first, next) = (ca.issue(Leaf::server()), ca.issue(Leaf::server()));

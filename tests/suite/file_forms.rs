@@ -37,6 +37,17 @@ async fn every_key_type_works_in_every_encoding() {
 }
 
 #[tokio::test]
+async fn an_rsa_key_may_have_8192_bits() {
+    let (ca, dir) = (Authority::new("root"), Scratch::new());
+    let server = server(&ca).await;
+    // This one has signed itself.
+    server.reconfigure(&ca.issue(Leaf::server()), &text("rsa8192.crt"));
+    let files = dir.files([text("rsa8192.crt"), text("rsa8192.key"), ca.root_pem()]);
+    let keys = load(files).await.unwrap();
+    assert_eq!(handshake(&keys, &server).await.unwrap(), serial("rsa8192.crt"));
+}
+
+#[tokio::test]
 async fn encrypted_keys_work_in_every_scheme() {
     let keys = [
         "p256-aes128.key",

@@ -80,6 +80,14 @@ async fn a_key_that_costs_too_much_to_derive_is_refused_before_its_password_is_n
 }
 
 #[tokio::test]
+async fn an_archive_of_over_a_million_rounds_is_refused() {
+    let archive = fixture("p256-costly.p12");
+    let files = Files::new(&archive, &archive, fixture("ca.crt"));
+    let files = files.key_password_file(fixture("password.txt"));
+    assert_refused(files, Fault::Unsupported, "costs more").await;
+}
+
+#[tokio::test]
 async fn a_ca_directory_may_have_4096_entries() {
     let dir = Scratch::new();
     let root = dir.write("cas/ca.crt", text("ca.crt"));

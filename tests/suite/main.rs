@@ -5,6 +5,7 @@
 mod acceptor;
 mod adapters;
 mod bad_files;
+mod call_limits;
 mod connections;
 #[path = "../common/descriptors.rs"]
 mod descriptors;

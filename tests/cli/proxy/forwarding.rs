@@ -113,3 +113,20 @@ async fn the_request_never_picks_the_upstream() {
     assert!(ask(format!("CONNECT {there}")).await.status() >= 400);
     assert_eq!((server.seen().len(), other.accepted_connections()), (2, 0));
 }
+
+#[tokio::test]
+async fn a_responses_head_may_have_64_kib_over_http1_and_256_kib_over_http2() {
+    let rig = Rig::new();
+    for (speaks, fits, too_large) in [(Speaks::Http1, 63, 130), (Speaks::Http2, 255, 257)] {
+        let padded = async |seen: Seen| {
+            let kib: usize = seen.target[1..].parse().unwrap();
+            Answer::json("").header("padding", &"a".repeat(kib << 10))
+        };
+        let server = StandIn::builder(speaks, &rig.ca).handler(padded).start().await;
+        let proxy = rig.proxy(TCP, &server.url(), &[]).await;
+        let mut wire = proxy.connect().await;
+        let response = wire.get(&format!("/{fits}")).await;
+        assert_eq!(response.header("padding").map(str::len), Some(fits << 10));
+        assert_eq!(wire.ask(&post(&format!("/{too_large}"), "")).await.status(), 502);
+    }
+}

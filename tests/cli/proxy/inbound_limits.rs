@@ -29,22 +29,27 @@ async fn a_head_may_have_64_kib_over_either_version() {
 }
 
 #[tokio::test]
-async fn a_client_that_cancels_all_its_requests_but_one_gets_that_one() {
+async fn a_client_that_cancels_1000_requests_at_once_gets_its_other_one() {
     let inbound = Inbound::start("https", &ANY).await;
     let mut tls = agree_on_http2(&inbound.rig, &inbound.proxy.address).await;
     tls.write_all(&[PREFACE, &request(1)].concat()).await.unwrap();
     let mut backend = inbound.accept().await;
     backend.message().await;
-    let mut burst = Vec::new();
-    for stream in (3..400).step_by(2) {
-        burst.extend(request(stream));
-        burst.extend(frame(RST_STREAM, 0, stream, &8_u32.to_be_bytes()));
-    }
-    burst.extend(frame(PING, 0, 0, &[0; 8]));
-    tls.write_all(&burst).await.unwrap();
+    tls.write_all(&cancelled_requests(1000)).await.unwrap();
     assert_eq!(next_of(&mut tls, &[PING, GOAWAY]).await.0, PING);
     backend.send(OK).await;
-    assert_eq!(next_of(&mut tls, &[HEADERS, GOAWAY]).await, (HEADERS, 1));
+    let (kind, stream, _) = next_of(&mut tls, &[HEADERS, GOAWAY]).await;
+    assert_eq!((kind, stream), (HEADERS, 1));
+}
+
+#[tokio::test]
+async fn a_client_that_cancels_more_is_closed() {
+    let inbound = Inbound::start("https", &ANY).await;
+    let mut tls = agree_on_http2(&inbound.rig, &inbound.proxy.address).await;
+    tls.write_all(&[PREFACE, &request(1)].concat()).await.unwrap();
+    let _backend = inbound.accept().await;
+    tls.write_all(&cancelled_requests(1001)).await.unwrap();
+    assert_eq!(next_of(&mut tls, &[PING, GOAWAY]).await.0, GOAWAY);
 }
 
 #[tokio::test]
@@ -59,7 +64,7 @@ async fn a_client_that_never_sends_a_request_is_closed() {
 }
 
 #[tokio::test]
-async fn an_http2_client_is_told_to_send_200_requests_at_a_time() {
+async fn an_http2_client_may_send_200_requests_of_1_mib_each_within_8_mib() {
     let inbound = Inbound::start("https", &ANY).await;
     let mut tls = agree_on_http2(&inbound.rig, &inbound.proxy.address).await;
     tls.write_all(PREFACE).await.unwrap();
@@ -68,8 +73,23 @@ async fn an_http2_client_is_told_to_send_200_requests_at_a_time() {
     soon(tls.read_exact(&mut head)).await.unwrap();
     let mut settings = vec![0; head[2].into()];
     soon(tls.read_exact(&mut settings)).await.unwrap();
-    let max_streams = settings.chunks(6).find(|setting| setting[..2] == [0, 3]).unwrap();
-    assert_eq!(max_streams[2..], 200_u32.to_be_bytes());
+    let value = |id| &settings.chunks(6).find(|setting| setting[..2] == [0, id]).unwrap()[2..];
+    assert_eq!(value(MAX_CONCURRENT_STREAMS), 200_u32.to_be_bytes());
+    assert_eq!(value(INITIAL_WINDOW_SIZE), (1_u32 << 20).to_be_bytes());
+    // The connection's window begins at 65,535 bytes.
+    let (_, stream, increment) = next_of(&mut tls, &[WINDOW_UPDATE]).await;
+    assert_eq!((stream, increment), (0, ((8_u32 << 20) - 65_535).to_be_bytes().to_vec()));
+}
+
+/// With a ping at the end, and small enough to arrive in one segment.
+fn cancelled_requests(count: usize) -> Vec<u8> {
+    let mut burst = Vec::new();
+    for stream in (3..).step_by(2).take(count) {
+        burst.extend(request(stream));
+        burst.extend(frame(RST_STREAM, 0, stream, &8_u32.to_be_bytes()));
+    }
+    burst.extend(frame(PING, 0, 0, &[0; 8]));
+    burst
 }
 
 fn request(stream: u32) -> Vec<u8> {
@@ -81,15 +101,16 @@ fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     [&[0, 0, payload.len() as u8, kind, flags], &stream.to_be_bytes()[..], payload].concat()
 }
 
-/// The kind and the stream of the next frame of these kinds.
-async fn next_of(tls: &mut (impl AsyncReadExt + Unpin), kinds: &[u8]) -> (u8, u32) {
+/// The kind, the stream and the payload of the next frame of these kinds.
+async fn next_of(tls: &mut (impl AsyncReadExt + Unpin), kinds: &[u8]) -> (u8, u32, Vec<u8>) {
     loop {
         let length_and_kind = soon(tls.read_u32()).await.unwrap();
         let _flags = tls.read_u8().await.unwrap();
         let stream = tls.read_u32().await.unwrap();
-        tls.read_exact(&mut vec![0; length_and_kind as usize >> 8]).await.unwrap();
+        let mut payload = vec![0; length_and_kind as usize >> 8];
+        tls.read_exact(&mut payload).await.unwrap();
         if kinds.contains(&(length_and_kind as u8)) {
-            return (length_and_kind as u8, stream);
+            return (length_and_kind as u8, stream, payload);
         }
     }
 }
@@ -98,4 +119,7 @@ const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
 const PING: u8 = 6;
 const GOAWAY: u8 = 7;
+const WINDOW_UPDATE: u8 = 8;
+const MAX_CONCURRENT_STREAMS: u8 = 3;
+const INITIAL_WINDOW_SIZE: u8 = 4;
 const END_STREAM_AND_HEADERS: u8 = 5;

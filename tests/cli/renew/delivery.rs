@@ -184,3 +184,15 @@ async fn a_command_that_takes_too_long_ends_with_its_children() {
     let has_ended = || std::fs::read_to_string(&status).map_or(true, |it| it.contains(") Z "));
     until("the child has ended", async || has_ended()).await;
 }
+
+#[tokio::test]
+async fn the_first_4_kib_of_each_of_a_commands_outputs_are_logged() {
+    let rig = Rig::new().await;
+    let exec = "/bin/sh -c 'printf %0200000d 0; printf %0200000d 0 >&2'";
+    let ended = finish(&mut rig.writing(&["--once", "--exec", exec])).await;
+    ended.assert_code(0);
+    let logged = ended.stderr.split("says: ").skip(1);
+    let zeros: Vec<_> =
+        logged.map(|text| text.bytes().take_while(|byte| *byte == b'0').count()).collect();
+    assert_eq!(zeros, [4096, 4096]);
+}
