@@ -13,7 +13,8 @@ use futures_util::FutureExt;
 use hyper::client::conn::{http1, http2};
 use hyper::header::HeaderValue;
 use hyper::http::uri::Authority;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper::rt::Executor;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use rustls::AlertDescription;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -122,7 +123,7 @@ async fn open_http2(
     options: &Options,
 ) -> Result<Opened<Http>, Error> {
     let authority = authority.parse().map_err(Error::invalid)?;
-    let mut builder = http2::Builder::new(TokioExecutor::new());
+    let mut builder = http2::Builder::new(BoxingExecutor);
     builder
         .timer(TokioTimer::new())
         .keep_alive_interval(options.keepalive)
@@ -170,6 +171,17 @@ async fn open_http2(
         capacity: Capacity::Multiplexed(streams),
         tls: Some(info),
     })
+}
+
+/// hyper starts a task of over a kilobyte for each request, which tokio copies many times unless
+/// it is boxed.
+#[derive(Clone)]
+struct BoxingExecutor;
+
+impl<F: Future<Output = ()> + Send + 'static> Executor<F> for BoxingExecutor {
+    fn execute(&self, task: F) {
+        tokio::spawn(Box::pin(task));
+    }
 }
 
 const MAX_STREAMS: usize = 100;

@@ -1,5 +1,6 @@
 //! Failover: a call tries each server in turn, in rounds, until its retry window closes.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,7 +37,9 @@ impl<P: Protocol> Servers<P> {
     {
         let identity = self.keys().name();
         let span = tracing::info_span!(target: "freshtls::calls", "call", method, endpoint, identity, server = Empty, outcome = Empty);
-        let outcome = Run::new(self, call, &span).finish(&attempt).instrument(span.clone()).await;
+        let mut run = Run::new(self, call, &span);
+        // A call's large futures are pinned where they are made, or each wrapper would copy them.
+        let outcome = pin!(run.finish(&attempt)).instrument(span.clone()).await;
         span.record("outcome", outcome.as_ref().map_or_else(|error| error.kind().name(), |_| "ok"));
         outcome
     }
@@ -239,7 +242,7 @@ impl<'a, P: Protocol> Run<'a, P> {
             let first = Box::pin(attempt(checkout, Resend::retry(waited)));
             timeout_at(until, poll.follow(first, trace, attempt)).await
         } else {
-            timeout_at(until, attempt(checkout, Resend::retry(Duration::ZERO))).await
+            timeout_at(until, pin!(attempt(checkout, Resend::retry(Duration::ZERO)))).await
         };
         let Ok(outcome) = outcome else {
             pool.note_timeout(answers);
