@@ -61,7 +61,7 @@ async fn curl_gets_through_across_a_rotation_and_not_after_its_revocation() {
         );
     }
     revoke(&[&web]);
-    // A call that overlaps the reload is cut after its handshake, and no refusal is logged.
+    // A call that overlaps the reload is logged as cut off, and not as refused.
     proxy.logged("generation=3", 1).await;
     assert!(ask(&web, "--http1.1").await.is_err());
     proxy.logged("is on a revocation list", 1).await;
