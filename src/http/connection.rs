@@ -14,7 +14,7 @@ use hyper::client::conn::{http1, http2};
 use hyper::header::HeaderValue;
 use hyper::http::uri::Authority;
 use hyper::rt::Executor;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::AlertDescription;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -180,7 +180,7 @@ struct BoxingExecutor;
 
 impl<F: Future<Output = ()> + Send + 'static> Executor<F> for BoxingExecutor {
     fn execute(&self, task: F) {
-        tokio::spawn(Box::pin(task));
+        TokioExecutor::new().execute(Box::pin(task));
     }
 }
 
