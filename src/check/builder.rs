@@ -16,7 +16,6 @@ pub struct Check {
     pub(super) files: Files,
     pub(super) margin: Margin,
     pub(super) nomad_region: Option<String>,
-    pub(super) address: Option<String>,
     pub(super) server_name: Redacted<Option<String>>,
     pub(super) timeout: Duration,
     pub(super) targets: Vec<Target>,
@@ -49,7 +48,6 @@ impl Check {
             files,
             margin: Margin::Fraction(LATE_FRACTION),
             nomad_region: None,
-            address: None,
             server_name: Redacted(None),
             timeout,
             targets: Vec::new(),
@@ -72,11 +70,6 @@ impl Check {
     /// Also applies the rule of Nomad's RPC port for names, in this region.
     pub fn nomad_region(self, region: impl Into<String>) -> Self {
         Self { nomad_region: Some(region.into()), ..self }
-    }
-
-    /// Also makes a real request, with no token, to an address as [`Target::new`] takes it.
-    pub fn connect(self, address: impl Into<String>) -> Self {
-        Self { address: Some(address.into()), ..self }
     }
 
     /// The name to verify the server as. Default: its host, or `server.<region>.nomad`.

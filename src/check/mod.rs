@@ -2,10 +2,12 @@
 //!
 //! ```no_run
 //! # async fn run() -> Result<(), freshtls::Error> {
-//! use freshtls::{Files, check::Check};
+//! use freshtls::Files;
+//! use freshtls::check::{Check, Target};
 //!
 //! let files = Files::new("cert.pem", "key.pem", "ca.pem");
-//! for finding in Check::new(files).connect("https://127.0.0.1:8501").run().await?.findings {
+//! let consul = Target::new("https://127.0.0.1:8501")?;
+//! for finding in Check::new(files).target(consul).run().await?.findings {
 //!     println!("{:?}: {finding}", finding.severity());
 //! }
 //! # Ok(()) }

@@ -10,7 +10,7 @@ use super::report::{Question, Report, Role, ServerReport};
 use super::rotation::RotationChecks;
 use super::server::Examiner;
 use super::stale::CertFile;
-use super::target::{Protocol, Target};
+use super::target::Protocol;
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Severity};
 use crate::identity::generation::Generation;
@@ -22,9 +22,8 @@ impl Check {
     /// Runs the check. Cancel safe.
     ///
     /// # Errors
-    /// Only when the address or the server name is not valid. Faults are findings.
+    /// Only when the server name is not valid. Faults are findings.
     pub async fn run(mut self) -> Result<Report, Error> {
-        self.targets.splice(..0, self.address.as_deref().map(Target::new).transpose()?);
         self.server_name.0.as_deref().map(server_name).transpose()?;
         for target in &mut self.targets {
             target.server_name = target.server_name.take().or(self.server_name.0.clone());

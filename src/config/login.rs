@@ -24,9 +24,9 @@ pub(crate) async fn log_in(vault: Vault, settings: &ClientSettings) -> Result<Lo
             let vault = vault.with_token(vault.keep_token_renewed().await?);
             return Ok(LoggedIn { vault, uses: None });
         }
-        LoginMethod::Cert => vault.cert_login().role(role.unwrap_or_default()).0,
+        LoginMethod::Cert => vault.cert_login().role(role.unwrap_or_default()),
         LoginMethod::Approle => vault.login("approle"),
-        LoginMethod::Jwt => vault.login("jwt").field("role", role.unwrap_or_default()),
+        LoginMethod::Jwt => vault.login("jwt").role(role.unwrap_or_default()),
         LoginMethod::Kubernetes => vault.kubernetes_login(role.unwrap_or_default()),
     };
     let role_id = settings.vault_role_id_file.as_ref().filter(|_| method == LoginMethod::Approle);

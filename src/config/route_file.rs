@@ -106,3 +106,18 @@ fn parse_route(table: &mut Table<'_>) -> Result<RouteSettings, Mistake> {
     }
     Ok(route.identity(identity))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_with_over_40000_tables_and_lists_is_refused_before_it_is_parsed() {
+        let error_with = |count: usize| {
+            let text = format!("x = [{}]", "{},".repeat(count - 1));
+            RouteFile::parse(text.as_bytes(), Path::new("routes.toml")).unwrap_err().to_string()
+        };
+        assert!(!error_with(40_000).contains("tables and lists"));
+        assert!(error_with(40_001).contains("over 40000 tables and lists"));
+    }
+}

@@ -89,14 +89,6 @@ impl Keyloader {
         outcome
     }
 
-    /// The same as [`reload`](Self::reload) followed by [`current`](Self::current).
-    ///
-    /// # Errors
-    /// As for [`reload`](Self::reload).
-    pub async fn up_to_date(&self) -> Result<Arc<Generation>, LoadError> {
-        self.reload().await.map(|_| self.current())
-    }
-
     /// Tells of each generation after the present one.
     pub fn subscribe(&self) -> Changes {
         Changes {

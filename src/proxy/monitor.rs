@@ -10,7 +10,6 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwapOption;
 use hyper::StatusCode;
 use prometheus_client::encoding::DescriptorEncoder;
-use prometheus_client::registry::Registry;
 use tokio_util::sync::CancellationToken;
 
 use super::ingress::limits::RouteLimits;
@@ -19,7 +18,7 @@ use crate::error::call::Error;
 use crate::error::printable::printable;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::status::Status;
-use crate::metrics::collector::{Collector, encode};
+use crate::metrics::collector::Collector;
 use crate::metrics::families::{Families, Series};
 use crate::util::sync::lock;
 use crate::util::throttle::Throttle;
@@ -140,13 +139,6 @@ impl Monitor {
         let expired =
             self.routes().into_iter().find(|route| route.identity.expires_in_seconds() <= 0)?;
         Some(format!("the identity of route {} has expired", expired.name))
-    }
-
-    /// One scrape in Prometheus's text format.
-    pub fn metrics(&self) -> String {
-        let mut registry = Registry::default();
-        registry.register_collector(Box::new(self.clone()));
-        encode(&registry)
     }
 
     /// The routes that serve, and those that wait.

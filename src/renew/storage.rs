@@ -239,7 +239,8 @@ enum Entry {
 
 impl ForeignFiles {
     async fn read(&self) -> Sets {
-        let keys = self.keys.up_to_date().await.map_err(|error| error.finding().clone());
+        let keys = self.keys.reload().await.map(|_| self.keys.current());
+        let keys = keys.map_err(|error| error.finding().clone());
         let current = CertificateSet::of_another_writer(keys);
         let is_confirmed = self.confirmed.as_ref().is_some_and(|set| set.id == current.id);
         Sets {

@@ -105,13 +105,6 @@ impl CredentialsSender {
         self.record_failure(part, Failure::reported(self.store.record().subject(), cause));
     }
 
-    /// As [`report_failure_of`](Self::report_failure_of), but any good push clears it. Use that one
-    /// if the parts come from different tasks.
-    pub fn report_failure(&self, cause: impl Display) {
-        let record = self.store.record();
-        record.failed(Failure::reported(record.subject(), cause));
-    }
-
     pub(super) fn record_failure(&self, part: Part, failure: Failure) {
         self.store.record().record_attempt(self.next_number(), &[], vec![failure.of(part)]);
     }

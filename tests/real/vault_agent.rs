@@ -1,11 +1,9 @@
 //! The main job: Vault's PKI and a real `vault agent` rotate the certificate of three clients.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use freshtls::http::Method;
-use freshtls::testing::LoadOnce;
-use freshtls::{Certificate, Files, Keyloader, Timestamp, Vault};
+use freshtls::{Certificate, Credentials, ErrorKind, Files, Keyloader, Timestamp, Vault};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -26,15 +24,19 @@ async fn certificates_from_vault_agent_outlive_expiry_and_restarts_where_load_on
     let keys = Keyloader::builder(Files::new(&cert, &key, agent_identity.ca()));
     let keys = keys.wait_for_files(Duration::from_secs(45)).start().await.unwrap();
 
-    let load_once = LoadOnce::new(&cert, &key, agent_identity.ca());
-    let consul_url = format!("{}/v1/status/leader", consul_server.url());
-    let vault_url = format!("{}/v1/sys/health", vault_server.url());
-    let nomad_address: SocketAddr = nomad_server.address().parse().unwrap();
+    // A program that loads its files once is one whose identity is never pushed again.
+    let read = |path| std::fs::read(path).unwrap();
+    let loaded = Credentials::new().certificate(read(&cert), read(&key));
+    let loaded = loaded.ca(read(&agent_identity.ca()));
+    let (once, _) = Keyloader::pushed("once", loaded).await.unwrap();
+    let old_consul = consul_server.client(&once).options(no_retries()).build().unwrap();
+    let old_vault = vault_server.client(&once).options(no_retries()).build().unwrap();
+    let old_nomad = nomad_server.client(&once).options(no_retries()).build().unwrap();
     let load_once_works = async || {
         [
-            load_once.get(&consul_url).await.is_ok(),
-            load_once.get(&vault_url).await.is_ok(),
-            load_once.rpc(nomad_address, "Status.Ping").await.is_ok(),
+            old_consul.leader().await.is_ok(),
+            old_vault.health().await.is_ok(),
+            old_nomad.leader().await.is_ok(),
         ]
     };
     assert_eq!(load_once_works().await, [true; 3]);
@@ -76,14 +78,15 @@ async fn certificates_from_vault_agent_outlive_expiry_and_restarts_where_load_on
     for _ in 0..2 {
         assert_eq!(load_once_works().await, [false; 3]);
     }
-    for url in [&consul_url, &vault_url] {
-        // The alert can lose a race with the connection's reset.
-        eventually("the server's alert arrives", async || {
-            let failure = format!("{:?}", load_once.get(url).await.unwrap_err());
-            failure.contains("Certificate").then_some(()).ok_or(failure)
-        })
-        .await;
-    }
+    // The alert can lose a race with the connection's reset.
+    eventually("the servers' alerts arrive", async || {
+        let failures = [old_consul.leader().await.err(), old_vault.health().await.err()];
+        let kinds = failures.map(|failure| failure.map(|error| error.kind()));
+        (kinds == [Some(ErrorKind::CertificateRefused); 2])
+            .then_some(())
+            .ok_or(format!("{kinds:?}"))
+    })
+    .await;
     assert!(nomad_server.process.log().contains("certificate has expired"));
 }
 

@@ -1,9 +1,7 @@
 //! The limits on files that docs/files.md lists, each at its edge where that is cheap.
 
 use std::fs::{self, File};
-use std::path::Path;
 
-use freshtls::config::RouteFile;
 use freshtls::testing::Authority;
 use freshtls::{Fault, Files, Token};
 use pkcs8::EncryptedPrivateKeyInfoRef;
@@ -128,16 +126,6 @@ async fn a_crl_file_over_64_mib_is_refused() {
     File::create(dir.path("crl")).unwrap().set_len((64 << 20) + 1).unwrap();
     let files = Files::trust_only(fixture("ca.crt")).crl(dir.path("crl"));
     assert_refused(files, Fault::Unreadable, "64 MiB").await;
-}
-
-#[test]
-fn a_toml_file_with_over_40000_tables_and_lists_is_refused_before_it_is_parsed() {
-    let error_with = |count: usize| {
-        let text = format!("x = [{}]", "{},".repeat(count - 1));
-        RouteFile::parse(text.as_bytes(), Path::new("routes.toml")).unwrap_err().to_string()
-    };
-    assert!(!error_with(40_000).contains("tables and lists"));
-    assert!(error_with(40_001).contains("over 40000 tables and lists"));
 }
 
 #[test]

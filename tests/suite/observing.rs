@@ -187,7 +187,8 @@ async fn a_writer_learns_the_generation_of_its_files_although_the_watcher_won() 
     let (next, mut changes) = (rig.ca.issue(Leaf::client()), rig.keys.subscribe());
     rig.dir.rotate(&next);
     changes.changed().await;
-    assert_eq!(rig.keys.up_to_date().await.unwrap().leaf(), Some(next.certificate()));
+    rig.keys.reload().await.unwrap();
+    assert_eq!(rig.keys.current().leaf(), Some(next.certificate()));
 }
 
 #[tokio::test]

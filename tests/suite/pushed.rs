@@ -84,7 +84,8 @@ async fn a_failure_that_the_program_reports_shows_until_its_next_push() {
     let (logs, world) = (Logs::capture(), World::new(Wire::Http2).await);
     let issued = world.issue();
     let (keys, sender, _) = start(&world, own(&issued)).await;
-    sender.report_failure("the secret manager is down\nERROR forged");
+    sender
+        .report_failure_of(freshtls::Part::Certificate, "the secret manager is down\nERROR forged");
     assert!(keys.status().health().last_error().unwrap().contains("secret manager is down"));
     assert_eq!((metric(&keys, "last_reload_successful", ""), logs.count("ERROR")), (0, 1));
     sender.set(own(&issued)).await.unwrap();

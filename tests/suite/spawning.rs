@@ -1,8 +1,8 @@
 //! Programs spawn our futures, so each must be `Send`. A closure held across a wait can break that.
 
 use freshtls::check::Check;
-use freshtls::config::{RouteFile, RouteSettings, Settings};
-use freshtls::proxy::{Admin, Route, Supervisor};
+use freshtls::config::Settings;
+use freshtls::proxy::{Admin, Proxy, Route};
 use freshtls::{Consul, Credentials, Error, Keyloader, Nomad, Token, Vault};
 use serde_json::Value;
 use tokio::spawn;
@@ -37,15 +37,14 @@ fn clients(consul: Consul, vault: Vault, nomad: Nomad) {
 }
 
 #[expect(dead_code, reason = "that it compiles is the test")]
-fn sources(settings: Settings, route: RouteSettings, routes: RouteFile, supervisor: Supervisor) {
+fn sources(settings: Settings, route: Route) {
     spawn(async move {
         let (keys, sender) = Keyloader::pushed("web", Credentials::new()).await?;
         sender.set(Credentials::new()).await?;
-        keys.up_to_date().await?;
+        keys.reload().await?;
         Token::pushed("acl", "secret")?.1.refused().await;
         settings.token_file("token").await?;
-        let _route = Route::from_settings(&route, &settings).await?;
-        supervisor.start(routes).await?;
+        Proxy::bind([route]).await?;
         Admin::bind("127.0.0.1:0").await?.serve().await;
         Ok::<_, Error>(())
     });

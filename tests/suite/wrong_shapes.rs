@@ -46,7 +46,7 @@ async fn no_vault_call_panics() {
         vault.kv("a").delete("b").await,
         async { vault.lease::<Value>("a").await.ok()?.reload().await.ok() }.await,
         vault.lease_with::<Value>("a", &json!({})).await,
-        vault.lease_consul_token("a", "b").await,
+        vault.lease_token("a/creds/b", "token").await,
         vault.login("a").field("password", "b").start().await,
         vault.cert_login().start().await,
         vault.keep_token_renewed().await,

@@ -4,7 +4,8 @@
 //! `TORTURE_ROUNDS` and `TORTURE_LINES` that of the routes. The seed fixes each task's choices,
 //! though not how the tasks interleave.
 
-#![cfg(feature = "cli")]
+// It reads what a process holds from `/proc`.
+#![cfg(all(feature = "cli", target_os = "linux"))]
 #![allow(clippy::unwrap_used)]
 
 mod cluster;

@@ -161,7 +161,7 @@ async fn drive(plan: Plan, tally: &Arc<Tally>) -> (Usage, Usage) {
 
     let lanes = torment(lanes, &mut rng, move |tally| plan.is_done(tally)).await;
     join_all(lanes.iter().map(come_to_rest)).await;
-    (before, Usage::once_back_at(&before).await)
+    (before, Usage::once_back_at(&before, Usage::now).await)
 }
 
 /// Loads and torments every lane until there has been `enough`.

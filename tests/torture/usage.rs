@@ -1,4 +1,4 @@
-//! What the process holds.
+//! What a process holds.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -7,27 +7,32 @@ use std::time::{Duration, Instant};
 pub(crate) struct Usage {
     descriptors: usize,
     tasks: usize,
-    /// Zero where there is no `/proc`.
     resident_kib: usize,
 }
 
 impl Usage {
     pub(crate) fn now() -> Self {
-        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-        Self {
-            descriptors: fs::read_dir("/dev/fd").unwrap().count(),
-            tasks: tokio::runtime::Handle::current().metrics().num_alive_tasks(),
-            resident_kib: resident
-                .map_or(0, |kib| kib.trim_end_matches("kB").trim().parse().unwrap()),
+        let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+        Self { tasks, ..Self::of_processes(&[std::process::id()]) }
+    }
+
+    /// Their sum. Tasks cannot be counted from outside.
+    pub(crate) fn of_processes(ids: &[u32]) -> Self {
+        let mut sum = Self::default();
+        for id in ids {
+            let status = fs::read_to_string(format!("/proc/{id}/status")).unwrap();
+            let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+            sum.resident_kib += resident.trim_end_matches("kB").trim().parse::<usize>().unwrap();
+            sum.descriptors += fs::read_dir(format!("/proc/{id}/fd")).unwrap().count();
         }
+        sum
     }
 
     /// A task ends a moment after its connection. One that does not is in what this returns.
-    pub(crate) async fn once_back_at(baseline: &Self) -> Self {
+    pub(crate) async fn once_back_at(baseline: &Self, measure: impl Fn() -> Self) -> Self {
         let patience = Instant::now() + Duration::from_secs(10);
         loop {
-            let now = Self::now();
+            let now = measure();
             if now.holds_no_more_than(baseline) || Instant::now() > patience {
                 return now;
             }

@@ -24,18 +24,6 @@ impl ServiceDefinition {
         Self(Map::new()).field("Name", name)
     }
 
-    /// From the JSON that `PUT /v1/agent/service/register` takes, or any other form that
-    /// [`parse_all`](Self::parse_all) reads.
-    ///
-    /// # Errors
-    /// When it is not just one service with a name.
-    pub fn from_json(json: &[u8]) -> Result<Self, Error> {
-        let [only] = Self::parse_all(json)?
-            .try_into()
-            .map_err(|_| Error::invalid("this holds several services, where one is expected"))?;
-        Ok(only)
-    }
-
     /// The services in a file of Consul's own config, in HCL or JSON, or in the JSON of its API.
     ///
     /// # Errors

@@ -37,14 +37,6 @@ impl Vault {
         let holder = TokenField { sender: sender.clone(), field: field.into() };
         Ok(sender.token(Some(lease.keep(holder))))
     }
-
-    /// Short for [`lease_token`](Self::lease_token) with `<mount>/creds/<role>` and `token`.
-    ///
-    /// # Errors
-    /// As for that.
-    pub async fn lease_consul_token(&self, mount: &str, role: &str) -> Result<Token, Error> {
-        self.lease_token(&format!("{}/creds/{role}", mount.trim_matches('/')), "token").await
-    }
 }
 
 struct TokenField {

@@ -43,6 +43,18 @@ impl Vault {
         }
     }
 
+    /// Begins a login with this client's certificate. A new login follows each rotation, since Vault
+    /// will not renew a token under another key.
+    ///
+    /// ```no_run
+    /// # async fn run(vault: freshtls::Vault) -> Result<(), freshtls::Error> {
+    /// let vault = vault.with_token(vault.cert_login().role("agent").start().await?);
+    /// # Ok(()) }
+    /// ```
+    pub fn cert_login(&self) -> Login {
+        Login { is_by_certificate: true, ..self.login("cert") }
+    }
+
     /// Begins an AppRole login.
     ///
     /// ```no_run
@@ -62,7 +74,7 @@ impl Vault {
 
     /// Begins a JWT login. For Nomad's workload identity, the mount is usually `jwt-nomad`.
     pub fn jwt_login(&self, role: &str, jwt_file: impl Into<PathBuf>) -> Login {
-        self.login("jwt").field("role", role).field_file("jwt", jwt_file)
+        self.login("jwt").role(role).field_file("jwt", jwt_file)
     }
 
     /// Begins a login with the pod's service account.
@@ -105,15 +117,15 @@ impl Vault {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Login {
-    pub(super) vault: Vault,
-    pub(super) mount: String,
-    pub(super) name: String,
-    pub(super) fields: Vec<(String, Field)>,
-    pub(super) is_by_certificate: bool,
+    vault: Vault,
+    mount: String,
+    name: String,
+    fields: Vec<(String, Field)>,
+    is_by_certificate: bool,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Field {
+enum Field {
     Text(SecretString),
     File(Redacted<PathBuf>),
 }
@@ -127,6 +139,12 @@ impl Login {
     /// The token's name in logs and metrics. Default: `vault-login`.
     pub fn name(self, name: &str) -> Self {
         Self { name: name.into(), ..self }
+    }
+
+    /// The role to log in as. A certificate login without one takes any role that matches.
+    pub fn role(self, role: &str) -> Self {
+        let field = if self.is_by_certificate { "name" } else { "role" };
+        self.field(field, role)
     }
 
     /// Sets a field of the request.

@@ -3,7 +3,6 @@
 #[cfg(feature = "vault-pki")]
 pub(crate) mod anchors;
 pub(crate) mod calls;
-pub(crate) mod cert_login;
 pub(crate) mod client;
 pub(crate) mod dialect;
 pub(crate) mod grant;
@@ -26,7 +25,6 @@ pub(crate) mod signing;
 #[cfg(feature = "vault-pki")]
 pub use anchors::TrustLevel;
 pub use calls::ServerHealth;
-pub use cert_login::CertLogin;
 pub use client::VaultBuilder;
 pub use kv::{Kv, Versioned};
 pub use leased::Leased;

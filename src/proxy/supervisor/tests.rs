@@ -172,3 +172,19 @@ async fn the_task_of_a_replaced_route_ends_and_never_binds() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn routes_that_are_replaced_leave_no_task_behind() {
+    let host = Host::new();
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let (mut supervision, _reported) = host.supervise(&host.sound()).await;
+    sleep(SECOND * 3).await;
+    let before = tasks();
+    for _ in 0..5 {
+        for text in [host.sound() + "max_connections = 5\n" + &host.late(), host.sound()] {
+            supervision.apply(host.file(&text)).await.unwrap();
+            sleep(SECOND * 3).await;
+        }
+    }
+    assert_eq!(tasks(), before);
+}

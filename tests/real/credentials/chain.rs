@@ -40,7 +40,8 @@ async fn no_consul_call_fails_through_several_lifetimes_and_a_sealed_vault() {
     let keys = builder.ttl(lifetime).start().await.unwrap();
     let vault = server.client(&keys).options(no_retries()).build().unwrap();
     let login = vault.cert_login().start().await.unwrap();
-    let lease = vault.with_token(login.clone()).lease_consul_token("consul", "web").await.unwrap();
+    let lease =
+        vault.with_token(login.clone()).lease_token("consul/creds/web", "token").await.unwrap();
     let consul = agent.client(&keys).token(lease.clone()).options(no_retries()).build().unwrap();
     let check = CheckDefinition::ttl("web", Duration::from_secs(600)).field("Status", "passing");
     let builder = consul.keep_registered(ServiceDefinition::new("web").check(check));

@@ -39,7 +39,7 @@ async fn a_rotation_or_a_revocation_brings_a_new_login_and_a_new_lease() {
     let vault = server.client(&files.keys().await).build().unwrap();
     let login = vault.cert_login().start().await.unwrap();
     let vault = vault.with_token(login.clone());
-    let lease = vault.lease_consul_token("consul", "web").await.unwrap();
+    let lease = vault.lease_token("consul/creds/web", "token").await.unwrap();
     let (old_login, old_lease) = (secret_of(&login), secret_of(&lease));
 
     pki.renew(&files);
@@ -61,7 +61,7 @@ async fn a_lease_is_renewed_and_replaced_at_its_maximum_ttl() {
     let pki = Pki::new();
     let (server, consul) = tokio::join!(VaultServer::start(&pki), ConsulAgent::start(&pki));
     mount_consul(&server, &consul, 8, 17).await;
-    let lease = server.admin.lease_consul_token("consul", "web").await.unwrap();
+    let lease = server.admin.lease_token("consul/creds/web", "token").await.unwrap();
     let first = secret_of(&lease);
     assert!((1..=2).contains(&renewals_until_replaced(&lease).await));
     assert!(look_up(&consul, &first).await.is_some(), "it was replaced too late");
@@ -76,7 +76,7 @@ async fn a_consul_that_refuses_every_lease_does_not_flood_vault() {
     let (server, issuer, stranger) =
         tokio::join!(VaultServer::start(&pki), ConsulAgent::start(&pki), ConsulAgent::start(&pki));
     mount_consul(&server, &issuer, 600, 600).await;
-    let lease = server.admin.lease_consul_token("consul", "web").await.unwrap();
+    let lease = server.admin.lease_token("consul/creds/web", "token").await.unwrap();
     let (client, began) = (stranger.admin.with_token(lease), std::time::Instant::now());
     for _ in 0..60 {
         fails_with(ErrorKind::TokenDead, client.get::<Value>("acl/token/self").await);

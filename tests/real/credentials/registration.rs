@@ -12,7 +12,7 @@ fn definition(name: &str) -> Value {
 }
 
 fn service(name: &str) -> ServiceDefinition {
-    ServiceDefinition::from_json(definition(name).to_string().as_bytes()).unwrap()
+    ServiceDefinition::parse_all(definition(name).to_string().as_bytes()).unwrap().remove(0)
 }
 
 async fn server_and_agent(pki: &Pki) -> (ConsulAgent, ConsulAgent) {
@@ -188,7 +188,7 @@ async fn maintenance_outlasts_a_new_token_a_new_definition_and_a_new_process() {
 
     drop(registration);
     let fixed = json!({"Name": "web", "Check": {"TTL": "1h"}, "Connect": {"SidecarService": {}}});
-    let fixed = ServiceDefinition::from_json(fixed.to_string().as_bytes()).unwrap();
+    let fixed = ServiceDefinition::parse_all(fixed.to_string().as_bytes()).unwrap().remove(0);
     let _registration = agent.admin.keep_registered(fixed).start().await.unwrap();
     let defaults = "service:web service:web-sidecar-proxy:1 service:web-sidecar-proxy:2";
     assert_eq!(checks().await, format!("{drained} {defaults}"));

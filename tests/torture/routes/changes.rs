@@ -12,7 +12,7 @@ use super::http2::Http2Client;
 use super::request::{Request, Way};
 use super::run::Bug;
 use super::site::{INBOUND, OUTBOUND, Site};
-use crate::faults::{authority, hang_up};
+use crate::faults::authority;
 use crate::oracle::{Violation, serial_of};
 
 pub(super) struct Operator {
@@ -35,7 +35,7 @@ impl Operator {
         site.oracle.issued(&serial_of(next.certificate().der()));
         self.publish(|| site.layout.dir.rotate(&next)).await;
         for route in site.proxy.routes() {
-            assert_eq!(route.identity.generation().leaf().unwrap().serial(), next.serial());
+            assert_eq!(route["identity"]["certificate"]["serial"], next.serial());
         }
         site.certificate.store(version, SeqCst);
         site.count("rotations");
@@ -91,7 +91,7 @@ impl Operator {
     pub(super) async fn edit_routes(&mut self) {
         self.edition += 1;
         self.site.layout.write_routes(self.edition);
-        hang_up();
+        self.site.proxy.hang_up();
         let routes = 2 + self.edition % 2;
         self.site.until("the new routes", || self.site.proxy.routes().len() == routes).await;
     }
@@ -129,7 +129,7 @@ impl Operator {
     async fn publish(&self, write: impl FnOnce()) {
         let generations = || -> Vec<u64> {
             let routes = self.site.proxy.routes();
-            routes.iter().map(|route| route.identity.generation().number()).collect()
+            routes.iter().map(|route| route["identity"]["generation"].as_u64().unwrap()).collect()
         };
         let before = generations();
         write();

@@ -6,6 +6,7 @@ mod changes;
 mod http1;
 mod http2;
 mod neighbours;
+mod proxy;
 mod request;
 pub(crate) mod run;
 mod server;

@@ -122,13 +122,15 @@ async fn drive(plan: Plan, tally: &Arc<Tally>) -> (Usage, Usage) {
         let operator = Operator::new(site.clone(), clients_ca, rng.fork());
         tormentors.push(Tormentor { site, operator, rng: rng.fork() });
     }
-    let before = Usage::now();
+    let proxies: Vec<_> = tormentors.iter().map(|it| it.site.proxy.id()).collect();
+    let usage = || Usage::of_processes(&proxies);
+    let before = usage();
     join_all(tormentors.iter_mut().map(Tormentor::run)).await;
     if plan.bug.is_some() {
         return Default::default();
     }
     join_all(tormentors.iter_mut().map(Tormentor::come_to_rest)).await;
-    (before, Usage::once_back_at(&before).await)
+    (before, Usage::once_back_at(&before, usage).await)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -209,7 +211,7 @@ impl Tormentor {
     /// With no clients, a route that is replaced must leave nothing behind.
     async fn come_to_rest(&mut self) {
         let site = &self.site;
-        let is_empty = || site.proxy.routes().iter().all(|route| route.connections == 0);
+        let is_empty = || site.proxy.routes().iter().all(|route| route["connections"] == 0);
         site.until("the proxy's clients", is_empty).await;
         self.operator.edit_routes().await;
         self.operator.edit_routes().await;

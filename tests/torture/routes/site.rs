@@ -1,4 +1,4 @@
-//! A site: one supervised proxy with its files, its servers and the credentials of its clients.
+//! A site: one proxy with its files, its servers and the credentials of its clients.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -7,13 +7,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use freshtls::Timestamp;
-use freshtls::config::{RouteFile, Settings};
-use freshtls::proxy::{Monitor, Supervisor};
 use freshtls::testing::{Authority, CertDir, Issued, Leaf, Writer};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use super::proxy::Proxy;
 use super::request::{Failure, WAYS, Way};
 use super::run::{Bug, Plan};
 use super::server::{Server, Servers};
@@ -24,7 +23,7 @@ pub(super) struct Site {
     pub(super) oracle: Arc<Oracle>,
     pub(super) servers: Arc<Servers>,
     pub(super) layout: Layout,
-    pub(super) proxy: Monitor,
+    pub(super) proxy: Proxy,
     /// It issues the certificates of the proxy and the upstreams.
     pub(super) ca: Authority,
     /// The version of the certificate that both routes are known to use.
@@ -72,15 +71,8 @@ impl Site {
         let ports = [reserve_port(), reserve_port()];
         let layout = Layout { dir, socket, targets: [upstreams, backends], ports };
         layout.write_crl(clients_ca, &[]);
-        let text = layout.write_routes(0);
-
-        let file = layout.route_file();
-        let settings = Settings::from_vars([("", ""); 0]).reload_on_sighup();
-        let supervisor = Supervisor::new(settings).reload_on_sighup(&file);
-        let routes = RouteFile::parse(text.as_bytes(), &file).unwrap();
-        let server = supervisor.start(routes).await.unwrap();
-        let proxy = server.monitor();
-        tokio::spawn(server.serve(std::future::pending(), Duration::from_secs(30)));
+        layout.write_routes(0);
+        let proxy = Proxy::start(&layout.route_file());
         Self {
             plan,
             oracle,
@@ -158,8 +150,8 @@ impl Site {
         while !holds() {
             if Instant::now() > give_up {
                 let doing = self.doing.lock().unwrap().clone();
-                let refusal = self.proxy.file_error();
-                panic!("gave up on {what} during {doing} ({refusal:?})\n{}", self.oracle.tally);
+                let refusal = self.proxy.status()["file_error"].take();
+                panic!("gave up on {what} during {doing} ({refusal})\n{}", self.oracle.tally);
             }
             tokio::time::sleep(Duration::from_millis(4)).await;
         }
@@ -181,7 +173,7 @@ impl Layout {
     }
 
     /// Each edition sends both routes to their other server, and every second one has a third route.
-    pub(super) fn write_routes(&self, edition: usize) -> String {
+    pub(super) fn write_routes(&self, edition: usize) {
         let outbound = match &self.socket {
             Some(path) => format!("unix:{}", path.display()),
             None => self.address(OUTBOUND).to_string(),
@@ -197,7 +189,6 @@ impl Layout {
             text += &self.route("spare", &spare, upstream);
         }
         CertDir::replace(self.route_file(), &text);
-        text
     }
 
     fn route(&self, name: &str, listen: &str, to: &str) -> String {
