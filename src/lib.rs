@@ -62,6 +62,8 @@
 mod adapters;
 #[cfg(feature = "check")]
 pub mod check;
+#[cfg(feature = "commands")]
+mod cli;
 #[cfg(feature = "config")]
 pub mod config;
 mod error;
@@ -76,8 +78,6 @@ mod net;
 #[cfg(feature = "proxy")]
 pub mod proxy;
 mod refresh;
-#[cfg(feature = "commands")]
-mod renew;
 mod source;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -87,6 +87,12 @@ mod util;
 
 #[cfg(feature = "reqwest")]
 pub use adapters::reqwest;
+#[cfg(feature = "commands")]
+#[doc(hidden)]
+pub use cli::entry::main;
+#[cfg(all(fuzzing, feature = "cli"))]
+#[doc(hidden)]
+pub use cli::fuzzing;
 pub use error::call::Error;
 pub use error::finding::{Fault, Finding, LoadError, Severity};
 pub use error::kind::ErrorKind;
@@ -122,26 +128,8 @@ pub use source::credentials::Credentials;
 pub use source::files::builder::KeyloaderBuilder;
 pub use source::files::paths::Files;
 pub use source::pushed::CredentialsSender;
-#[cfg(all(fuzzing, feature = "cli"))]
-#[doc(hidden)]
-pub use testing::fuzzing;
 pub use token::value::{Token, TokenChanges, TokenSender};
 pub use util::time::Timestamp;
-
-/// What the commands share with the library. It is no part of the API.
-#[cfg(feature = "commands")]
-#[doc(hidden)]
-pub mod for_commands {
-    pub use crate::check::survey::exporter::Exporter;
-    pub use crate::check::survey::flags::Survey;
-    pub use crate::config::values::{duration, positive_duration};
-    pub use crate::error::flags::advise_flags;
-    pub use crate::error::redact::redact_value;
-    pub use crate::renew::job::RenewMode;
-    pub use crate::renew::monitor::RenewMonitor;
-    pub use crate::renew::renewer::Renewer;
-    pub use crate::renew::settings::{RenewFile, RenewSettings};
-}
 
 #[cfg(all(doctest, feature = "consul", feature = "nomad"))]
 #[doc = include_str!("../README.md")]

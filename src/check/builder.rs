@@ -13,21 +13,21 @@ use crate::source::files::paths::Files;
 #[derive(Clone, Debug)]
 #[must_use = "a check does nothing until it is run"]
 pub struct Check {
-    pub(super) files: Files,
-    pub(super) margin: Margin,
-    pub(super) nomad_region: Option<String>,
-    pub(super) server_name: Redacted<Option<String>>,
-    pub(super) timeout: Duration,
-    pub(super) targets: Vec<Target>,
-    pub(super) grace: Duration,
-    pub(super) finds_open_servers: bool,
-    pub(super) new_ca: Option<PathBuf>,
-    pub(super) bundle: Option<PathBuf>,
+    pub(crate) files: Files,
+    pub(crate) margin: Margin,
+    pub(crate) nomad_region: Option<String>,
+    pub(crate) server_name: Redacted<Option<String>>,
+    pub(crate) timeout: Duration,
+    pub(crate) targets: Vec<Target>,
+    pub(crate) grace: Duration,
+    pub(crate) finds_open_servers: bool,
+    pub(crate) new_ca: Option<PathBuf>,
+    pub(crate) bundle: Option<PathBuf>,
     /// A certificate and its key.
-    pub(super) candidate: Option<(PathBuf, PathBuf)>,
-    pub(super) retired: Option<(PathBuf, PathBuf)>,
+    pub(crate) candidate: Option<(PathBuf, PathBuf)>,
+    pub(crate) retired: Option<(PathBuf, PathBuf)>,
     /// One for each server that is being examined. The checks of a survey share them.
-    pub(super) turns: Arc<Semaphore>,
+    pub(crate) turns: Arc<Semaphore>,
 }
 
 /// How near an expiry must be to earn a warning.
@@ -119,4 +119,4 @@ impl Check {
     }
 }
 
-pub(super) const CONCURRENCY: usize = 128;
+pub(crate) const CONCURRENCY: usize = 128;

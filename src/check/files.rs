@@ -122,7 +122,7 @@ fn dates(generation: &Generation, margin: Margin) -> Vec<Finding> {
     findings
 }
 
-pub(super) fn expiring(what: &str, certificate: &Certificate, margin: Margin) -> Option<Finding> {
+pub(crate) fn expiring(what: &str, certificate: &Certificate, margin: Margin) -> Option<Finding> {
     let end = certificate.not_after();
     let limit = match margin {
         Margin::Fraction(part) => part * (end.unix() - certificate.not_before().unix()) as f64,

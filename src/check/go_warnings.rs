@@ -36,7 +36,7 @@ pub(super) fn ca_file_warnings(ours: &Generation) -> Vec<Finding> {
 }
 
 /// Set if `root` vouches for others when it is in our CA file, and would not in Go.
-pub(super) fn root_warning(root: &Certificate) -> Option<Finding> {
+pub(crate) fn root_warning(root: &Certificate) -> Option<Finding> {
     // A server's own certificate may be there to vouch only for itself, which Go allows.
     let is_pinned = !root.names().is_empty();
     let refusal = if root.may_be_anchor() && !is_pinned {

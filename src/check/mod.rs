@@ -16,7 +16,7 @@
 pub(crate) mod builder;
 mod ca_trust;
 pub(crate) mod files;
-mod go_warnings;
+pub(crate) mod go_warnings;
 mod http_reply;
 pub(crate) mod probe;
 pub(crate) mod report;
@@ -24,8 +24,6 @@ pub(crate) mod rotation;
 pub(crate) mod run;
 pub(crate) mod server;
 pub(crate) mod stale;
-#[cfg(feature = "commands")]
-pub(crate) mod survey;
 pub(crate) mod target;
 
 pub use builder::{Check, Margin};

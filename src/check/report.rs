@@ -100,7 +100,7 @@ impl Report {
         self.findings.iter().map(Finding::severity).max()
     }
 
-    pub(super) fn sort(&mut self) {
+    pub(crate) fn sort(&mut self) {
         self.findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity()));
     }
 }

@@ -15,7 +15,7 @@ pub(crate) struct Agent {
     /// By names such as `consul.address`. A block that is present has its bare name here too.
     values: BTreeMap<String, Located>,
     /// Such as `vault block "other"`.
-    pub(super) named_blocks: Vec<String>,
+    pub(crate) named_blocks: Vec<String>,
     pub(super) servers: Vec<String>,
     pub(super) retry_join: Vec<String>,
 }
@@ -53,7 +53,7 @@ impl Agent {
         files.iter().try_for_each(|file| self.merge_file(file))
     }
 
-    pub(super) fn has(&self, block: &str) -> bool {
+    pub(crate) fn has(&self, block: &str) -> bool {
         self.values.contains_key(block)
     }
 
@@ -66,8 +66,8 @@ impl Agent {
     }
 
     /// The file and line at which a key of `block` has this value.
-    #[cfg(feature = "routes")]
-    pub(super) fn origin_of(&self, block: &str, is_it: impl Fn(&str) -> bool) -> Option<String> {
+    #[cfg(feature = "commands")]
+    pub(crate) fn origin_of(&self, block: &str, is_it: impl Fn(&str) -> bool) -> Option<String> {
         let mut values =
             self.values.iter().filter(|(name, _)| name.starts_with(&format!("{block}.")));
         let (name, Located { file, line, .. }) = values.find(|(_, value)| is_it(&value.text))?;

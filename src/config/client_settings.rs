@@ -203,7 +203,7 @@ impl ClientSettings {
     }
 
     /// Whether both get their identity from the same files, or the same request to Vault.
-    #[cfg(feature = "routes")]
+    #[cfg(feature = "commands")]
     pub(crate) fn has_same_source_as(&self, other: &Self) -> bool {
         fn source(it: &ClientSettings) -> impl PartialEq {
             (
@@ -217,7 +217,7 @@ impl ClientSettings {
     }
 
     /// Every file that is named.
-    #[cfg(feature = "routes")]
+    #[cfg(feature = "commands")]
     pub(crate) fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         let bootstrap_token = self.vault_pki.as_mut().and_then(|pki| pki.token_file.as_mut());
         let single = [

@@ -13,10 +13,6 @@ pub(crate) mod agent;
 pub(crate) mod client_settings;
 pub(crate) mod clients;
 pub(crate) mod credentials;
-#[cfg(feature = "routes")]
-pub(crate) mod cure;
-#[cfg(feature = "routes")]
-pub(crate) mod cure_advice;
 pub(crate) mod env_file;
 pub(crate) mod layers;
 pub(crate) mod login;
@@ -24,25 +20,11 @@ pub(crate) mod login;
 pub(crate) mod optional_duration;
 #[cfg(feature = "vault-pki")]
 pub(crate) mod pki;
-#[cfg(feature = "routes")]
-pub(crate) mod route;
-#[cfg(feature = "routes")]
-pub(crate) mod route_file;
 pub(crate) mod settings;
-#[cfg(feature = "routes")]
-pub(crate) mod socket;
-#[cfg(feature = "routes")]
-pub(crate) mod toml_file;
 pub(crate) mod values;
 
 pub use client_settings::{ClientSettings, LoginMethod, Product};
 pub use clients::Clients;
-#[cfg(feature = "routes")]
-pub use cure::Cure;
 #[cfg(feature = "vault-pki")]
 pub use pki::PkiSettings;
-#[cfg(feature = "routes")]
-pub use route::RouteSettings;
-#[cfg(feature = "routes")]
-pub use route_file::RouteFile;
 pub use settings::Settings;

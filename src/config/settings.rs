@@ -18,7 +18,7 @@ use crate::refresh::follow::FollowOptions;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Settings {
-    pub(super) variables: BTreeMap<String, SecretString>,
+    pub(crate) variables: BTreeMap<String, SecretString>,
     pub(crate) agent: Agent,
     /// By [`Product`].
     pub(super) explicit: [ClientSettings; 3],

@@ -7,16 +7,14 @@ use serde::{Deserialize, Deserializer};
 use crate::util::time::parse_duration;
 
 /// Such as `20ms` or `1h30m`. The clock cannot add much more than a hundred years.
-#[cfg_attr(not(feature = "commands"), expect(unreachable_pub, reason = "the commands need it"))]
-pub fn duration(text: &str) -> Result<Duration, String> {
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     let sensible = parse_duration(text).filter(|duration| duration.as_secs() < 100 * 365 * 86_400);
     sensible.ok_or_else(|| "write a duration as 20ms, 4s or 1h, and under a hundred years".into())
 }
 
 /// The same, and not zero.
-#[cfg_attr(not(feature = "commands"), expect(unreachable_pub, reason = "the commands need it"))]
 #[cfg_attr(not(feature = "vault-pki"), expect(dead_code, reason = "only its flags"))]
-pub fn positive_duration(text: &str) -> Result<Duration, String> {
+pub(crate) fn positive_duration(text: &str) -> Result<Duration, String> {
     let positive = Some(duration(text)?).filter(|duration| !duration.is_zero());
     positive.ok_or_else(|| "it must be more than zero".into())
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// Has messages keep their flags, for the rest of the process.
 #[cfg(feature = "commands")]
-pub fn advise_flags() {
+pub(crate) fn advise_flags() {
     IS_COMMAND.store(true, Relaxed);
 }
 

@@ -11,11 +11,7 @@ pub(crate) fn redact(text: &str) -> String {
 
 /// The same for a value that may be a token itself. Those of Consul and Nomad are UUIDs, which
 /// elsewhere are harmless IDs.
-#[cfg_attr(
-    not(feature = "commands"),
-    expect(unreachable_pub, reason = "the command line needs it")
-)]
-pub fn redact_value(text: &str) -> String {
+pub(crate) fn redact_value(text: &str) -> String {
     replace(text, |rest| secret_length(rest).or_else(|| uuid_length(rest)))
 }
 

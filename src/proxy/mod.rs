@@ -15,27 +15,15 @@
 pub(crate) mod access_log;
 pub(crate) mod admin;
 pub(crate) mod egress;
-#[cfg(feature = "routes")]
-pub(crate) mod from_settings;
-#[cfg(feature = "routes")]
-pub(crate) mod identity;
 pub(crate) mod ingress;
 pub(crate) mod monitor;
-#[cfg(feature = "routes")]
-pub(crate) mod reload;
 pub(crate) mod route;
-#[cfg(feature = "routes")]
-pub(crate) mod route_task;
 pub(crate) mod server;
 pub(crate) mod service;
 pub(crate) mod spec;
-#[cfg(feature = "routes")]
-pub(crate) mod supervisor;
 pub(crate) mod table;
 
 pub use admin::Admin;
 pub use monitor::{Monitor, RouteStatus};
 pub use route::Route;
 pub use server::Proxy;
-#[cfg(feature = "routes")]
-pub use supervisor::Supervisor;

@@ -66,7 +66,7 @@ pub struct RouteStatus {
 }
 
 impl Monitor {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { view: Arc::default(), draining: CancellationToken::new() }
     }
 
@@ -80,26 +80,26 @@ impl Monitor {
         }
     }
 
-    #[cfg(feature = "routes")]
+    #[cfg(feature = "commands")]
     pub(super) fn set_route(&self, name: &str, route: RouteView) {
         if let Some((_, known)) = lock(&self.view).routes.get_mut(name) {
             *known = route;
         }
     }
 
-    #[cfg(feature = "routes")]
-    pub(super) fn serves(&self, name: &str) -> bool {
+    #[cfg(feature = "commands")]
+    pub(crate) fn serves(&self, name: &str) -> bool {
         matches!(lock(&self.view).routes.get(name), Some((_, RouteView::Serves(_))))
     }
 
-    #[cfg(feature = "routes")]
-    pub(super) fn serves_any(&self) -> bool {
+    #[cfg(feature = "commands")]
+    pub(crate) fn serves_any(&self) -> bool {
         lock(&self.view).routes.values().any(|(_, route)| matches!(route, RouteView::Serves(_)))
     }
 
     /// Returns the earlier one.
-    #[cfg(feature = "routes")]
-    pub(super) fn set_file_error(&self, error: Option<String>) -> Option<String> {
+    #[cfg(feature = "commands")]
+    pub(crate) fn set_file_error(&self, error: Option<String>) -> Option<String> {
         std::mem::replace(&mut lock(&self.view).file_error, error)
     }
 
@@ -142,7 +142,7 @@ impl Monitor {
     }
 
     /// The routes that serve, and those that wait.
-    pub(super) fn in_order(&self) -> (Vec<Arc<RouteState>>, Vec<(String, String)>) {
+    pub(crate) fn in_order(&self) -> (Vec<Arc<RouteState>>, Vec<(String, String)>) {
         let mut routes = Vec::from_iter(lock(&self.view).routes.clone());
         routes.sort_by_key(|(_, (place, _))| *place);
         let mut serving = Vec::new();
@@ -239,7 +239,7 @@ impl RouteState {
         })
     }
 
-    #[cfg(feature = "routes")]
+    #[cfg(feature = "commands")]
     pub(crate) fn announce(&self) {
         let name = self.spec.name();
         let upstreams = self.spec.config.upstreams.join(", ");

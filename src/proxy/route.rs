@@ -11,8 +11,6 @@ use crate::net::options::Options;
 #[must_use]
 pub struct Route {
     pub(crate) config: RouteConfig,
-    /// The file and line that it comes from.
-    pub(crate) origin: Option<String>,
     pub(crate) keys: Keyloader,
 }
 
@@ -63,7 +61,7 @@ impl Route {
         upstream: impl Into<String>,
     ) -> Self {
         let config = RouteConfig::new(name, listen.into(), upstream.into());
-        Self { config, origin: None, keys: keys.clone() }
+        Self { config, keys: keys.clone() }
     }
 
     /// Adds a server to fail over to, with the same scheme.

@@ -12,9 +12,9 @@ use crate::refresh::requests::Reloader;
 
 /// Routes that are listening. Connections wait until [`serve`](Self::serve) is called.
 pub struct Proxy {
-    pub(super) table: Arc<Table>,
+    pub(crate) table: Arc<Table>,
     /// Keeps a supervisor at work.
-    pub(super) _supervision: Option<Reloader>,
+    pub(crate) _supervision: Option<Reloader>,
 }
 
 impl Proxy {
@@ -27,9 +27,8 @@ impl Proxy {
     /// When a route is not valid, or its address is taken or not allowed.
     pub async fn bind(routes: impl IntoIterator<Item = Route>) -> Result<Self, Error> {
         let mut checked = Vec::new();
-        for Route { config, origin, keys } in routes {
-            checked
-                .push((RouteSpec::check(config, origin, keys.current().leaf().is_some())?, keys));
+        for Route { config, keys } in routes {
+            checked.push((RouteSpec::check(config, None, keys.current().leaf().is_some())?, keys));
         }
         RouteSpec::check_together(checked.iter().map(|(spec, _)| &**spec))?;
         let table = Arc::new(Table::new(Vec::new(), Monitor::new()));

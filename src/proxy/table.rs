@@ -22,12 +22,12 @@ use crate::util::sync::lock;
 use crate::util::task::spawn_logged;
 use crate::util::throttle::Throttle;
 
-pub(super) struct Table {
+pub(crate) struct Table {
     state: Mutex<State>,
-    pub(super) sockets: Sockets,
+    pub(crate) sockets: Sockets,
     budget: Arc<Budget>,
-    pub(super) shutdown: Shutdown,
-    pub(super) monitor: Monitor,
+    pub(crate) shutdown: Shutdown,
+    pub(crate) monitor: Monitor,
 }
 
 struct State {
@@ -48,7 +48,7 @@ struct Row {
 }
 
 /// A route that is ready to run, or running.
-pub(super) struct Entry {
+pub(crate) struct Entry {
     socket: SocketId,
     listener: Arc<Listener>,
     deadline: Arc<SocketDeadline>,
@@ -59,8 +59,11 @@ pub(super) struct Entry {
 }
 
 /// What is to become of a route.
-#[cfg_attr(not(feature = "routes"), expect(dead_code, reason = "only a supervisor's routes wait"))]
-pub(super) enum Change {
+#[cfg_attr(
+    not(feature = "commands"),
+    expect(dead_code, reason = "only a supervisor's routes wait")
+)]
+pub(crate) enum Change {
     Stays,
     Serves(Entry),
     /// With its socket, if that is known.
@@ -68,7 +71,7 @@ pub(super) enum Change {
 }
 
 impl Table {
-    pub(super) fn new(inherited: Vec<Listener>, monitor: Monitor) -> Self {
+    pub(crate) fn new(inherited: Vec<Listener>, monitor: Monitor) -> Self {
         let state = State {
             routes: BTreeMap::new(),
             owners: BTreeMap::new(),
@@ -82,7 +85,7 @@ impl Table {
     }
 
     /// Opens the route's socket, or finds it open. No other route notices.
-    pub(super) async fn prepare(
+    pub(crate) async fn prepare(
         &self,
         spec: &Arc<RouteSpec>,
         keys: &Keyloader,
@@ -107,12 +110,12 @@ impl Table {
     }
 
     /// Fails if two of these routes would have the same socket.
-    pub(super) fn check_owners(&self, routes: &[(Arc<RouteSpec>, Change)]) -> Result<(), Error> {
+    pub(crate) fn check_owners(&self, routes: &[(Arc<RouteSpec>, Change)]) -> Result<(), Error> {
         lock(&self.state).owners_with(routes).map(drop)
     }
 
     /// Makes these the routes, or else changes nothing.
-    pub(super) async fn replace(&self, routes: Vec<(Arc<RouteSpec>, Change)>) -> Result<(), Error> {
+    pub(crate) async fn replace(&self, routes: Vec<(Arc<RouteSpec>, Change)>) -> Result<(), Error> {
         let mut outcome = self.check_owners(&routes);
         let mut touched = Vec::new();
         for (spec, change) in &routes {
@@ -131,13 +134,13 @@ impl Table {
     }
 
     /// Waits for the files of sockets that were just closed to go, though not for a dead mount.
-    #[cfg(feature = "routes")]
-    pub(super) async fn settle(&self) {
+    #[cfg(feature = "commands")]
+    pub(crate) async fn settle(&self) {
         let removals = self.sockets.removals.clone();
         crate::util::task::blocking(move || removals.wait_for(|_| true)).await;
     }
 
-    pub(super) fn serve(&self, drain_timeout: Option<Duration>) {
+    pub(crate) fn serve(&self, drain_timeout: Option<Duration>) {
         let mut state = lock(&self.state);
         state.drain_timeout = drain_timeout.unwrap_or(state.drain_timeout);
         state.is_serving = true;
@@ -220,10 +223,10 @@ impl Table {
 }
 
 /// What the task of a waiting route asks for. Once a reload has replaced its `spec`, nothing happens.
-#[cfg(feature = "routes")]
+#[cfg(feature = "commands")]
 impl Table {
     /// Reserves the socket, which keeps two routes from sharing one.
-    pub(super) fn claim(&self, spec: &Arc<RouteSpec>, socket: &SocketId) -> Result<(), Error> {
+    pub(crate) fn claim(&self, spec: &Arc<RouteSpec>, socket: &SocketId) -> Result<(), Error> {
         let mut state = lock(&self.state);
         let State { routes, owners, .. } = &mut *state;
         let Some(row) = routes.get_mut(spec.name()).filter(|row| Arc::ptr_eq(&row.spec, spec))
@@ -240,14 +243,14 @@ impl Table {
         Ok(())
     }
 
-    pub(super) fn report_waiting(&self, spec: &Arc<RouteSpec>, error: &Error) {
+    pub(crate) fn report_waiting(&self, spec: &Arc<RouteSpec>, error: &Error) {
         let state = lock(&self.state);
         if state.routes.get(spec.name()).is_some_and(|row| Arc::ptr_eq(&row.spec, spec)) {
             self.monitor.set_route(spec.name(), RouteView::Waits(error.to_string()));
         }
     }
 
-    pub(super) async fn start_route(&self, mut entry: Entry) -> Result<(), Error> {
+    pub(crate) async fn start_route(&self, mut entry: Entry) -> Result<(), Error> {
         let spec = entry.route.spec.clone();
         self.claim(&spec, &entry.socket)?;
         entry.deadline.restrict(&spec, &entry.listener).await?;
@@ -264,7 +267,7 @@ impl Table {
     }
 
     /// The addresses of inherited sockets that no route uses or waits for.
-    pub(super) fn unused_sockets(&self) -> Vec<String> {
+    pub(crate) fn unused_sockets(&self) -> Vec<String> {
         let mut unused = Vec::new();
         for listener in self.sockets.inherited() {
             // This copy and the list's own are all that there are.
@@ -325,8 +328,8 @@ impl State {
 }
 
 impl Entry {
-    #[cfg(feature = "routes")]
-    pub(super) fn route(&self) -> &Arc<RouteState> {
+    #[cfg(feature = "commands")]
+    pub(crate) fn route(&self) -> &Arc<RouteState> {
         &self.route
     }
 

@@ -24,14 +24,10 @@
 pub(crate) mod authority;
 pub(crate) mod cert_dir;
 pub(crate) mod exchange;
-#[cfg(all(fuzzing, feature = "cli"))]
-pub mod fuzzing;
-pub(crate) mod load_once;
 pub(crate) mod serve;
 pub(crate) mod stand_in;
 
 pub use authority::{Authority, Issued, Leaf};
 pub use cert_dir::{CertDir, Writer};
 pub use exchange::{Answer, Seen, Speaks};
-pub use load_once::LoadOnce;
 pub use stand_in::{StandIn, StandInBuilder};

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A directory may import only from itself and from those before it.
-const LAYERS: [&str; 18] = [
+const LAYERS: [&str; 17] = [
     "error",
     "util",
     "refresh",
@@ -20,10 +20,9 @@ const LAYERS: [&str; 18] = [
     "config",
     "proxy",
     "check",
-    "renew",
     "adapters",
     "testing",
-    "bin",
+    "cli",
 ];
 
 /// Each file under `src`, with its text.
@@ -50,16 +49,15 @@ fn imports() -> BTreeMap<PathBuf, BTreeSet<PathBuf>> {
     let mut all = BTreeMap::new();
     for (file, text) in &sources {
         // These only list modules and re-export public paths.
-        if ["lib.rs", "mod.rs", "tests.rs"].iter().any(|name| file.ends_with(name)) {
+        if ["lib.rs", "main.rs", "mod.rs", "tests.rs"].iter().any(|name| file.ends_with(name)) {
             continue;
         }
-        let root = Path::new(if file.starts_with("bin") { "bin/freshtls" } else { "" });
         let code = text.split("#[cfg(test)]").next().unwrap().lines();
         let code = code.filter(|line| !line.trim_start().starts_with("//"));
         let mut named = BTreeSet::new();
         for word in code.flat_map(|line| line.split([' ', '(', '<', '"', ';', '&'])) {
             let (start, rest) = match word.split_once("::") {
-                Some(("crate", rest)) => (root, rest),
+                Some(("crate", rest)) => (Path::new(""), rest),
                 Some(("super", rest)) => (file.parent().unwrap(), rest),
                 _ => continue,
             };

@@ -38,7 +38,7 @@ impl Listener {
     }
 
     /// Takes over a listening socket. Its file, mode and owner stay the business of who made it.
-    #[cfg(feature = "routes")]
+    #[cfg(feature = "commands")]
     pub(crate) fn inherit(socket: std::os::fd::OwnedFd) -> io::Result<Self> {
         let socket = Socket::from(socket);
         let address = socket.local_addr()?;

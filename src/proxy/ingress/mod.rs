@@ -13,5 +13,3 @@ pub(crate) mod socket_file;
 pub(crate) mod sockets;
 pub(crate) mod stream;
 pub(crate) mod tls;
-#[cfg(feature = "routes")]
-pub(crate) mod unavailable;

@@ -1,0 +1,12 @@
+//! `freshtls check`, which finds the identities and ports of a host or a cluster.
+
+mod agent;
+pub(crate) mod command;
+mod describe;
+mod discover;
+mod exporter;
+mod flags;
+mod identity;
+mod output;
+pub(crate) mod processes;
+mod run;

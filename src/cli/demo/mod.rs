@@ -1,0 +1,4 @@
+//! `freshtls demo`.
+
+pub(crate) mod command;
+mod load_once;

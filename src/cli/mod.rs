@@ -1,0 +1,20 @@
+//! Everything that only the command line needs. No other layer names it.
+
+mod args;
+mod call;
+mod check;
+mod commands;
+#[cfg(feature = "cli")]
+mod demo;
+pub(crate) mod entry;
+#[cfg(all(fuzzing, feature = "cli"))]
+pub mod fuzzing;
+mod journal;
+mod logging;
+mod output;
+mod process;
+mod proxy;
+mod register;
+mod renew;
+mod routes;
+mod toml_file;

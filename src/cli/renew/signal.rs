@@ -1,0 +1,128 @@
+//! Tells a process to reload.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use rustix::process::{Pid, Signal as Number, kill_process, kill_process_group, test_kill_process};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::process::Command;
+use tokio::time::timeout;
+
+use super::settings::RenewSettings;
+use crate::cli::check::processes::start_time;
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
+use crate::error::printable::printable;
+use crate::refresh::read::read_file;
+use crate::util::encoding::to_utf8;
+use crate::util::task::{blocking, spawn_logged};
+
+pub(super) enum Signal {
+    Command { words: Vec<String>, limit: Duration },
+    PidFile(PathBuf),
+}
+
+impl Signal {
+    pub(super) fn of(settings: &RenewSettings) -> Option<Self> {
+        let limit = settings.exec_timeout.unwrap_or(Duration::from_secs(30));
+        let command =
+            settings.exec.as_ref().map(|exec| Self::Command { words: exec.0.clone(), limit });
+        command.or(settings.pid_file.clone().map(Self::PidFile))
+    }
+
+    /// Returns what was done. An error that says "not processed" has disturbed nobody.
+    /// A command's output is logged unless this `is_retry`.
+    pub(super) async fn send(&self, is_retry: bool) -> Result<String, Error> {
+        match self {
+            Self::Command { words, limit } => run(words, *limit, is_retry).await,
+            Self::PidFile(path) => {
+                let path = path.clone();
+                blocking(move || hang_up(&path)).await.map_err(Error::unprocessed)
+            }
+        }
+    }
+}
+
+async fn run(words: &[String], limit: Duration, is_retry: bool) -> Result<String, Error> {
+    // Its arguments may hold a secret.
+    let program = &words[0];
+    let failed = |why: String| {
+        Error::new(
+            ErrorKind::Io,
+            format!("the command {program:?} {why}. Fix: try it by hand, as this user"),
+        )
+    };
+    let mut command = Command::new(program);
+    let output = || if is_retry { Stdio::null() } else { Stdio::piped() };
+    command
+        .args(&words[1..])
+        .stdin(Stdio::null())
+        .stdout(output())
+        .stderr(output())
+        .process_group(0);
+    // `systemctl` and others would report to our service manager in our name.
+    let child = command.env_remove("NOTIFY_SOCKET").kill_on_drop(true).spawn();
+    let mut child =
+        child.map_err(|error| failed(format!("cannot be started: {error}")).unprocessed())?;
+    let mut relays = Vec::new();
+    relays.extend(child.stdout.take().map(|out| spawn_logged(relay(out, program.clone()))));
+    relays.extend(child.stderr.take().map(|out| spawn_logged(relay(out, program.clone()))));
+    let ended = timeout(limit, child.wait()).await;
+    // Its children too, or they would pile up, or reload the process out of turn.
+    if ended.is_err()
+        && let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed()))
+    {
+        let _ = kill_process_group(group, Number::KILL);
+    }
+    // A daemon that it has started may keep the pipes open.
+    let _ = timeout(LAST_WORDS, join_all(relays)).await;
+    match ended {
+        Ok(Ok(status)) if status.success() => Ok(format!("ran {program:?}")),
+        Ok(Ok(status)) => Err(failed(format!("has ended with {status}"))),
+        Ok(Err(error)) => Err(failed(format!("cannot be waited for: {error}"))),
+        Err(_) => Err(failed(format!("was killed after {}", humantime::format_duration(limit)))),
+    }
+}
+
+/// Blocks.
+fn hang_up(path: &Path) -> Result<String, Error> {
+    let failed = |why: String| {
+        Error::new(
+            ErrorKind::Io,
+            format!(
+                "cannot signal the process of {path:?}: {why}. Fix: start it, or correct its pid file"
+            ),
+        )
+    };
+    let content = read_file(path).map_err(|finding| failed(finding.cause().into()))?;
+    let text = String::from_utf8_lossy(&to_utf8(&content.bytes)).into_owned();
+    // Some programs write more lines. Zero and negative numbers stand for whole groups of processes.
+    let id =
+        text.trim().lines().next().unwrap_or_default().trim().parse::<i32>().unwrap_or(0).max(0);
+    let pid = Pid::from_raw(id).ok_or_else(|| failed("the file holds no process ID".into()))?;
+    test_kill_process(pid).map_err(|error| failed(format!("process {id}: {error}")))?;
+    // Without its date, a file that was left behind could name any process.
+    let written = path.metadata().and_then(|file| file.modified());
+    let written = written.map_err(|error| failed(format!("its date cannot be read: {error}")))?;
+    if start_time(id.unsigned_abs()).is_some_and(|started| started > written + CLOCK_SLACK) {
+        return Err(failed(format!("process {id} is younger than the file, so it is another one")));
+    }
+    kill_process(pid, Number::HUP).map_err(|error| failed(format!("process {id}: {error}")))?;
+    Ok(format!("sent SIGHUP to process {id}"))
+}
+
+/// Passes the command's output on to our log, which never blocks, and keeps its pipe empty.
+async fn relay(output: impl AsyncRead + Unpin, program: String) {
+    let mut output = BufReader::new(output);
+    let mut lines = (&mut output).take(MAX_LOGGED_BYTES).split(b'\n');
+    while let Ok(Some(line)) = lines.next_segment().await {
+        tracing::info!("{program:?} says: {}", printable(String::from_utf8_lossy(&line)));
+    }
+    let _ = tokio::io::copy(&mut output, &mut tokio::io::sink()).await;
+}
+
+const CLOCK_SLACK: Duration = Duration::from_secs(5);
+const MAX_LOGGED_BYTES: u64 = 4096;
+const LAST_WORDS: Duration = Duration::from_millis(100);
