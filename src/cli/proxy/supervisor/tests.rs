@@ -181,7 +181,7 @@ async fn routes_that_are_replaced_leave_no_task_behind() {
     sleep(SECOND * 3).await;
     let before = tasks();
     for _ in 0..5 {
-        for text in [host.sound() + "max_connections = 5\n" + &host.late(), host.sound()] {
+        for text in [host.sound() + "max_connections = 5\n", host.sound()] {
             supervision.apply(host.file(&text)).await.unwrap();
             sleep(SECOND * 3).await;
         }
