@@ -121,7 +121,7 @@ impl Evidence<'_> {
     }
 
     fn unconfirmed(&self, why: String) -> Finding {
-        let fix = "prove it with a leaf from that CA (--accepts)";
+        let fix = "prove it with a leaf from that CA (`accepts`)";
         Finding::critical(Fault::Unconfirmed, format!("{} {why}", self.seen.target.address), fix)
     }
 }

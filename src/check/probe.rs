@@ -271,7 +271,7 @@ fn no_verdict(why: &str, fix: &str) -> Error {
 
 fn refused_in_http(words: &str, ours: &Generation) -> Error {
     let Some(leaf) = ours.leaf() else {
-        let fix = "name a certificate and its key (--cert and --key)";
+        let fix = "name a certificate and its key (`cert` and `key`)";
         let finding =
             Finding::critical(Fault::Refused, "this identity has no client certificate", fix);
         let headline = format!("the server requires a client certificate ({words})");

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use clap::Args;
 
+use super::flags::IdentityFlags;
 use super::logging::DroppedLines;
 use super::process::Failure;
-use crate::config::client_settings::ClientSettings;
 use crate::config::settings::Settings;
 use crate::config::values::{duration, positive_duration};
 use crate::error::finding::LoadError;
@@ -21,7 +21,7 @@ use crate::proxy::admin::Admin;
 )]
 pub(crate) struct Identity {
     #[command(flatten)]
-    pub(crate) flags: ClientSettings,
+    pub(crate) flags: IdentityFlags,
     /// Take settings from a Nomad agent's config (repeatable)
     #[arg(long, value_name = "FILE|DIR")]
     pub(crate) nomad_config: Vec<PathBuf>,

@@ -11,10 +11,10 @@ use serde_json::Value;
 use tokio::time::MissedTickBehavior;
 
 use super::args::{Identity, Operation, serve_metrics};
+use super::flags::PkiFlags;
 use super::output::RepeatedOutput;
 use super::process::{Failure, print_line_aside, read_input, stop_signal, write_aside};
 use crate::config::client_settings::Product;
-use crate::config::pki::PkiSettings;
 use crate::config::values::positive_duration;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::nomad::client::Nomad;
@@ -68,7 +68,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     identity: Identity,
     #[command(flatten)]
-    vault_pki: Option<PkiSettings>,
+    vault_pki: Option<PkiFlags>,
     #[command(flatten)]
     operation: Operation,
 }
@@ -176,8 +176,7 @@ async fn prepare(
     arguments: &Arguments,
     data: Option<Vec<u8>>,
 ) -> Result<(Caller, Collector), Failure> {
-    let mut flags = arguments.identity.flags.clone();
-    flags.vault_pki.clone_from(&arguments.vault_pki);
+    let mut flags = arguments.identity.flags.settings(arguments.vault_pki.as_ref());
     flags.addresses.clone_from(&arguments.address);
     flags.token_file.clone_from(&arguments.token_file);
     flags.region.clone_from(&arguments.region);

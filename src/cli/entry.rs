@@ -9,20 +9,23 @@ use std::sync::atomic::AtomicBool;
 
 use clap::{CommandFactory, Parser};
 
+use super::call;
 use super::check::command as check;
 use super::commands::{Cli, Command};
 #[cfg(feature = "cli")]
 use super::demo::command as demo;
+use super::journal;
+use super::logging;
+use super::process;
 use super::proxy::command as proxy;
+use super::register;
 use super::renew::command as renew;
-use super::{call, journal, logging, process, register};
 
 /// Runs the `freshtls` command. It is no part of the API.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     // First of all, since a writer may signal at any moment and an unhandled SIGHUP kills.
     let hangup =
         signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::new(AtomicBool::new(false)));
-    crate::error::flags::advise_flags();
     let arguments = Vec::from_iter(arguments);
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,

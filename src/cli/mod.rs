@@ -7,6 +7,7 @@ mod commands;
 #[cfg(feature = "cli")]
 mod demo;
 pub(crate) mod entry;
+mod flags;
 #[cfg(all(fuzzing, feature = "cli"))]
 pub mod fuzzing;
 mod journal;

@@ -42,7 +42,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let services = ServiceDefinition::parse_all(&read_input(&arguments.service)?);
     let services =
         services.map_err(|error| Failure::usage(format!("{:?}: {error}", arguments.service)))?;
-    let mut flags = arguments.identity.flags.clone();
+    let mut flags = arguments.identity.flags.settings(None);
     flags.addresses.extend(arguments.address);
     flags.token_file = arguments.token_file;
     let settings = arguments

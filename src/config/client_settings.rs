@@ -42,33 +42,25 @@ impl fmt::Display for Product {
 /// What one source says of one client. Begin with `default()`, and set the fields that you have;
 /// the next source fills the rest.
 ///
-/// The identity's fields are also the commands' flags and, through serde, the keys of a route.
+/// Through serde, the identity's fields are also the keys of a route.
 #[derive(Clone, Default, Deserialize, Serialize)]
-#[cfg_attr(feature = "commands", derive(clap::Args))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ClientSettings {
     /// The servers.
-    #[cfg_attr(feature = "commands", arg(skip))]
     #[serde(skip)]
     pub addresses: Vec<String>,
     /// Our certificate, with its intermediates.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE"))]
     pub cert: Option<PathBuf>,
     /// Its key, unless the certificate's file holds it.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE", requires = "cert"))]
     pub key: Option<PathBuf>,
     /// A file whose first line is the key's password.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE"))]
     pub key_password_file: Option<PathBuf>,
     /// The CA certificates to verify servers against. Default: the system's, except for Nomad.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE|DIR"))]
     pub ca: Option<PathBuf>,
     /// CA certificates as PEM text, where `ca` is not set.
-    #[cfg_attr(feature = "commands", arg(skip))]
     pub ca_pem: Option<String>,
-    /// Refuse servers that this revocation list names (repeatable).
-    #[cfg_attr(feature = "commands", arg(long = "crl", value_name = "FILE"))]
+    /// Refuse servers that these revocation lists name.
     #[serde(
         rename = "crl",
         deserialize_with = "one_or_many",
@@ -76,50 +68,37 @@ pub struct ClientSettings {
     )]
     pub crls: Vec<PathBuf>,
     /// The name or SPIFFE ID to verify the server as, where that is not its address.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "NAME"))]
     pub server_name: Option<String>,
     /// A file with the token, which is followed.
-    #[cfg_attr(feature = "commands", arg(skip))]
     #[serde(skip)]
     pub token_file: Option<PathBuf>,
     /// A fixed token, where the same source names no file.
-    #[cfg_attr(feature = "commands", arg(skip))]
     #[serde(skip)]
     pub token: Option<SecretString>,
     /// The namespace of calls.
-    #[cfg_attr(feature = "commands", arg(skip))]
     #[serde(skip)]
     pub namespace: Option<String>,
     /// Nomad's region.
-    #[cfg_attr(feature = "commands", arg(skip))]
     #[serde(skip)]
     pub region: Option<String>,
     /// Where a Vault standby may send us.
-    #[cfg_attr(feature = "commands", arg(skip))]
     #[serde(skip)]
     pub allow_redirects: Vec<String>,
     /// Log in to Vault by this method, and keep the token alive.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "METHOD", help_heading = LOGIN))]
     pub vault_login: Option<LoginMethod>,
     /// Where that method is mounted, below `auth/`. Default: its name.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "MOUNT", help_heading = LOGIN, requires = "vault_login"))]
     pub vault_login_mount: Option<String>,
     /// The role, for `cert`, `jwt` and `kubernetes`.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "ROLE", help_heading = LOGIN, requires = "vault_login"))]
     pub vault_role: Option<String>,
     /// A file with AppRole's role ID.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE", help_heading = LOGIN, requires = "vault_login"))]
     pub vault_role_id_file: Option<PathBuf>,
     /// A file with AppRole's secret ID.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE", help_heading = LOGIN, requires = "vault_login"))]
     pub vault_secret_id_file: Option<PathBuf>,
     /// A file with the JWT. Default for `kubernetes`: the pod's service account token.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "FILE", help_heading = LOGIN, requires = "vault_login"))]
     pub vault_jwt_file: Option<PathBuf>,
     /// Has Vault issue the identity. `cert` and `key` are then unused, and `ca` is trusted besides
     /// the roots that Vault has.
     #[cfg(feature = "vault-pki")]
-    #[cfg_attr(feature = "commands", arg(skip))]
     pub vault_pki: Option<crate::config::pki::PkiSettings>,
 }
 
@@ -179,7 +158,7 @@ impl ClientSettings {
         let inline = || self.ca_pem.clone().map(|pem| Roots::Inline(INLINE_CA, pem));
         let roots = self.ca.clone().map(Roots::Path).or_else(inline).or_else(system);
         let roots = roots.ok_or_else(|| {
-            setting("no CA is named, and the system has no CA bundle", "name a CA file (--ca)")
+            setting("no CA is named, and the system has no CA bundle", "name a CA file (`ca`)")
         })?;
         let mut files = self.pair()?.with_roots(roots);
         for crl in &self.crls {
@@ -197,7 +176,7 @@ impl ClientSettings {
             (Some(cert), key) => Ok(Files::new(cert, key.as_ref().unwrap_or(cert), "")),
             (None, None) => Ok(Files::trust_only("")),
             (None, Some(key)) => {
-                Err(setting("a key is named, but no certificate", "name it too (--cert)").at(key))
+                Err(setting("a key is named, but no certificate", "name it too (`cert`)").at(key))
             }
         }
     }
@@ -298,6 +277,4 @@ pub(crate) fn setting(cause: impl fmt::Display, fix: impl fmt::Display) -> Findi
     Finding::critical(Fault::Setting, cause, fix)
 }
 
-#[cfg(feature = "commands")]
-const LOGIN: &str = "Logging in to Vault";
 const INLINE_CA: &str = "VAULT_CACERT_BYTES or ca_pem";

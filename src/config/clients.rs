@@ -48,7 +48,7 @@ impl Settings {
         let settings = self.resolve(Product::Nomad)?;
         if !settings.is_issued() && (settings.cert.is_none() || settings.ca.is_none()) {
             return Err(Error::invalid(
-                "Nomad RPC needs a certificate, its key and a CA (--cert, --key and --ca, or --nomad-config)",
+                "Nomad RPC needs a certificate, its key and a CA (`cert`, `key` and `ca`, or the `tls` block of a Nomad agent's config)",
             ));
         }
         let (keys, token) = self.load(Product::Nomad.name(), &settings).await?;

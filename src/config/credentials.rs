@@ -121,7 +121,7 @@ impl ClientSettings {
         }
         if self.vault_login.is_some() {
             return Err(Error::invalid(
-                "a login to Vault is of use only for calls to Vault, or for an identity from its PKI engine (--vault-pki)",
+                "a login to Vault is of use only for calls to Vault, or for an identity from its PKI engine (`vault_pki`)",
             ));
         }
         if self.uses_tls() {

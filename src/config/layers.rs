@@ -100,7 +100,7 @@ impl Settings {
                 return Err(self.agent.complain(
                     "consul.address",
                     "is a go-sockaddr template",
-                    "give the address itself (--address)",
+                    "write the address itself in its place",
                 ));
             }
             merged.addresses.push(match address.split_once("://") {
@@ -200,4 +200,4 @@ impl Settings {
 }
 
 const SKIPS: &str = "asks to skip verification, which freshtls never does";
-const INSTEAD: &str = "remove it, name the server's CA (--ca), and if its certificate is for another name, give that (--server-name)";
+const INSTEAD: &str = "remove it, name the server's CA (`ca`), and if its certificate is for another name, give that (`server_name`)";

@@ -49,12 +49,12 @@ pub(crate) async fn log_in(vault: Vault, settings: &ClientSettings) -> Result<Lo
 pub(crate) fn check_login(settings: &ClientSettings) -> Result<(), Error> {
     let lacking = match settings.vault_login {
         Some(LoginMethod::Approle) if settings.vault_role_id_file.is_none() => {
-            "a file with the role ID (--vault-role-id-file)"
+            "a file with the role ID (`vault_role_id_file`)"
         }
         Some(LoginMethod::Jwt) if settings.vault_jwt_file.is_none() => {
-            "a file with the JWT (--vault-jwt-file)"
+            "a file with the JWT (`vault_jwt_file`)"
         }
-        Some(LoginMethod::Kubernetes) if settings.vault_role.is_none() => "a role (--vault-role)",
+        Some(LoginMethod::Kubernetes) if settings.vault_role.is_none() => "a role (`vault_role`)",
         Some(_) | None => return Ok(()),
     };
     Err(Error::invalid(format!("this login to Vault needs {lacking}")))

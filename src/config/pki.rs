@@ -19,51 +19,26 @@ use crate::hashicorp::vault::pki::Pki;
 /// Vault is reached as the agent's config or `VAULT_*` say, never with the explicit settings,
 /// which keeps the bootstrap identity apart. With no token, it logs in with that certificate.
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
-#[cfg_attr(feature = "commands", derive(clap::Args))]
-#[cfg_attr(
-    feature = "commands",
-    command(
-        next_help_heading = "An identity from Vault's PKI engine (reached as VAULT_* or --nomad-config say)"
-    )
-)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct PkiSettings {
     /// The mount and role that sign a key made in memory, such as `pki/nomad-client`.
-    #[cfg_attr(
-        feature = "commands",
-        arg(long = "vault-pki", value_name = "MOUNT/ROLE", required = false)
-    )]
-    #[cfg_attr(feature = "commands", arg(requires = "common_name", conflicts_with = "cert"))]
     #[serde(default)]
     pub role: String,
     /// The certificate's common name.
-    #[cfg_attr(
-        feature = "commands",
-        arg(long, value_name = "NAME", required = false, requires = "role")
-    )]
     #[serde(default)]
     pub common_name: String,
-    /// A further DNS name, IP address or URI, or several with commas (repeatable).
-    #[cfg_attr(
-        feature = "commands",
-        arg(long = "alt-name", value_name = "NAME", requires = "role")
-    )]
+    /// Further DNS names, IP addresses or URIs. One entry may list several with commas.
     #[serde(default, rename = "alt_name", deserialize_with = "one_or_many")]
     pub alt_names: Vec<String>,
     /// The lifetime to ask for. Default: the role's.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "DURATION", requires = "role"))]
-    #[cfg_attr(feature = "commands", arg(value_parser = lifetime))]
     #[serde(default, deserialize_with = "optional_lifetime")]
     #[serde(serialize_with = "super::optional_duration::serialize")]
     pub ttl: Option<Duration>,
     /// A file with the token for Vault. Default: `VAULT_TOKEN`, or a login with `VAULT_CLIENT_CERT`.
-    #[cfg_attr(feature = "commands", arg(id = "vault_token_file", long = "vault-token-file"))]
-    #[cfg_attr(feature = "commands", arg(value_name = "FILE", requires = "role"))]
     #[serde(rename = "vault_token_file")]
     pub token_file: Option<PathBuf>,
     /// How far up the mount's chains to trust. Default: as far as the CA file does, or else the root.
-    #[cfg_attr(feature = "commands", arg(long, value_name = "LEVEL", requires = "role"))]
     pub trust: Option<TrustLevel>,
 }
 
@@ -89,7 +64,7 @@ impl PkiSettings {
             });
             if has_kind || name.contains(char::is_whitespace) || name.contains(['=', '"']) {
                 let why = format!("{name:?} is not a DNS name, an IP address or a URI");
-                let fix = "give each name by itself, with nothing before it (--alt-name)";
+                let fix = "give each name by itself, with nothing before it (`alt_name`)";
                 return Err(Error::invalid(why).with_fix(fix));
             }
         }
@@ -162,7 +137,7 @@ impl fmt::Debug for PkiSettings {
 }
 
 /// A duration, or a number of seconds as Vault takes it.
-fn lifetime(text: &str) -> Result<Duration, String> {
+pub(crate) fn lifetime(text: &str) -> Result<Duration, String> {
     let is_number = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     positive_duration(&if is_number { format!("{text}s") } else { text.into() })
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::finding::{Fault, Finding, LoadError};
-use super::flags::for_reader;
 use super::kind::ErrorKind;
 use super::printable::printable;
 
@@ -120,7 +119,7 @@ impl Error {
         );
         Self(Box::new(Details {
             kind,
-            message: for_reader(printable(message)),
+            message: printable(message),
             fix: None,
             identity: None,
             server: None,
@@ -155,7 +154,7 @@ impl Error {
     }
 
     pub(crate) fn with_fix(mut self, fix: impl fmt::Display) -> Self {
-        self.0.fix = Some(for_reader(printable(fix)));
+        self.0.fix = Some(printable(fix));
         self
     }
 
@@ -200,7 +199,7 @@ impl Error {
     /// Puts `context` before the message.
     #[cfg(any(feature = "consul", feature = "proxy", feature = "vault"))]
     pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
-        self.0.message = format!("{}: {}", for_reader(printable(context)), self.0.message);
+        self.0.message = format!("{}: {}", printable(context), self.0.message);
         self
     }
 }
@@ -214,7 +213,7 @@ impl Error {
     }
 
     pub(crate) fn adding(mut self, text: &str) -> Self {
-        self.0.message += &for_reader(text.into());
+        self.0.message += text;
         self
     }
 
@@ -269,7 +268,7 @@ impl Error {
     /// Says it in other words, for a caller that knows better what the failure means.
     #[cfg(feature = "vault")]
     pub(crate) fn with_message(mut self, message: impl fmt::Display) -> Self {
-        self.0.message = for_reader(printable(message));
+        self.0.message = printable(message);
         self
     }
 

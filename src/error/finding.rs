@@ -4,7 +4,6 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::flags::for_reader;
 use super::printable::printable;
 use super::redact::{holds_secret, redact_value};
 
@@ -25,7 +24,7 @@ impl Finding {
             fault,
             path: None,
             cause: printable(cause),
-            fix: for_reader(printable(fix)),
+            fix: printable(fix),
         }
     }
 
@@ -67,7 +66,7 @@ impl Finding {
     }
 
     pub(crate) fn with_fix(self, fix: impl fmt::Display) -> Self {
-        Self { fix: for_reader(printable(fix)), ..self }
+        Self { fix: printable(fix), ..self }
     }
 
     fn placed_cause(&self) -> String {

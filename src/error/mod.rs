@@ -2,7 +2,6 @@
 
 pub(crate) mod call;
 pub(crate) mod finding;
-pub(crate) mod flags;
 pub(crate) mod kind;
 pub(crate) mod printable;
 pub(crate) mod redact;

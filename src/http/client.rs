@@ -181,7 +181,7 @@ impl Client {
             let origin = format!("{}://{origin}", if origin.tls { "https" } else { "http" });
             let message = format!(
                 "the server redirects to {origin}, which is not one of our addresses, so nothing was sent there. \
-                 Fix: add it as an address, or allow it (--allow-redirect {origin})"
+                 Fix: add it as an address, or allow it (`allow_redirect`)"
             );
             return Err(Error::new(ErrorKind::RedirectRefused, message));
         };

@@ -175,9 +175,9 @@ impl Certificate {
         &self.0.der
     }
 
-    /// What `check --json` and the proxy's status say of it.
-    #[cfg(any(feature = "check", feature = "proxy"))]
-    pub fn to_json(&self) -> serde_json::Value {
+    /// What reports and status pages say of it.
+    #[cfg(feature = "proxy")]
+    pub(crate) fn to_json(&self) -> serde_json::Value {
         serde_json::json!({
             "subject": self.subject(),
             "names": self.names(),

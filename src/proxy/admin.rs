@@ -1,4 +1,4 @@
-//! The plain HTTP port behind `--metrics`.
+//! The plain HTTP port for metrics, health and status.
 
 use std::future::ready;
 use std::net::SocketAddr;

@@ -177,7 +177,7 @@ impl RouteKind {
             ),
             (
                 is_inbound && !has_certificate,
-                "a TLS listener needs a certificate and its key (--cert and --key)",
+                "a TLS listener needs a certificate and its key (`cert` and `key`)",
             ),
             (
                 !is_inbound && !config.peers.is_empty(),
@@ -187,7 +187,7 @@ impl RouteKind {
         if let Some((_, rule)) = rules.into_iter().find(|(is_broken, _)| *is_broken) {
             return Some(Error::invalid(rule));
         }
-        let fix = "name who may connect (--allow-peer NAME), or say `any` (--allow-peer any)";
+        let fix = "name who may connect in `allow_peer`, or set that to `any`";
         (is_inbound && config.peers.is_empty())
             .then(|| Error::invalid("a valid certificate is not authorisation").with_fix(fix))
     }
@@ -236,7 +236,7 @@ fn check_reach(config: &RouteConfig, kind: RouteKind, ip: IpAddr) -> Result<(), 
         return Ok(());
     }
     let why = "it is not a loopback address, so anyone on the network could use our identity";
-    let fix = "use unix:PATH or 127.0.0.1, or allow that (--allow-remote)";
+    let fix = "use unix:PATH or 127.0.0.1, or allow that (`allow_remote`)";
     Err(cannot_listen(config, why).with_fix(fix))
 }
 
@@ -258,7 +258,7 @@ fn upstreams(config: &RouteConfig, kind: RouteKind) -> Result<Vec<Address>, Erro
             || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback());
         if kind.is_inbound && !is_local && !config.allow_remote {
             let why = format!("{address} is not on this machine, and would be called without TLS");
-            let fix = "use a local backend, or allow that (--allow-remote)";
+            let fix = "use a local backend, or allow that (`allow_remote`)";
             return Err(Error::invalid(why).with_fix(fix));
         }
         all.push(address);

@@ -76,7 +76,7 @@ pub(super) fn refusal(alert: Alert, generation: &Generation, side: Side<'_>) -> 
         let finding = Finding::critical(
             Fault::Refused,
             "this identity has no client certificate",
-            "name a certificate and its key (--cert and --key)",
+            "name a certificate and its key (`cert` and `key`)",
         );
         let headline =
             format!("the server requires a client certificate (alert: {})", in_words(alert));
@@ -123,7 +123,7 @@ pub(super) fn disagreement(alert: Alert) -> (String, &'static str) {
         }
         Alert::UnrecognisedName => (
             "it has no certificate for the name that we asked for",
-            "ask for another (--server-name)",
+            "ask for another (`server_name`)",
         ),
         _ => ("its log has the reason", "check that the server has loaded its certificate and key"),
     };

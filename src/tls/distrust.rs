@@ -186,7 +186,7 @@ fn name_mismatch(leaf: &Certificate, wanted: &str) -> Finding {
     // Only a name that would pass is worth suggesting.
     let mut others = names.iter().map(|name| name.replacen('*', "any", 1));
     let fix = match others.find(|other| server_name(other).is_ok_and(|id| id.names(leaf))) {
-        Some(other) => format!("verify it as {other} (--server-name {other}), or {reissue}"),
+        Some(other) => format!("verify it as {other} (`server_name`), or {reissue}"),
         None => reissue,
     };
     Finding::critical(Fault::NameMismatch, cause, fix)

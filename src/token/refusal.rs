@@ -71,7 +71,7 @@ pub(crate) fn advice(kind: ErrorKind, token: Option<&Token>) -> String {
             format!(". Fix: give {} a policy that allows this", token.subject())
         }
         (ErrorKind::TokenDead | ErrorKind::TokenTooWeak, None) => {
-            ". Fix: send a token (--token-file)".into()
+            ". Fix: send a token (`token_file`)".into()
         }
         _ => String::new(),
     }

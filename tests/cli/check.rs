@@ -193,8 +193,14 @@ async fn each_fault_of_a_connection_has_its_cause() {
     server.reconfigure(&other.issue(Leaf::server()), &ca.root_pem());
     finds(&dir, &connect, 2, "unknown_issuer", &["CN=Theirs", "ca.pem"]).await;
     server.reconfigure(&ca.issue(Leaf::new("localhost")), &ca.root_pem());
-    finds(&dir, &connect, 2, "name_mismatch", &["not for 127.0.0.1", "--server-name localhost"])
-        .await;
+    finds(
+        &dir,
+        &connect,
+        2,
+        "name_mismatch",
+        &["not for 127.0.0.1", "as localhost (`server_name`)"],
+    )
+    .await;
 
     let plain = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("https://{}", plain.local_addr().unwrap());

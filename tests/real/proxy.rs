@@ -200,7 +200,7 @@ async fn a_standbys_redirect_does_not_strand_the_vault_command_line() {
         run(command).await
     };
     let refusal = save("closed.sock", &[]).await.unwrap_err();
-    assert!(refusal.contains("--allow-redirect"), "{refusal}");
+    assert!(refusal.contains("`allow_redirect`"), "{refusal}");
     save("open.sock", &["--allow-redirect", &active.url()]).await.unwrap();
     assert!(std::fs::metadata(snapshot).unwrap().len() > 0);
 }

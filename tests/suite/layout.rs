@@ -112,3 +112,19 @@ fn the_transport_knows_no_product() {
         }
     }
 }
+
+#[test]
+fn the_library_names_no_flag_and_no_command() {
+    let commands = ["call", "check", "demo", "proxy", "register", "renew"];
+    for (file, text) in sources().iter().filter(|(file, _)| !file.starts_with("cli")) {
+        for line in text.split("#[cfg(test)]").next().unwrap().lines() {
+            let is_flag = |word: &str| {
+                word.strip_prefix("--").is_some_and(|name| name.starts_with(char::is_lowercase))
+            };
+            let names_flag =
+                line.split([' ', '(', '`', '"']).any(is_flag) || line.contains("clap::Args");
+            let names_command = commands.iter().any(|it| line.contains(&format!("freshtls {it}")));
+            assert!(!names_flag && !names_command, "{file:?}: {line}");
+        }
+    }
+}

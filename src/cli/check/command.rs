@@ -97,6 +97,7 @@ async fn repeat(arguments: &Arguments, every: Duration) -> Result<ExitCode, Fail
 impl Arguments {
     async fn check(&self) -> Result<Vec<(String, Report)>, Failure> {
         let Identity { flags, nomad_config } = &self.identity;
+        let flags = &flags.settings(None);
         let mut reports = Vec::new();
         for path in &self.files {
             reports.push(self.survey.describe(path, read_input(path)?, flags));

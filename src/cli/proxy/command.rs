@@ -12,13 +12,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::supervisor::Supervisor;
 use crate::cli::args::{Identity, Operation, announce_metrics, bind_metrics};
+use crate::cli::flags::PkiFlags;
 use crate::cli::process::{
     Failure, print_line, print_line_aside, read_input, stop_signal, tell_systemd,
 };
 use crate::cli::routes::cure::Cure;
 use crate::cli::routes::file::RouteFile;
 use crate::cli::routes::settings::RouteSettings;
-use crate::config::pki::PkiSettings;
 use crate::config::settings::Settings;
 use crate::config::values::duration;
 
@@ -26,7 +26,7 @@ use crate::config::values::duration;
 #[command(group = clap::ArgGroup::new("source").required(true).args(["listen", "config", "nomad_config"]))]
 pub(crate) struct Arguments {
     /// Take several routes from a TOML file, which SIGHUP reads again
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["RouteSettings", "ClientSettings", "PkiSettings"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["RouteSettings", "IdentityFlags", "PkiFlags"])]
     config: Option<PathBuf>,
     /// With --nomad-config: where consul.sock and vault.sock go
     #[arg(long, value_name = "DIR", default_value = "/run/freshtls", requires = "nomad_config")]
@@ -51,7 +51,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     identity: Identity,
     #[command(flatten)]
-    vault_pki: Option<PkiSettings>,
+    vault_pki: Option<PkiFlags>,
     #[command(flatten)]
     operation: Operation,
 }
@@ -62,8 +62,7 @@ pub(crate) async fn run(
 ) -> Result<ExitCode, Failure> {
     let mut stop = Box::pin(stop_signal()?);
     let settings = arguments.settings()?;
-    let mut identity = arguments.identity.flags.clone();
-    identity.vault_pki = arguments.vault_pki.take();
+    let identity = arguments.identity.flags.settings(arguments.vault_pki.as_ref());
     let from_flags = arguments.route.clone().identity(identity);
     let (routes, instructions) = if let Some(file) = &arguments.config {
         (RouteFile::parse(&read_input(file)?, file)?, None)

@@ -11,8 +11,8 @@ use super::job::RenewMode;
 use super::renewer::Renewer;
 use super::settings::{RenewFile, RenewSettings};
 use crate::cli::args::{Identity, serve_metrics};
+use crate::cli::flags::PkiFlags;
 use crate::cli::process::{Failure, print_line, read_input, stop_signal, tell_systemd};
-use crate::config::pki::PkiSettings;
 use crate::config::values::duration;
 
 #[derive(Args)]
@@ -24,7 +24,7 @@ use crate::config::values::duration;
 )]
 pub(crate) struct Arguments {
     /// Take several certificates from a TOML file
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["RenewSettings", "ClientSettings", "PkiSettings"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["RenewSettings", "IdentityFlags", "PkiFlags"])]
     config: Option<PathBuf>,
     /// Do what is needed now, and exit
     #[arg(long)]
@@ -47,7 +47,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     certificate: RenewSettings,
     #[command(flatten)]
-    vault_pki: Option<PkiSettings>,
+    vault_pki: Option<PkiFlags>,
     #[command(flatten)]
     identity: Identity,
 }
@@ -55,8 +55,7 @@ pub(crate) struct Arguments {
 pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let stop = stop_signal()?;
     let sources = arguments.identity.settings()?.wait_for_files(arguments.wait_for_files);
-    let mut identity = arguments.identity.flags;
-    identity.vault_pki = arguments.vault_pki;
+    let identity = arguments.identity.flags.settings(arguments.vault_pki.as_ref());
     let file = match &arguments.config {
         Some(path) => RenewFile::parse(&read_input(path)?, path)?,
         None => RenewFile {

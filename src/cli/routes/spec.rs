@@ -44,7 +44,7 @@ impl RouteSpec {
         // The system's roots would let in anybody with a public certificate.
         if spec.kind.is_inbound && !has_ca {
             return Err(
-                spec.placed(Error::invalid("a TLS listener needs the CA of its clients (--ca)"))
+                spec.placed(Error::invalid("a TLS listener needs the CA of its clients (`ca`)"))
             );
         }
         identity.check_source().map_err(|error| spec.placed(error))?;

@@ -45,7 +45,7 @@ impl Removal<'_> {
                 let _ = leave_agent(&self.registrar.consul, self.service, self.shutdown).await;
                 return Err(explain(
                     dead,
-                    "may stay in the catalog, as there is no live token (--fallback-token-file) to remove it",
+                    "may stay in the catalog, as there is no live token (`fallback_token_file`) to remove it",
                 ));
             }
         };

@@ -323,7 +323,7 @@ impl NomadBuilder {
     pub fn build(self) -> Result<Nomad, Error> {
         if self.addresses.is_empty() && self.discovery.is_none() {
             return Err(Error::invalid(
-                "no Nomad server is named; give an address (--address) or use Consul (--discover)",
+                "no Nomad server is named; give an address (`address`) or use Consul (`discover`)",
             ));
         }
         let addresses =

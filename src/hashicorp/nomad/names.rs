@@ -22,9 +22,7 @@ impl ServerRules for RpcRules {
                 let mut names = theirs?.dns_names().iter();
                 let region =
                     names.find_map(|name| name.strip_prefix("server.")?.strip_suffix(".nomad"))?;
-                Some(format!(
-                    "set the region to {region} (--region {region}), or issue it for {name} too"
-                ))
+                Some(format!("set the region to {region} (`region`), or issue it for {name} too"))
             }
             _ => None,
         }

@@ -182,7 +182,7 @@ pub(super) fn server_error(method: &str, text: &str, secret: Option<&Secret>) ->
         }
         _ => ErrorKind::Rejected,
     };
-    let hint = if bare == "No path to region" { ". Fix: check the region (--region)" } else { "" };
+    let hint = if bare == "No path to region" { ". Fix: check the region (`region`)" } else { "" };
     let error = Error::new(kind, format!("Nomad answered {method} with: {words}{hint}"));
     let status =
         bare.strip_prefix("RPC Error:: ").and_then(|rest| rest.split(',').next()?.parse().ok());

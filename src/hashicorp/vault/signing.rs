@@ -136,7 +136,7 @@ impl PkiRole {
             return if error.is_transient() { error } else { error.within(path) };
         }
         let fix = match (self.vault.token(), &self.issuer) {
-            (None, _) => "log in, or give a token (--vault-login, --vault-token-file)".into(),
+            (None, _) => "log in, or give a token (`vault_login`, `vault_token_file`)".into(),
             (Some(_), Some(_)) => format!(
                 "give the token's policy `update` on {}/issuer/+/sign/{}",
                 self.mount, self.role

@@ -65,7 +65,7 @@ fn explain(error: &ArchiveError, source: &NamedBytes, password: Option<&NamedByt
     );
     let cause = match (error, password) {
         (_, None) if is_locked => {
-            let fix = "name a file that holds it (--key-password-file)";
+            let fix = "name a file that holds it (`key_password_file`)";
             return source.fault(Fault::KeyPassword, "the PKCS#12 archive has a password", fix);
         }
         (_, Some(password)) if is_locked => {

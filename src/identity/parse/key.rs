@@ -81,7 +81,7 @@ fn decrypt(
         ));
     }
     let Some(password) = password else {
-        let fix = "name a file that holds its password (--key-password-file)";
+        let fix = "name a file that holds its password (`key_password_file`)";
         return Err(source.fault(Fault::KeyPassword, "the key is encrypted", fix));
     };
     encrypted

@@ -125,7 +125,7 @@ impl Forwarder {
         } else if self.state.spec.allowed.as_ref().is_some_and(|list| !list.allows(request)) {
             Some((
                 StatusCode::FORBIDDEN,
-                "this route does not pass that request. Fix: list it with --allow-request",
+                "this route does not pass that request. Fix: list it in `allow_request`",
             ))
         } else {
             None

@@ -30,7 +30,7 @@ impl Guard {
         let target = request.uri().authority().map(|authority| authority.as_str());
         if !texts(HOST).chain(target).all(|host| self.is_ours(host)) {
             return Some(
-                "the Host of this request is not this proxy's. Fix: use localhost, or allow it with --allow-host",
+                "the Host of this request is not this proxy's. Fix: use localhost, or list it in `allow_host`",
             );
         }
         let listed = |origin: &str| {
@@ -44,7 +44,7 @@ impl Guard {
         if request.headers().contains_key(ORIGIN) {
             let is_foreign = !texts(ORIGIN).all(|origin| listed(origin) || own_page(origin));
             return is_foreign.then_some(
-                "this request comes from a web page of another Origin. Fix: allow it with --allow-origin",
+                "this request comes from a web page of another Origin. Fix: list it in `allow_origin`",
             );
         }
         // Images and scripts are fetched without an Origin, and so are links followed.

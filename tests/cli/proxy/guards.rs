@@ -58,7 +58,7 @@ async fn an_address_beyond_loopback_is_refused_without_the_flag() {
     let taken = std::net::TcpListener::bind(TCP).unwrap();
     let listen = format!("0.0.0.0:{}", taken.local_addr().unwrap().port());
     let ended = finish(&mut rig.command(&listen, &format!("https://{dead}"), &[])).await;
-    assert!(ended.code != 0 && ended.stderr.contains("--allow-remote"), "{ended:?}");
+    assert!(ended.code != 0 && ended.stderr.contains("`allow_remote`"), "{ended:?}");
 }
 
 #[tokio::test]

@@ -92,7 +92,7 @@ async fn an_inbound_route_that_is_not_safe_does_not_start() {
     let rig = Rig::new();
     let (https, local) = ("https://127.0.0.1:0", "http://127.0.0.1:1");
     for (listen, to, flags, why) in [
-        (https, local, &[][..], "--allow-peer"),
+        (https, local, &[][..], "`allow_peer`"),
         (https, local, &["--allow-peer", "*.test"], "one whole DNS name"),
         (https, local, &["--allow-peer", "any", "--allow-peer", "a"], "`any` alone"),
         (https, "http://192.0.2.1:80", &["--allow-peer", "any"], "not on this machine"),
@@ -128,7 +128,7 @@ async fn only_listed_requests_pass() {
         /open/..%2fv1 /open/%252e%252e/v1 /open/..;/v1 /open//v1 /open/a%5c..";
     refused.extend(paths.split(' ').map(get));
     for request in refused {
-        proxy.connect().await.ask(&request).await.is(403, "--allow-request");
+        proxy.connect().await.ask(&request).await.is(403, "`allow_request`");
     }
     let passed = ["/keys.json", "/keys.json?index=1", "/open/a/b%20c"];
     for target in passed {
@@ -199,7 +199,7 @@ async fn a_rule_can_forbid_or_fix_the_query() {
             proxy.connect().await.get(target).await.is(200, "");
         }
         for target in refused {
-            proxy.connect().await.get(target).await.is(403, "--allow-request");
+            proxy.connect().await.get(target).await.is(403, "`allow_request`");
         }
         assert_eq!(Vec::from_iter(server.take_seen().into_iter().map(|it| it.target)), passed);
     }

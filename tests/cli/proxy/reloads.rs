@@ -58,8 +58,8 @@ async fn a_mistake_in_a_waiting_route_is_refused_everywhere() {
     );
     let (mut running, _) = start(&rig, &format!("{sound}{late}allow_peer = \"any\"\n")).await;
     save(&rig, &(sound + &late));
-    reload_refuses(&mut running, "--allow-peer").await;
-    each_command_refuses(&rig, "--allow-peer").await;
+    reload_refuses(&mut running, "`allow_peer`").await;
+    each_command_refuses(&rig, "`allow_peer`").await;
 }
 
 #[tokio::test]

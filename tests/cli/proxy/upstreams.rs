@@ -63,7 +63,7 @@ async fn a_redirect_is_followed_only_to_listed_or_allowed_origins() {
     };
     let standby = StandIn::builder(Speaks::Http1, &rig.ca).handler(redirect).start().await;
     let closed = rig.proxy(TCP, &standby.url(), &[]).await;
-    closed.connect().await.ask(&post("/v1/a", "data")).await.is(502, "--allow-redirect");
+    closed.connect().await.ask(&post("/v1/a", "data")).await.is(502, "`allow_redirect`");
     assert_eq!(active.accepted_connections(), 0);
     for flag in ["--to", "--allow-redirect"] {
         let proxy = rig.proxy(TCP, &standby.url(), &[flag, &active.url()]).await;

@@ -142,7 +142,7 @@ async fn a_web_page_does_not_learn_why_a_route_waits() {
     let _running = Running::start(&mut with_socket(&patient(&rig, &routes), &inherited.into()));
     Wire::connect(&address).await.get("/").await.is(503, "late.pem");
     let rebound = "GET / HTTP/1.1\r\nHost: site.example\r\n\r\n";
-    Wire::connect(&address).await.ask(rebound).await.is(403, "--allow-host");
+    Wire::connect(&address).await.ask(rebound).await.is(403, "`allow_host`");
 }
 
 #[tokio::test]

@@ -122,7 +122,7 @@ async fn a_removal_says_why_it_has_no_live_token_or_cannot_be_confirmed() {
     until_status(&server.admin, "web", "passing").await;
     delete_token(&server, &only).await;
     assert_eq!(ours.terminate().await, Some(1));
-    assert!(ours.log().contains("no live token (--fallback-token-file)"), "{}", ours.log());
+    assert!(ours.log().contains("no live token (`fallback_token_file`)"), "{}", ours.log());
 
     let blind = server.create_token(r#"service "api" { policy = "write" }"#).await;
     let builder = agent.admin.with_token(token(&blind)).keep_registered(service("api"));
