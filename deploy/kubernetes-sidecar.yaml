@@ -1,9 +1,9 @@
 # An application that reaches Vault through a sidecar (Kubernetes 1.29 or later).
 # The application's image is a placeholder. scripts/package writes the sidecar's to target/dist, for
 # each architecture. Import it on each node, where it gets the name below:
-#   ctr --namespace k8s.io images import freshtls-0.1.0-x86_64.oci.tar
+#   ctr --namespace k8s.io images import freshtls-0.2.0-x86_64.oci.tar
 # Or copy it to your registry, and put that name below:
-#   skopeo copy oci-archive:freshtls-0.1.0-x86_64.oci.tar docker://registry.example/freshtls:0.1.0
+#   skopeo copy oci-archive:freshtls-0.2.0-x86_64.oci.tar docker://registry.example/freshtls:0.2.0
 # It has no shell and no CA bundle, and runs as the user 65532.
 apiVersion: apps/v1
 kind: Deployment
@@ -25,7 +25,7 @@ spec:
       terminationGracePeriodSeconds: 60
       initContainers:
         - name: freshtls
-          image: localhost/freshtls:0.1.0
+          image: localhost/freshtls:0.2.0
           # This makes it a sidecar: it starts before the application and stops after it.
           restartPolicy: Always
           args:

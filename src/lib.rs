@@ -59,6 +59,11 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[cfg(not(any(feature = "aws-lc-rs", feature = "ring")))]
+compile_error!(
+    "freshtls needs a crypto provider. Turn on its feature `aws-lc-rs` or `ring`, whichever your rustls uses"
+);
+
 mod adapters;
 #[cfg(feature = "check")]
 pub mod check;

@@ -11,6 +11,10 @@ pub(crate) fn serialize<S: Serializer>(span: &Option<Duration>, out: S) -> Resul
     span.map(|span| humantime::format_duration(span).to_string()).serialize(out)
 }
 
+#[cfg_attr(
+    not(feature = "commands"),
+    expect(dead_code, reason = "only their files have such keys")
+)]
 pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
     input: D,
 ) -> Result<Option<Duration>, D::Error> {

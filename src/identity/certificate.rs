@@ -2,7 +2,6 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 use x509_parser::error::X509Error;
 use x509_parser::nom::Parser;
@@ -16,6 +15,7 @@ use super::parse::item::Item;
 use super::validity::Validity;
 use crate::error::finding::{Fault, Finding};
 use crate::error::printable::printable;
+use crate::util::crypto::backend::digest::{SHA256, digest};
 use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
@@ -234,11 +234,12 @@ impl Certificate {
 
     /// Whether rustls can check this key's signatures.
     pub(crate) fn has_usual_key(&self) -> bool {
-        match self.key_type().strip_prefix("RSA ") {
-            Some(bits) => bits.parse().is_ok_and(|bits: u32| (2048..=8192).contains(&bits)),
-            None => {
-                ["ECDSA P-256", "ECDSA P-384", "ECDSA P-521", "Ed25519"].contains(&self.key_type())
-            }
+        match self.key_type() {
+            "ECDSA P-256" | "ECDSA P-384" | "Ed25519" => true,
+            "ECDSA P-521" => cfg!(feature = "aws-lc-rs"),
+            other => other.strip_prefix("RSA ").is_some_and(|bits| {
+                bits.parse().is_ok_and(|bits: u32| (2048..=8192).contains(&bits))
+            }),
         }
     }
 

@@ -212,7 +212,12 @@ pub(crate) fn presumed_leaf(certificates: &[Certificate]) -> &Certificate {
 }
 
 fn unusable_key(key: &NamedBytes, leaf: &Certificate) -> Finding {
-    let fix = "issue a new certificate for an ECDSA P-256, P-384 or P-521, Ed25519, or RSA 2048 to 8192 key";
+    let fix = if cfg!(feature = "aws-lc-rs") {
+        "issue a new certificate for an ECDSA P-256, P-384 or P-521, Ed25519, or RSA 2048 to 8192 key"
+    } else {
+        "use an ECDSA P-256 or P-384 key with its public half, Ed25519, or RSA 2048 to 4096, which is \
+         all that ring takes; or build freshtls with the feature `aws-lc-rs`"
+    };
     if leaf.has_weak_key() {
         return key.fault(
             Fault::WeakKey,

@@ -7,12 +7,12 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose as Usage, IsCa, Issuer, KeyPair, KeyUsagePurpose, SanType,
 };
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 
 use crate::identity::certificate::Certificate;
+use crate::identity::provider::default_provider;
 use crate::util::time::Timestamp;
 
 /// A certificate authority with a P-256 key: a root, or an intermediate below one.
@@ -218,8 +218,8 @@ impl Issued {
     /// A plain rustls client configuration that is fixed to this certificate and trusts `ca_pem`.
     pub fn client_config(&self, ca_pem: &str) -> ClientConfig {
         let (chain, key) = self.der();
-        let builder =
-            ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+        let builder = ClientConfig::builder_with_provider(default_provider())
+            .with_safe_default_protocol_versions();
         let builder =
             builder.expect("the provider is complete").with_root_certificates(roots(ca_pem));
         builder.with_client_auth_cert(chain, key).expect("the key matches")
@@ -237,10 +237,6 @@ impl fmt::Debug for Issued {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Issued").field(&self.certificate).finish()
     }
-}
-
-pub(crate) fn provider() -> Arc<CryptoProvider> {
-    Arc::new(aws_lc_rs::default_provider())
 }
 
 pub(crate) fn roots(pem: &str) -> Arc<RootCertStore> {

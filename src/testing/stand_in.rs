@@ -10,9 +10,10 @@ use rustls::server::WebPkiClientVerifier;
 use tokio::net::TcpListener;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::authority::{Authority, Issued, Leaf, provider, roots};
+use super::authority::{Authority, Issued, Leaf, roots};
 use super::exchange::{Answer, Seen, Speaks};
 use super::serve::{Shared, accept};
+use crate::identity::provider::default_provider;
 use crate::util::sync::lock;
 
 /// A loopback server that requires a client certificate, and records which one each request
@@ -136,11 +137,11 @@ impl StandInBuilder {
 }
 
 fn server_config(speaks: Speaks, identity: &Issued, ca_pem: &str) -> ServerConfig {
-    let verifier = WebPkiClientVerifier::builder_with_provider(roots(ca_pem), provider())
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots(ca_pem), default_provider())
         .build()
         .expect("there is a root");
-    let builder =
-        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder = ServerConfig::builder_with_provider(default_provider())
+        .with_safe_default_protocol_versions();
     let (chain, key) = identity.der();
     let builder = builder.expect("the provider is complete").with_client_cert_verifier(verifier);
     let mut config = builder.with_single_cert(chain, key).expect("the key matches");

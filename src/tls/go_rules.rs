@@ -100,7 +100,9 @@ impl GoRefusal {
 fn go_has_key(issuer: &Certificate) -> bool {
     match issuer.key_type().strip_prefix("RSA ") {
         Some(bits) => bits.parse().is_ok_and(|bits: u32| bits >= 1024),
-        None => issuer.has_usual_key() || issuer.key_type() == "ECDSA P-224",
+        None => {
+            issuer.has_usual_key() || ["ECDSA P-224", "ECDSA P-521"].contains(&issuer.key_type())
+        }
     }
 }
 

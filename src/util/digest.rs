@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use aws_lc_rs::digest::{Context, SHA256};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::crypto::backend::digest::{Context, SHA256};
 
 /// It is stored in lower-case hex. That of a certificate is its fingerprint.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,7 +28,7 @@ impl Digest {
     }
 
     /// Stands for nothing but `number`, which is all that a simulation needs.
-    #[cfg(all(test, feature = "vault-pki"))]
+    #[cfg(all(test, feature = "commands"))]
     pub(crate) fn numbered(number: u64) -> Self {
         Self(number.into(), 0)
     }

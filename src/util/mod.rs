@@ -3,6 +3,7 @@
 pub(crate) mod accept;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub(crate) mod backoff;
+pub(crate) mod crypto;
 pub(crate) mod descriptors;
 #[cfg(feature = "vault")]
 pub(crate) mod digest;

@@ -29,13 +29,33 @@ async fn assert_keys_work(keys: &[&str], finish: impl Fn(Files) -> Files) {
 async fn every_key_type_works_in_every_encoding() {
     let rsa =
         "rsa2048.key rsa3072.key rsa4096.key rsa2048-pkcs1.key rsa3072-pkcs1.key rsa4096-pkcs1.key";
-    let ec = "p256.key p384.key p521.key p256-sec1.key p384-sec1.key p521-sec1.key";
-    let odd = "ed25519.key p256-parameters.key p256-no-public.key p256-from-p12.pem";
+    let ec = "p256.key p384.key p256-sec1.key p384-sec1.key";
+    let odd = "ed25519.key p256-parameters.key p256-from-p12.pem";
     let der = "p256-pkcs8.der p256-sec1.der rsa2048-pkcs1.der ed25519-pkcs8.der";
     let keys: Vec<_> = [rsa, ec, odd, der].iter().flat_map(|names| names.split(' ')).collect();
     assert_keys_work(&keys, |files| files).await;
 }
 
+const BEYOND_RING: [&str; 3] = ["p521.key", "p521-sec1.key", "p256-no-public.key"];
+
+#[cfg(feature = "aws-lc-rs")]
+#[tokio::test]
+async fn aws_lc_takes_keys_that_ring_does_not() {
+    assert_keys_work(&BEYOND_RING, |files| files).await;
+}
+
+#[cfg(not(feature = "aws-lc-rs"))]
+#[tokio::test]
+async fn a_key_that_ring_does_not_take_names_the_other_provider() {
+    for key in BEYOND_RING.into_iter().chain(["rsa8192.key"]) {
+        let cert = format!("{}.crt", key.split(['-', '.']).next().unwrap());
+        let files = Files::new(fixture(&cert), fixture(key), fixture("ca.crt"));
+        let error = load(files).await.unwrap_err();
+        assert!(error.finding().fix().contains("`aws-lc-rs`"), "{error}");
+    }
+}
+
+#[cfg(feature = "aws-lc-rs")]
 #[tokio::test]
 async fn an_rsa_key_may_have_8192_bits() {
     let (ca, dir) = (Authority::new("root"), Scratch::new());

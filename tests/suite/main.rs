@@ -1,5 +1,4 @@
 //! The library as a user sees it, against mTLS servers in this process.
-#![cfg(feature = "cli")]
 #![allow(clippy::unwrap_used)]
 
 mod acceptor;

@@ -115,7 +115,7 @@ struct Opaque {
 impl Opaque {
     fn holding(issued: &Issued) -> Arc<Self> {
         let der = PrivateKeyDer::from_pem_slice(issued.key_pem().as_bytes()).unwrap();
-        let key = rustls::crypto::aws_lc_rs::sign::any_supported_type(&der).unwrap();
+        let key = backend::sign::any_supported_type(&der).unwrap();
         Arc::new(Self { key, uses: AtomicUsize::new(0), device: Mutex::new(()) })
     }
 }

@@ -10,6 +10,10 @@ use freshtls::http::Method;
 use freshtls::metrics::Collector;
 use freshtls::testing::{Authority, CertDir, Issued, Leaf, Writer};
 use freshtls::{Consul, Error, Keyloader, KeyloaderBuilder, Nomad, Options, Timestamp};
+#[cfg(feature = "aws-lc-rs")]
+pub(crate) use rustls::crypto::aws_lc_rs as backend;
+#[cfg(not(feature = "aws-lc-rs"))]
+pub(crate) use rustls::crypto::ring as backend;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{NoClientAuth, WebPkiClientVerifier};
@@ -288,7 +292,7 @@ pub(crate) fn serving_under(
     leaf: Leaf,
     trusted: &[&Authority],
 ) -> ServerConfig {
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let provider = Arc::new(provider());
     let mut roots = RootCertStore::empty();
     for ca in trusted {
         roots.add(CertificateDer::from_pem_slice(ca.root_pem().as_bytes()).unwrap()).unwrap();
@@ -310,6 +314,11 @@ pub(crate) fn serving_under(
             PrivateKeyDer::from_pem_slice(issued.key_pem().as_bytes()).unwrap(),
         )
         .unwrap()
+}
+
+#[cfg_attr(not(feature = "aws-lc-rs"), expect(deprecated, reason = "rustls prefers aws-lc-rs"))]
+pub(crate) fn provider() -> rustls::crypto::CryptoProvider {
+    backend::default_provider()
 }
 
 pub(crate) fn serial_of(der: &[u8]) -> String {

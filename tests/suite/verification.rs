@@ -58,7 +58,7 @@ async fn a_tls_1_2_server_accepts_our_certificate_or_its_refusal_is_explained() 
     let (served, client) = (ca.issue(Leaf::server()), End::new(&ca, Leaf::client()).await);
     let der = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
     let attempt = async |trusted: &Authority| {
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let provider = Arc::new(provider());
         let mut roots = RootCertStore::empty();
         roots.add(der(trusted.pem())).unwrap();
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
@@ -88,8 +88,9 @@ async fn a_tls_1_2_server_accepts_our_certificate_or_its_refusal_is_explained() 
 async fn old_and_post_quantum_servers_need_no_second_hello() {
     let ca = Authority::new("root");
     let (served, client) = (ca.issue(Leaf::server()), End::new(&ca, Leaf::client()).await);
-    for group in [NamedGroup::X25519, NamedGroup::X25519MLKEM768] {
-        let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+    let hybrid = cfg!(feature = "aws-lc-rs").then_some(NamedGroup::X25519MLKEM768);
+    for group in [NamedGroup::X25519].into_iter().chain(hybrid) {
+        let mut provider = provider();
         provider.kx_groups.retain(|known| known.name() == group);
         let key = PrivateKeyDer::from_pem_slice(served.key_pem().as_bytes()).unwrap();
         let config = ServerConfig::builder_with_provider(provider.into())

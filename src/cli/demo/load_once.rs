@@ -19,7 +19,8 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
 use crate::hashicorp::nomad::channel::Channel;
-use crate::testing::authority::{certificates, provider, roots};
+use crate::identity::provider::default_provider;
+use crate::testing::authority::{certificates, roots};
 
 /// The client that freshtls replaces: hyper-util and hyper-rustls with files that are read once.
 /// It works for as long as its connections last, even after its certificate has expired.
@@ -37,8 +38,8 @@ impl LoadOnce {
         let read = |path: &Path| std::fs::read_to_string(path).expect("the file can be read");
         let key =
             PrivateKeyDer::from_pem_slice(read(key.as_ref()).as_bytes()).expect("the key is PEM");
-        let builder =
-            ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+        let builder = ClientConfig::builder_with_provider(default_provider())
+            .with_safe_default_protocol_versions();
         let builder = builder
             .expect("the provider is complete")
             .with_root_certificates(roots(&read(ca.as_ref())));

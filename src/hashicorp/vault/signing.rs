@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use hyper::Method;
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, RsaKeySize};
+use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use zeroize::Zeroizing;
 
 use super::client::Vault;
@@ -74,8 +74,16 @@ impl PkiRole {
         };
         let names = self.alt_names.clone();
         let made = blocking(move || signing_request(key_type, &common_name, names)).await;
-        let (key, csr) = made
-            .map_err(|error| Error::invalid(format!("cannot make a signing request: {error}")))?;
+        let (key, csr) = made.map_err(|error| match error {
+            rcgen::Error::KeyGenerationUnavailable => Error::invalid(format!(
+                "the role {}/roles/{} wants an RSA or P-521 key, which ring cannot make",
+                self.mount, self.role
+            ))
+            .with_fix(
+                "set key_type=ec on the role, or build freshtls with the feature `aws-lc-rs`",
+            ),
+            other => Error::invalid(format!("cannot make a signing request: {other}")),
+        })?;
         // A role takes the names from the request or from these fields, by its `use_csr_sans`.
         let mut body = BTreeMap::from([("csr", csr), ("common_name", self.common_name.clone())]);
         for field in ["alt_names", "ip_sans", "uri_sans"] {
@@ -167,17 +175,30 @@ fn signing_request(
     }
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
+    let key = Zeroizing::new(generate(key_type)?);
+    Ok((Zeroizing::new(key.serialize_pem()), params.serialize_request(&*key)?.pem()?))
+}
+
+fn generate(key_type: KeyType) -> Result<KeyPair, rcgen::Error> {
+    #[cfg(feature = "aws-lc-rs")]
     let rsa = |size| KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
-    let key = Zeroizing::new(match key_type {
+    match key_type {
         KeyType::P256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
         KeyType::P384 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384),
-        KeyType::P521 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512),
         KeyType::Ed25519 => KeyPair::generate_for(&rcgen::PKCS_ED25519),
-        KeyType::Rsa2048 => rsa(RsaKeySize::_2048),
-        KeyType::Rsa3072 => rsa(RsaKeySize::_3072),
-        KeyType::Rsa4096 => rsa(RsaKeySize::_4096),
-    }?);
-    Ok((Zeroizing::new(key.serialize_pem()), params.serialize_request(&*key)?.pem()?))
+        #[cfg(feature = "aws-lc-rs")]
+        KeyType::P521 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512),
+        #[cfg(feature = "aws-lc-rs")]
+        KeyType::Rsa2048 => rsa(rcgen::RsaKeySize::_2048),
+        #[cfg(feature = "aws-lc-rs")]
+        KeyType::Rsa3072 => rsa(rcgen::RsaKeySize::_3072),
+        #[cfg(feature = "aws-lc-rs")]
+        KeyType::Rsa4096 => rsa(rcgen::RsaKeySize::_4096),
+        #[cfg(not(feature = "aws-lc-rs"))]
+        KeyType::P521 | KeyType::Rsa2048 | KeyType::Rsa3072 | KeyType::Rsa4096 => {
+            Err(rcgen::Error::KeyGenerationUnavailable)
+        }
+    }
 }
 
 record! {

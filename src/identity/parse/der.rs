@@ -1,9 +1,10 @@
 //! Tells what a binary file holds, since DER carries no label.
 
-use pkcs8::EncryptedPrivateKeyInfoRef;
 use rustls::pki_types::PrivateKeyDer;
-use x509_parser::asn1_rs::{Any, FromDer, Tag};
-use x509_parser::prelude::{CertificateRevocationList, X509Certificate, X509CertificationRequest};
+use x509_parser::asn1_rs::{Any, FromDer, OctetString, Tag};
+use x509_parser::prelude::{
+    AlgorithmIdentifier, CertificateRevocationList, X509Certificate, X509CertificationRequest,
+};
 use zeroize::Zeroizing;
 
 use super::item::{CHECK_THE_WRITER, Item, Kind};
@@ -52,11 +53,17 @@ fn kind(der: &[u8], value: &Any<'_>) -> Option<Kind> {
         Kind::Pkcs12
     } else if PrivateKeyDer::try_from(der).is_ok() {
         Kind::Key
-    } else if EncryptedPrivateKeyInfoRef::try_from(der).is_ok() {
+    } else if is_encrypted_key(value) {
         Kind::EncryptedKey
     } else if Any::from_der(value.data).ok()?.1.tag() == Tag::Oid {
         Kind::Pkcs7
     } else {
         return None;
     })
+}
+
+/// An algorithm and an octet string, as PKCS#8 has it.
+fn is_encrypted_key(value: &Any<'_>) -> bool {
+    let Ok((rest, _)) = AlgorithmIdentifier::from_der(value.data) else { return false };
+    OctetString::from_der(rest).is_ok_and(|(rest, _)| rest.is_empty())
 }

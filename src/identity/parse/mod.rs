@@ -4,6 +4,8 @@
 pub(crate) mod archive;
 pub(crate) mod contents;
 pub(crate) mod der;
+#[cfg(feature = "encrypted-keys")]
+mod encrypted;
 pub(crate) mod item;
 pub(crate) mod key;
 pub(crate) mod password;

@@ -91,8 +91,8 @@ impl KeyloaderBuilder {
         self
     }
 
-    /// The cryptography for this identity's key and handshakes. Default: aws-lc-rs, preferring
-    /// X25519MLKEM768, X25519, P-256 and P-384. The process-wide default is neither read nor set.
+    /// The cryptography for this identity's key and handshakes. Default: that of the feature
+    /// `aws-lc-rs` or `ring`, preferring X25519MLKEM768 (which ring lacks), X25519, P-256 and P-384. The process-wide default is neither read nor set.
     pub fn crypto_provider(mut self, provider: Arc<CryptoProvider>) -> Self {
         self.provider = provider;
         self

@@ -1,8 +1,7 @@
 //! How our tokens are known. Consul stores both forms, so neither may ever change.
 
-use aws_lc_rs::digest::{SHA256, digest};
-
 use crate::error::call::Error;
+use crate::util::crypto::backend::digest::{SHA256, digest};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Mark {

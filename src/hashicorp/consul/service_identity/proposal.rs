@@ -14,6 +14,7 @@ use super::mark::uuid;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::token::value::Secret;
+use crate::util::crypto::backend::rand::{SecureRandom, SystemRandom};
 use crate::util::sync::lock;
 
 /// By accessor, each with the time of its last use.
@@ -24,7 +25,8 @@ impl Proposals {
     /// A random secret, which stays the same until the token is known to exist.
     pub(super) fn secret(&self, accessor: &str) -> Result<Secret, Error> {
         let mut random = [0; 16];
-        aws_lc_rs::rand::fill(&mut random)
+        SystemRandom::new()
+            .fill(&mut random)
             .map_err(|_| Error::new(ErrorKind::Unavailable, "the system gave no random bytes"))?;
         let mut all = lock(&self.0);
         let now = Instant::now();
