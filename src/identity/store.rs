@@ -93,6 +93,7 @@ impl Store {
     }
 
     pub(crate) fn current(&self) -> Arc<Generation> {
+        self.record.log_stop();
         self.current.load_full()
     }
 
@@ -103,6 +104,12 @@ impl Store {
     /// Waits until a generation later than `number` is in use.
     pub(crate) async fn superseded(&self, number: u64) {
         let _ = self.published.subscribe().wait_for(|published| *published > number).await;
+    }
+
+    /// Ends when this store is gone.
+    pub(crate) fn dropped(&self) -> impl Future<Output = ()> + use<> {
+        let mut published = self.published.subscribe();
+        async move { while published.changed().await.is_ok() {} }
     }
 
     /// Waits until `generation` may start no more calls: it is superseded, or it is a fall-back

@@ -36,6 +36,11 @@ pub(crate) trait Followed: Send + Sync + 'static {
 
     /// Where to show a fault that has lasted. `None` before the first load, or if `apply` shows it.
     fn record(&self) -> Option<&HealthRecord>;
+
+    /// Nothing follows the files any more.
+    fn stopped(&self) {
+        self.record().inspect(|record| record.stopped());
+    }
 }
 
 /// What the files hold.
@@ -296,6 +301,10 @@ impl<T: Followed> Follower<T> {
 }
 
 impl<T: Followed> Refresh for Follower<T> {
+    fn stopped(&self) {
+        self.target.stopped();
+    }
+
     async fn due(&mut self) {
         // A large CA directory takes long to read, so it is not read at each poll or stray event.
         let poll = self.following.poll_interval;

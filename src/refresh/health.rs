@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::part::Part;
+use super::requests::task_stopped;
 use crate::error::call::{Error, FaultKind};
 use crate::error::finding::LoadError;
 use crate::error::printable::printable;
@@ -101,6 +104,7 @@ pub(crate) struct HealthRecord {
     /// Such as `identity "consul"`.
     subject: String,
     state: Mutex<State>,
+    has_unlogged_stop: AtomicBool,
 }
 
 #[derive(Debug, Default)]
@@ -113,7 +117,8 @@ struct State {
 impl HealthRecord {
     pub(crate) fn new(subject: String, expires_at: Option<Timestamp>) -> Self {
         let health = Health { expires_at, ..Health::default() };
-        Self { subject, state: Mutex::new(State { health, ..State::default() }) }
+        let state = Mutex::new(State { health, ..State::default() });
+        Self { subject, state, has_unlogged_stop: AtomicBool::new(false) }
     }
 
     pub(crate) fn subject(&self) -> &str {
@@ -121,7 +126,23 @@ impl HealthRecord {
     }
 
     pub(crate) fn health(&self) -> Health {
+        self.log_stop();
         lock(&self.state).health.clone()
+    }
+
+    /// Nothing renews it any more. The log hears of that only if it is still used, since every
+    /// program's runtime ends at its exit.
+    pub(crate) fn stopped(&self) {
+        let health = &mut lock(&self.state).health;
+        health.set_fault(&Failure::from(&task_stopped(&self.subject)));
+        health.failures += 1;
+        self.has_unlogged_stop.store(true, Relaxed);
+    }
+
+    pub(crate) fn log_stop(&self) {
+        if self.has_unlogged_stop.load(Relaxed) && self.has_unlogged_stop.swap(false, Relaxed) {
+            tracing::error!("{}", task_stopped(&self.subject));
+        }
     }
 
     pub(crate) fn changed(&self, expires_at: Option<Timestamp>) {

@@ -69,6 +69,10 @@ struct Schedule<R> {
 }
 
 impl<R: Renewal> Refresh for Schedule<R> {
+    fn stopped(&self) {
+        self.renewal.record().stopped();
+    }
+
     /// Calls that were refused meanwhile complained of what has just been replaced.
     const SHARES_CHANGES: bool = R::IS_ASKED_BY_REFUSALS;
 

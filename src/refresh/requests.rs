@@ -61,9 +61,7 @@ impl Reloader {
         {
             return outcome.clone();
         }
-        let fix = "keep the Tokio runtime that started it running";
-        let stopped = Finding::critical(Fault::Setting, "its reload task has stopped", fix);
-        Err(LoadError::new(subject, stopped))
+        Err(task_stopped(subject))
     }
 
     fn ask(&self) -> Option<watch::Receiver<Option<Outcome>>> {
@@ -76,6 +74,12 @@ impl Reloader {
         }
         Some(queued.clone())
     }
+}
+
+pub(super) fn task_stopped(subject: &str) -> LoadError {
+    let cause = "its reload task has stopped, so it is no longer kept current";
+    let fix = "keep the Tokio runtime that started it running, or start a keyloader with `start_on_thread`";
+    LoadError::new(subject, Finding::critical(Fault::Setting, cause, fix))
 }
 
 /// The task's end of a [`Reloader`].
@@ -102,6 +106,10 @@ impl Requests {
             request = self.queue.recv() => request.map(Request::Reload),
             Some(_) = hangup => Some(Request::Hangup),
         }
+    }
+
+    pub(super) fn has_reloaders(&self) -> bool {
+        !self.queue.is_closed()
     }
 
     /// The program's request, if one is waiting.

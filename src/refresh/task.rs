@@ -13,6 +13,9 @@ pub(crate) trait Refresh: Send + 'static {
     fn due(&mut self) -> impl Future<Output = ()> + Send;
 
     fn refresh(&mut self, trigger: Trigger) -> impl Future<Output = Outcome> + Send;
+
+    /// The task was dropped while somebody still relied on it, as happens with its runtime.
+    fn stopped(&self) {}
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,7 +27,29 @@ pub(crate) enum Trigger {
 }
 
 /// Runs until the last reloader is dropped.
-pub(crate) async fn keep_fresh<S: Refresh>(mut source: S, mut requests: Requests) {
+pub(crate) fn keep_fresh(source: impl Refresh, requests: Requests) -> impl Future<Output = ()> {
+    // Made here, since a runtime can end before it has polled the future once.
+    let mut task = Task { source, requests };
+    async move {
+        let Task { source, requests } = &mut task;
+        run(source, requests).await;
+    }
+}
+
+struct Task<S: Refresh> {
+    source: S,
+    requests: Requests,
+}
+
+impl<S: Refresh> Drop for Task<S> {
+    fn drop(&mut self) {
+        if self.requests.has_reloaders() {
+            self.source.stopped();
+        }
+    }
+}
+
+async fn run<S: Refresh>(source: &mut S, requests: &mut Requests) {
     loop {
         let request = tokio::select! {
             biased;

@@ -22,6 +22,28 @@ pub(crate) fn spawn_logged<F: Future<Output: Send + 'static> + Send + 'static>(
     }
 }
 
+/// Runs `work` on a thread with a runtime of its own, and ends both with it.
+pub(crate) fn run_on_thread(
+    work: impl Future<Output = ()> + Send + 'static,
+) -> std::io::Result<()> {
+    let logs = subscriber();
+    let (sender, built) = std::sync::mpsc::channel();
+    std::thread::Builder::new().name("freshtls".into()).spawn(move || {
+        let _logs = logs.as_ref().map(tracing::dispatcher::set_default);
+        // Built here, since a caller inside a runtime may not drop another.
+        match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => {
+                let _ = sender.send(Ok(()));
+                runtime.block_on(work);
+                // A read that hangs must not keep the thread.
+                runtime.shutdown_background();
+            }
+            Err(error) => drop(sender.send(Err(error))),
+        }
+    })?;
+    built.recv().map_err(std::io::Error::other)?
+}
+
 /// Runs work that blocks off the async threads, logging where the caller logs.
 ///
 /// The runtime's blocking threads are shared with the whole program, and may all hang. So work

@@ -1,3 +1,4 @@
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -5,10 +6,12 @@ use rustls::crypto::CryptoProvider;
 
 use super::followed::IdentityFiles;
 use super::paths::Files;
-use crate::error::finding::LoadError;
+use crate::error::finding::{Fault, Finding, LoadError};
 use crate::identity::keyloader::Keyloader;
 use crate::identity::provider::default_provider;
+use crate::identity::store::Store;
 use crate::refresh::follow::{FollowOptions, Follower};
+use crate::util::task::run_on_thread;
 
 impl Keyloader {
     /// Begins a keyloader that follows `files`.
@@ -98,7 +101,8 @@ impl KeyloaderBuilder {
         self
     }
 
-    /// Loads the identity, and follows its files in a task on the current Tokio runtime.
+    /// Loads the identity, and follows its files in a task on the current Tokio runtime. That
+    /// runtime must keep running. If it is dropped, the [status](Keyloader::status) shows a fault.
     ///
     /// Cancel safe.
     ///
@@ -112,5 +116,30 @@ impl KeyloaderBuilder {
         let store = target.store.wait().clone();
         store.log_expiries();
         Ok(Keyloader::new(store).with_source(reloader))
+    }
+
+    /// As [`start`](Self::start), for a program that has no Tokio runtime, or none that runs all the
+    /// time. It blocks until the identity is loaded. The files are then followed by a thread that
+    /// ends with the last clone of the keyloader.
+    ///
+    /// # Errors
+    /// As for [`start`](Self::start), and when no thread can be started.
+    pub fn start_on_thread(self) -> Result<Keyloader, LoadError> {
+        let subject = Store::subject(&self.name);
+        let (sender, started) = std::sync::mpsc::channel();
+        let follow = async move {
+            let keys = self.start().await;
+            let store = keys.as_ref().ok().map(|keys| keys.store().dropped());
+            let _ = sender.send(keys);
+            if let Some(dropped) = store {
+                dropped.await;
+            }
+        };
+        let outcome = run_on_thread(follow).and_then(|()| started.recv().map_err(io::Error::other));
+        outcome.unwrap_or_else(|error| {
+            let cause = format!("cannot start its thread: {error}");
+            let fix = "raise the limits on threads and open files";
+            Err(LoadError::new(subject, Finding::critical(Fault::Setting, cause, fix)))
+        })
     }
 }

@@ -110,4 +110,8 @@ impl Followed for IdentityFiles {
     fn record(&self) -> Option<&HealthRecord> {
         None
     }
+
+    fn stopped(&self) {
+        self.store.get().inspect(|store| store.record().stopped());
+    }
 }
