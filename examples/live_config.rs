@@ -1,4 +1,4 @@
-//! One long-lived `rustls::ClientConfig` for any other library, here tokio-rustls.
+//! One long-lived `rustls::ClientConfig` for a client that has no pool, here tokio-rustls.
 //!
 //! `cargo run --example live_config --features testing`
 

@@ -1,14 +1,55 @@
 //! mTLS clients that never keep an old certificate.
 //!
-//! A [`Keyloader`] follows a certificate, its key and the CA, on disk or as you push them. Clients take its current
-//! [`Generation`] at each handshake, and retire their connections when it changes.
+//! A [`Keyloader`] follows a certificate, its key and the CAs, on disk or as you push them. Each change makes a new
+//! [`Generation`]. Turn on the crypto provider that your program's rustls has, `aws-lc-rs` or `ring`:
+//!
+//! ```toml
+//! freshtls = { version = "0.2", default-features = false, features = ["ring"] }
+//! ```
+//!
+//! ```no_run
+//! # async fn run() -> Result<(), freshtls::LoadError> {
+//! use freshtls::{Files, Keyloader};
+//!
+//! let keys = Keyloader::builder(Files::new("cert.pem", "key.pem", "ca.pem")).start().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! A program with no Tokio runtime calls [`start_on_thread`](KeyloaderBuilder::start_on_thread) instead. From there,
+//! there are three ways in.
+//!
+//! # 1. A rustls config
+//! [`tls::live_config`] and [`tls::live_server_config`] use the current generation at each handshake. That is enough
+//! only if connections are not kept, since a connection keeps the certificate that it began with.
+//!
+//! ```no_run
+//! # fn run(keys: freshtls::Keyloader) -> Result<(), freshtls::Error> {
+//! let config: rustls::ClientConfig = freshtls::tls::live_config(&keys, None)?;
+//! # Ok(()) }
+//! ```
+//!
+//! # 2. Your own client, with its pool
+//! [`Keyloader::per_generation`] builds your client again for each generation, so no request uses an old connection.
+//!
+//! ```no_run
+//! # async fn run(keys: freshtls::Keyloader) -> Result<(), Box<dyn std::error::Error>> {
+//! let client = keys.per_generation(|mut tls| {
+//!     tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+//!     Ok(reqwest::Client::builder().tls_backend_preconfigured(tls).build()?)
+//! })?;
+//! let reply = client.current()?.get("https://api.internal/health").send().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! # 3. Our clients
+//! The clients for Nomad, Consul, Vault and any HTTP or gRPC server also fail over, retry what is safe, explain a
+//! refusal and count their connections.
 //!
 //! ```no_run
 //! # #[cfg(all(feature = "consul", feature = "nomad"))]
-//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
-//! use freshtls::{Consul, Files, Keyloader, Nomad, Token};
+//! # async fn run(keys: freshtls::Keyloader) -> Result<(), Box<dyn std::error::Error>> {
+//! use freshtls::{Consul, Nomad, Token};
 //!
-//! let keys = Keyloader::builder(Files::new("cert.pem", "key.pem", "ca.pem")).reload_on_sighup().start().await?;
 //! let consul = Consul::builder(&keys, "https://127.0.0.1:8501").token(Token::from_file("token").await?).build()?;
 //! let nomad = Nomad::builder(&keys).discover(&consul).build()?;
 //! println!("{} until {}", nomad.leader().await?, keys.current().not_after());
@@ -33,29 +74,30 @@
 //!    but its own source can stop an identity from reloading. You may drop any future, or stop
 //!    polling it, and hold up no other call.
 //!
-//! The manual's `docs/limits.md` lists the exceptions.
+//! [Where the promises end](https://docs.rs/crate/freshtls/latest/source/docs/limits.md) lists the
+//! exceptions. The rest of [the manual](https://docs.rs/crate/freshtls/latest/source/docs/) is beside it.
 //!
 //! It runs on Tokio, on Unix, and logs through `tracing`.
 //!
 //! # Features
-//! The default, `cli`, builds the command line. A library turns it off and picks from these. The
+//! The default, `cli`, builds the command line and brings aws-lc-rs, so a library turns it off. The
 //! keyloader, tokens and [`tls`] are always there.
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `aws-lc-rs`, `ring` | That crypto provider, in rustls too. One is needed, and with both, aws-lc-rs is used. ring has no post-quantum exchange or P-521, signs with RSA only up to 4096 bits, and makes no RSA key for `vault-pki` |
+//! | `encrypted-keys` | Encrypted PKCS#8 keys. `archives` includes it |
 //! | `nomad`, `consul`, `vault` | That product's client |
 //! | `http` | The client for any other server, also under tonic's generated clients |
 //! | `vault-pki` | Vault's PKI engine as a keyloader's source |
 //! | `archives` | PKCS#12 and PKCS#7 files. `config` and `check` include it |
 //! | `config` | Clients from a Nomad agent's config and the environment |
 //! | `prometheus` | A collector for `prometheus-client` |
-//! | `check`, `proxy` | Those commands as library calls |
-//! | `routes` | The proxy's route file, and routes from a Nomad agent's config |
+//! | `check`, `proxy` | The diagnosis of files and ports; the local proxy |
 //! | `server` | Serving a tower service, with graceful retirement |
 //! | `axum`, `tonic`, `reqwest` | The listener for those servers; a reqwest client |
 //! | `testing` | A CA, writers and stand-in servers for rotation tests |
-//! | `commands` | The command line without its demo, and so without stand-in servers |
-//! | `demo`, `cli` | The whole command line, and all of the above but the four for other crates |
+//! | `commands`, `cli` | The command line, without and with its demo |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -133,6 +175,7 @@ pub use source::credentials::Credentials;
 pub use source::files::builder::KeyloaderBuilder;
 pub use source::files::paths::Files;
 pub use source::pushed::CredentialsSender;
+pub use tls::per_generation::PerGeneration;
 pub use token::value::{Token, TokenChanges, TokenSender};
 pub use util::time::Timestamp;
 

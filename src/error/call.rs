@@ -179,6 +179,14 @@ impl Error {
         self
     }
 
+    pub(crate) fn caused_by_boxed(
+        mut self,
+        source: Box<dyn std::error::Error + Send + Sync>,
+    ) -> Self {
+        self.0.source = Some(source.into());
+        self
+    }
+
     pub(crate) fn of(mut self, identity: &Arc<str>) -> Self {
         self.0.identity.get_or_insert_with(|| identity.clone());
         self

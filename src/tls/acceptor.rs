@@ -9,7 +9,7 @@ use super::distrust::distrust;
 use super::handshake::{HANDSHAKE_TIMEOUT, alpn_list, handshake_result};
 use super::names::Peers;
 use super::server_stream::ServerStream;
-use super::verify::ServerSide;
+use super::verify::{Identity, ServerSide};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::identity::certificate::Certificate;
@@ -70,7 +70,7 @@ impl Acceptor {
     ) -> Result<ServerStream<S>, Error> {
         let store = self.keys.store();
         let generation = store.current();
-        let side = ServerSide::new(generation.clone(), self.peers.clone());
+        let side = ServerSide::new(Identity::Snapshot(generation.clone()), self.peers.clone());
         let mut config = side.config().map_err(|error| error.of(store.name()))?;
         config.alpn_protocols.clone_from(&self.alpn);
         let mut open = store.open_connection(&generation);

@@ -19,6 +19,7 @@ pub(crate) mod listener;
 pub(crate) mod live;
 pub(crate) mod names;
 pub(crate) mod nonconforming;
+pub(crate) mod per_generation;
 pub(crate) mod predicted_refusal;
 #[cfg(feature = "server")]
 pub(crate) mod serve_http;
@@ -31,7 +32,7 @@ pub(crate) mod verify;
 pub use acceptor::Acceptor;
 pub use connector::Connector;
 pub use listener::Listener;
-pub use live::live_config;
+pub use live::{live_config, live_server_config};
 pub use names::Peers;
 pub use server_stream::{Peer, ServerStream};
 pub use stream::ClientStream;

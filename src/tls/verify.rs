@@ -9,8 +9,8 @@ use rustls::client::{ResolvesClientCert, Resumption, verify_server_cert_signed_b
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::server::{NoServerSessionStorage, ParsedCertificate};
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::server::{ClientHello, NoServerSessionStorage, ParsedCertificate, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
     SignatureScheme,
@@ -42,7 +42,6 @@ pub(crate) struct ClientSide {
 
 #[derive(Debug)]
 pub(super) enum Identity {
-    /// For one handshake.
     Snapshot(Arc<Generation>),
     /// For a config that another library keeps.
     Live(Keyloader),
@@ -217,38 +216,39 @@ impl ResolvesClientCert for ClientSide {
     }
 }
 
-/// The server's side of one handshake.
+/// The server's side of a handshake.
 #[derive(Debug)]
 pub(super) struct ServerSide {
-    generation: Arc<Generation>,
+    identity: Identity,
     peers: Arc<Peers>,
     algorithms: WebPkiSupportedAlgorithms,
     presented: OnceLock<Vec<Certificate>>,
 }
 
 impl ServerSide {
-    pub(super) fn new(generation: Arc<Generation>, peers: Arc<Peers>) -> Arc<Self> {
-        let algorithms = generation.provider().signature_verification_algorithms;
-        Arc::new(Self { generation, peers, algorithms, presented: OnceLock::new() })
+    pub(super) fn new(identity: Identity, peers: Arc<Peers>) -> Arc<Self> {
+        let algorithms = identity.generation().provider().signature_verification_algorithms;
+        Arc::new(Self { identity, peers, algorithms, presented: OnceLock::new() })
     }
 
     pub(super) fn config(self: &Arc<Self>) -> Result<ServerConfig, CallError> {
-        let key = self.generation.certified_key().cloned();
-        let key = key.ok_or_else(|| {
-            CallError::invalid("a server needs a certificate, and this identity has only roots")
-        })?;
-        let mut config = ServerConfig::builder_with_provider(self.generation.provider().clone())
+        let generation = self.identity.generation();
+        if generation.leaf().is_none() {
+            let cause = "a server needs a certificate, and this identity has only roots";
+            return Err(CallError::invalid(cause));
+        }
+        let mut config = ServerConfig::builder_with_provider(generation.provider().clone())
             .with_safe_default_protocol_versions()
             .map_err(unusable_provider)?
             .with_client_cert_verifier(self.clone())
-            .with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
+            .with_cert_resolver(self.clone());
         // A resumed session would let a client back in after its CA was removed.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(config)
     }
 
-    /// The client's chain, whether or not we accepted it.
+    /// The first client's chain, whether or not we accepted it.
     pub(super) fn presented(&self) -> &[Certificate] {
         self.presented.get().map_or(&[], Vec::as_slice)
     }
@@ -267,13 +267,20 @@ impl ClientCertVerifier for ServerSide {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        let presented = self.presented.get_or_init(|| parse_chain(leaf, intermediates));
-        let verified = verify_client(&self.generation, leaf, intermediates, now)?;
+        let presented = parse_chain(leaf, intermediates);
         let allowed = presented.first().is_some_and(|client| self.peers.allow(client));
+        let _ = self.presented.set(presented);
+        let verified = verify_client(&self.identity.generation(), leaf, intermediates, now)?;
         allowed.then_some(verified).ok_or(CertificateError::ApplicationVerificationFailure.into())
     }
 
     verify_signatures!();
+}
+
+impl ResolvesServerCert for ServerSide {
+    fn resolve(&self, _hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.identity.generation().certified_key().cloned()
+    }
 }
 
 fn verify_client(
