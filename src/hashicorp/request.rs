@@ -41,6 +41,12 @@ impl ApiRequest {
     pub(crate) fn typed_by_user(api: &Arc<Api>, method: Method, path: &str) -> Self {
         const ILLEGAL: &AsciiSet =
             &CONTROLS.add(b' ').add(b'"').add(b'#').add(b'<').add(b'>').add(b'`');
+        let scheme = path.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
+        if matches!(scheme.as_deref(), Some("http" | "https")) {
+            let fix = "give the path alone; for one server, make a client with only its address";
+            let error = Error::invalid("a URL is given where a path belongs").with_fix(fix);
+            return Self::new(api, method, Err(error));
+        }
         let path = path.trim_start_matches('/');
         Self::new(
             api,

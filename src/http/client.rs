@@ -10,9 +10,11 @@ use futures_util::future::BoxFuture;
 use hyper::body::Body;
 use hyper::http::request::Parts;
 use hyper::{Request, Response, StatusCode, Uri};
+use tokio::time::Instant;
 
 use super::connection::Http;
 use super::exchange::exchange;
+use super::grpc;
 use super::long_poll::{blocking_wait, with_wait_left};
 use super::request_body::{BoxError, Payload};
 use super::response_body::ResponseBody;
@@ -30,6 +32,7 @@ use crate::net::retry::{Call, Resend};
 use crate::net::servers::Servers;
 use crate::net::sharing::Sharing;
 use crate::tls::connector::Connector;
+use crate::util::time::after;
 
 /// An HTTP client for one service, which may have several servers. It is a tower `Service`.
 ///
@@ -79,7 +82,10 @@ impl Client {
 
     /// Sends a request, and returns with the head of the response, whatever its status.
     ///
-    /// The URI is a path, or an absolute URI of one of the client's servers. GET, HEAD, OPTIONS
+    /// A path goes to any of the client's servers, after its address's prefix. An absolute URI must
+    /// name one of them, and goes only there, as it is written.
+    ///
+    /// GET, HEAD, OPTIONS
     /// and LIST are tried again after a passing fault, and on another server after a 503. Other
     /// methods are sent again only if the server provably did not act on them. A body is kept
     /// for that if its length is known and at most 64 KiB. Dropping the future cancels the
@@ -92,7 +98,11 @@ impl Client {
     where
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        self.send_within(request, self.0.servers.options().timeout.unwrap_or(DEFAULT_TIMEOUT)).await
+        self.send_within(request, self.timeout()).await
+    }
+
+    fn timeout(&self) -> Duration {
+        self.0.servers.options().timeout.unwrap_or(DEFAULT_TIMEOUT)
     }
 
     /// The same, with a `limit` in place of the client's timeout.
@@ -105,12 +115,13 @@ impl Client {
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
         let (head, body) = request.into_parts();
-        self.check_origin(&head.uri)?;
+        let server = self.server_named_by(&head.uri)?;
         let servers = &self.0.servers;
         let payload = Payload::new(body, limit).await?;
         let call = Call {
             repeatable: is_read(&head.method),
             once: false,
+            server,
             sharing: self.sharing(&head, &payload),
             wait: blocking_wait(&head.uri),
             timeout: Some(limit),
@@ -127,6 +138,7 @@ impl Client {
             let try_next = || {
                 status == StatusCode::SERVICE_UNAVAILABLE
                     && call.repeatable
+                    && server.is_none()
                     && !payload.is_spent()
                     && passed_over.fetch_add(1, Relaxed) + 1 < servers.pools().len()
             };
@@ -208,12 +220,14 @@ impl Client {
         Ok(response)
     }
 
-    fn check_origin(&self, uri: &Uri) -> Result<(), Error> {
-        let Some(authority) = uri.authority() else { return Ok(()) };
+    /// The index of the server of an absolute URI.
+    fn server_named_by(&self, uri: &Uri) -> Result<Option<usize>, Error> {
+        let Some(authority) = uri.authority() else { return Ok(None) };
         let origin =
             Address::url(&format!("{}://{authority}", uri.scheme_str().unwrap_or("https")))?;
-        if self.0.servers.pools().iter().any(|pool| pool.address().same_origin(&origin)) {
-            return Ok(());
+        let pools = self.0.servers.pools();
+        if let Some(index) = pools.iter().position(|pool| pool.address().same_origin(&origin)) {
+            return Ok(Some(index));
         }
         Err(Error::invalid(format!(
             "{origin} is not one of this client's servers; give a path, or build a client for it"
@@ -221,6 +235,8 @@ impl Client {
     }
 }
 
+/// A gRPC request is treated as tonic's `Channel` treats it. It ends as `Cancelled` at its
+/// `grpc-timeout`, and as `Unavailable` if no server can be reached.
 impl<B> tower_service::Service<Request<B>> for Client
 where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
@@ -235,7 +251,15 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let client = self.clone();
-        Box::pin(async move { client.send(request).await })
+        if !grpc::is_grpc(request.headers()) {
+            return Box::pin(async move { client.send(request).await });
+        }
+        let limit = self.timeout().min(grpc::timeout(request.headers()).unwrap_or(Duration::MAX));
+        Box::pin(async move {
+            let deadline = after(limit);
+            let outcome = client.send_within(request, limit).await;
+            outcome.or_else(|error| grpc::failure_as_reply(error, Instant::now() >= deadline))
+        })
     }
 }
 

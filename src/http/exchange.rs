@@ -40,7 +40,8 @@ pub(crate) async fn exchange(
         let ready = timeout(READY_TIMEOUT, poll_fn(|cx| lock(sender).poll_ready(cx))).await;
         ready.ok().and_then(Result::ok).ok_or_else(unusable)?;
     }
-    let target = target(&checkout.address().prefix, uri)?;
+    let prefix = if head.uri.authority().is_some() { "" } else { &checkout.address().prefix };
+    let target = target(prefix, uri)?;
     let Some(body) = payload.take() else {
         let message = "the request's body was a stream, and cannot be sent again";
         return Err(Error::new(ErrorKind::ConnectionLost, message).last_attempt());

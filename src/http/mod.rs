@@ -4,6 +4,7 @@ pub(crate) mod client;
 pub(crate) mod connection;
 pub(crate) mod exchange;
 pub(crate) mod failure;
+mod grpc;
 pub(crate) mod long_poll;
 pub(crate) mod request_body;
 pub(crate) mod response_body;

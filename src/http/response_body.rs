@@ -15,15 +15,20 @@ use crate::net::pool::Checkout;
 /// The streaming body of a response. Its connection stays open until it ends or is dropped,
 /// whatever rotates meanwhile.
 pub struct ResponseBody {
-    incoming: Incoming,
+    /// `None` in a reply that no server has sent.
+    incoming: Option<Incoming>,
     checkout: Option<Checkout<Http>>,
 }
 
 impl ResponseBody {
     pub(crate) fn new(incoming: Incoming, checkout: Option<Checkout<Http>>) -> Self {
-        let mut body = Self { incoming, checkout };
-        body.finish_if(body.incoming.is_end_stream());
+        let mut body = Self { incoming: Some(incoming), checkout };
+        body.finish_if(body.is_end_stream());
         body
+    }
+
+    pub(super) fn empty() -> Self {
+        Self { incoming: None, checkout: None }
     }
 
     /// Reads the whole body, if it has at most `limit` bytes.
@@ -54,6 +59,13 @@ impl ResponseBody {
         Ok(whole.into())
     }
 
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        match &mut self.incoming {
+            Some(incoming) => Pin::new(incoming).poll_frame(cx),
+            None => Poll::Ready(None),
+        }
+    }
+
     fn finish_if(&mut self, ended: bool) {
         if let Some(checkout) = self.checkout.take_if(|_| ended) {
             checkout.finish();
@@ -69,9 +81,9 @@ impl Body for ResponseBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        let frame = ready!(Pin::new(&mut self.incoming).poll_frame(cx));
+        let frame = ready!(self.poll_incoming(cx));
         let ended = match &frame {
-            Some(Ok(frame)) => frame.is_trailers() || self.incoming.is_end_stream(),
+            Some(Ok(frame)) => frame.is_trailers() || self.is_end_stream(),
             Some(Err(_)) => false,
             None => true,
         };
@@ -84,11 +96,11 @@ impl Body for ResponseBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.incoming.is_end_stream()
+        self.incoming.as_ref().is_none_or(Incoming::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.incoming.size_hint()
+        self.incoming.as_ref().map_or(SizeHint::with_exact(0), Incoming::size_hint)
     }
 }
 
@@ -97,11 +109,11 @@ impl Drop for ResponseBody {
     fn drop(&mut self) {
         let mut cx = Context::from_waker(Waker::noop());
         for _ in 0..MAX_DISCARDED_FRAMES {
-            self.finish_if(self.incoming.size_hint().exact() == Some(0));
+            self.finish_if(self.size_hint().exact() == Some(0));
             if self.checkout.is_none() {
                 return;
             }
-            match Pin::new(&mut self.incoming).poll_frame(&mut cx) {
+            match self.poll_incoming(&mut cx) {
                 Poll::Ready(Some(Ok(_))) => {}
                 Poll::Ready(None) => self.finish_if(true),
                 Poll::Ready(Some(Err(_))) | Poll::Pending => return,

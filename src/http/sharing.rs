@@ -1,9 +1,9 @@
 //! Which requests may share an HTTP/2 connection: those whose demands on it are bounded.
 
 use hyper::Version;
-use hyper::header::CONTENT_TYPE;
 use hyper::http::request::Parts;
 
+use super::grpc::is_grpc;
 use super::long_poll::blocking_wait;
 use super::request_body::{MAX_REPLAYABLE_BYTES, Payload};
 use super::semantics::is_read;
@@ -27,9 +27,7 @@ pub(super) fn sharing_for(head: &Parts, payload: &Payload, streams: Sharing) -> 
 }
 
 fn needs_http2(head: &Parts) -> bool {
-    let content_type = head.headers.get(CONTENT_TYPE);
-    head.version == Version::HTTP_2
-        || content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
+    head.version == Version::HTTP_2 || is_grpc(&head.headers)
 }
 
 /// Servers apply their limit to the encoded head as well as to the decoded one.

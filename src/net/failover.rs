@@ -116,15 +116,18 @@ impl<'a, P: Protocol> Run<'a, P> {
         attempt: &impl Fn(Checkout<P>, Resend) -> F,
     ) -> Round<T> {
         let pools = self.servers.pools();
-        let first = self.servers.preferred();
+        let (first, count) = match self.call.server {
+            Some(only) => (only, 1),
+            None => (self.servers.preferred(), pools.len()),
+        };
         let mut round = if pools.is_empty() { Round::MayPass } else { Round::Lasting };
-        for step in 0..pools.len() {
+        for step in 0..count {
             let pool = &pools[(first + step) % pools.len()];
             if self.failures.asked_to_wait(pool.address()).is_some() {
                 round = Round::MayPass;
                 continue;
             }
-            let is_last = step + 1 == pools.len();
+            let is_last = step + 1 == count;
             self.span.record("server", display(pool.address()));
             let outcome = self.try_server(pool, is_last, attempt).await;
             pool.dialer().calls.count(outcome.as_ref().err().map(Error::kind));

@@ -22,6 +22,8 @@ pub(crate) struct Call {
     /// The caller has a better way to retry than sending the same again.
     pub(crate) once: bool,
     pub(crate) sharing: Sharing,
+    /// The index of the one server that it may go to.
+    pub(crate) server: Option<usize>,
     /// How long the server was asked to hold the reply.
     pub(crate) wait: Duration,
     /// A limit for the whole call, in place of the client's.
@@ -35,6 +37,7 @@ impl Call {
         repeatable: true,
         once: false,
         sharing: Sharing::Shared,
+        server: None,
         wait: Duration::ZERO,
         timeout: None,
     };

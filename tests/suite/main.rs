@@ -1,6 +1,7 @@
 //! The library as a user sees it, against mTLS servers in this process.
 #![allow(clippy::unwrap_used)]
 
+mod absolute_urls;
 mod acceptor;
 mod adapters;
 mod bad_files;
@@ -32,6 +33,7 @@ mod reload_isolation;
 mod retries;
 mod revocation;
 mod rotation;
+mod runtimes;
 mod secrets;
 mod server;
 mod settings;

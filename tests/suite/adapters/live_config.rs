@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
 use freshtls::testing::{Authority, Leaf, Speaks, StandIn};
-use freshtls::tls::live_config;
+use freshtls::tls::{Connector, Peers, live_config, live_server_config};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::ends::End;
+use crate::ends::{End, from_now};
 use crate::support::*;
 
 #[tokio::test]
@@ -32,4 +32,31 @@ async fn one_config_follows_the_certificate_and_the_ca_and_never_resumes() {
     end.trust(&[&Authority::new("stranger")]).await;
     let error = soon(call("localhost")).await.unwrap_err();
     assert!(error.to_string().contains("UnknownIssuer"), "{error}");
+}
+
+#[tokio::test]
+async fn one_server_config_follows_the_certificate_and_judges_each_client_anew() {
+    let ca = Authority::new("root");
+    let server = End::with_crl(&ca, Leaf::server()).await;
+    let (web, other) =
+        (End::new(&ca, Leaf::new("web")).await, End::new(&ca, Leaf::new("other")).await);
+    let config = live_server_config(&server.keys, Peers::named(["web"])).unwrap();
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+    // The serial that the client saw, if the server let it in.
+    let shown_to = async |client: &End| {
+        let ((near, far), connector) = (tokio::io::duplex(1 << 16), Connector::new(&client.keys));
+        let both =
+            async { tokio::join!(acceptor.accept(far), connector.connect("localhost", near)) };
+        let (theirs, ours) = soon(both).await;
+        theirs.ok().map(|_| ours.unwrap().peer().unwrap().serial().to_owned())
+    };
+    assert_eq!(shown_to(&web).await.unwrap(), server.first.serial());
+    assert_eq!(shown_to(&other).await, None);
+    let next = server.rotate().await;
+    assert_eq!(shown_to(&web).await.unwrap(), next);
+    server.set_crl(&ca.crl(&[&web.first], from_now(3600))).await;
+    assert_eq!(shown_to(&web).await, None);
+
+    let error = live_server_config(&freshtls::Keyloader::without_tls(), Peers::any()).unwrap_err();
+    assert!(error.to_string().contains("needs a certificate"), "{error}");
 }

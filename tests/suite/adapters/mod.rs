@@ -3,6 +3,7 @@
 #[cfg(feature = "axum")]
 mod axum;
 mod live_config;
+mod per_generation;
 #[cfg(feature = "reqwest")]
 mod reqwest;
 #[cfg(feature = "tonic")]

@@ -1,7 +1,8 @@
 use std::sync::{Arc, Mutex};
 
+use freshtls::Options;
 use freshtls::http::Client;
-use freshtls::testing::Authority;
+use freshtls::testing::{Authority, Leaf, Speaks, StandIn};
 use freshtls::tls::Peer;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
@@ -68,4 +69,36 @@ async fn a_grpc_stream_survives_rotations_under_tonics_server() {
 #[tokio::test]
 async fn a_grpc_stream_survives_its_connections_retirement() {
     a_stream_survives_rotations_at_both_ends(false).await;
+}
+
+#[tokio::test]
+async fn a_requests_deadline_holds_against_a_server_that_ignores_it() {
+    let ca = Authority::new("root");
+    let server = StandIn::builder(Speaks::Http2, &ca).handler(|_| std::future::pending());
+    let (server, client) = (server.start().await, End::new(&ca, Leaf::client()).await);
+    let mut grpc = HealthClient::new(Client::builder(&client.keys, server.url()).build().unwrap());
+    let mut request = tonic::Request::new(HealthCheckRequest::default());
+    request.set_timeout(ms(500));
+    let status = soon(grpc.check(request)).await.unwrap_err();
+    assert_eq!(status.code(), tonic::Code::Cancelled, "{status}");
+    assert!(status.message().contains("500ms"), "{status}");
+}
+
+#[tokio::test]
+async fn a_server_that_is_down_or_untrusted_is_unavailable() {
+    let client = End::new(&Authority::new("root"), Leaf::client()).await;
+    let stranger = StandIn::builder(Speaks::Http2, &Authority::new("other")).start().await;
+    let closed = closed_port();
+    let down = format!("https://{}", closed.local_addr().unwrap());
+    for (url, cause) in [(down, "refused"), (stranger.url(), "we refused the server's certificate")]
+    {
+        let http = Client::builder(&client.keys, url).options(Options::new().retry_window(ms(0)));
+        let mut grpc = HealthClient::new(http.build().unwrap());
+        let unary = soon(grpc.check(HealthCheckRequest::default())).await.unwrap_err();
+        let stream = soon(grpc.watch(HealthCheckRequest::default())).await.unwrap_err();
+        for status in [unary, stream] {
+            assert_eq!(status.code(), tonic::Code::Unavailable, "{status}");
+            assert!(status.message().contains(cause), "{status}");
+        }
+    }
 }
