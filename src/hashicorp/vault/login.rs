@@ -20,6 +20,7 @@ use crate::hashicorp::api::escape_name;
 use crate::hashicorp::shutdown::Shutdown;
 use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::Changes;
+use crate::identity::parse::password::first_line;
 use crate::refresh::deadline::ReadDeadline;
 use crate::refresh::health::HealthRecord;
 use crate::refresh::read::read_file;
@@ -32,6 +33,15 @@ use crate::util::encoding::to_utf8;
 impl Vault {
     /// Begins a login at `auth/<mount>/login`, with the fields that you add. For the certificate
     /// method use [`cert_login`](Self::cert_login), which also follows rotations.
+    ///
+    /// A field `username` goes at the end of that path, where userpass, LDAP, Okta and RADIUS want it.
+    ///
+    /// ```no_run
+    /// # async fn run(vault: freshtls::Vault) -> Result<(), freshtls::Error> {
+    /// let login = vault.login("ldap").field("username", "alice").field_file("password", "password.txt");
+    /// let vault = vault.with_token(login.start().await?);
+    /// # Ok(()) }
+    /// ```
     pub fn login(&self, mount: &str) -> Login {
         let (vault, name) = (self.with_optional_token(None), "vault-login".into());
         Login {
@@ -152,7 +162,8 @@ impl Login {
         self.with(name, Field::Text(value.into()))
     }
 
-    /// Sets a field to the one word in a file, which is read anew at each login.
+    /// Sets a field to the one word in a file, which is read anew at each login. A `password` is
+    /// the whole first line.
     pub fn field_file(self, name: &str, path: impl Into<PathBuf>) -> Self {
         self.with(name, Field::File(Redacted(path.into())))
     }
@@ -212,19 +223,29 @@ impl Login {
         for (name, field) in &self.fields {
             let value = match field {
                 Field::Text(text) => Secret::new(text.clone()),
-                Field::File(Redacted(path)) => read_word(path.clone(), deadline)
+                Field::File(Redacted(path)) => read_field(name, path.clone(), deadline)
                     .await
                     .map_err(|finding| LoadError::new(format!("the {name} for Vault"), finding))?,
             };
             body.insert(name.clone(), value.expose_secret().into());
             secrets.extend(Some(value).filter(|value| {
-                !["role", "name"].contains(&name.as_str()) && !value.expose_secret().is_empty()
+                !["role", "name", "username"].contains(&name.as_str())
+                    && !value.expose_secret().is_empty()
             }));
         }
-        let path = escape_name(&self.mount).map(|mount| format!("auth/{mount}/login"));
+        let path = match body.get("username").and_then(Value::as_str) {
+            Some(user) => {
+                format!("auth/{}/login/{}", escape_name(&self.mount)?, escape_name(user)?)
+            }
+            None => format!("auth/{}/login", escape_name(&self.mount)?),
+        };
         // A spare token only expires, so this is safe to repeat.
-        let request =
-            self.vault.escaped(Method::POST, path).json(&body).repeatable().timeout(CALL_TIMEOUT);
+        let request = self
+            .vault
+            .escaped(Method::POST, Ok(path))
+            .json(&body)
+            .repeatable()
+            .timeout(CALL_TIMEOUT);
         let send = async move {
             let mut reply = request.send().await;
             for secret in &secrets {
@@ -263,6 +284,11 @@ impl Login {
                 ". Fix: check the mount, and whether failed logins of any host have locked the role \
                  out (`vault read sys/locked-users`)",
             );
+        } else if body.contains_key("password")
+            && !body.contains_key("username")
+            && !error.is_transient()
+        {
+            error = error.adding(". Fix: give the user's name in the field `username`");
         } else if matches!(
             error.kind(),
             ErrorKind::TokenTooWeak | ErrorKind::NotFound | ErrorKind::Rejected
@@ -275,10 +301,20 @@ impl Login {
     }
 }
 
-async fn read_word(path: PathBuf, deadline: &mut ReadDeadline) -> Result<Secret, Finding> {
+async fn read_field(
+    name: &str,
+    path: PathBuf,
+    deadline: &mut ReadDeadline,
+) -> Result<Secret, Finding> {
     let paths = [path.clone()];
+    let is_password = name == "password";
     let read = move || {
-        validate(&String::from_utf8_lossy(&to_utf8(&read_file(&path)?.bytes)))
+        let file = read_file(&path)?;
+        let line = first_line(&file);
+        if is_password && !line.is_empty() {
+            return Ok(Secret::new(String::from_utf8_lossy(&line).as_ref().into()));
+        }
+        validate(&String::from_utf8_lossy(&to_utf8(&file.bytes)))
             .map_err(|finding| finding.at(&path))
     };
     deadline.run(&paths, read).await.flatten()

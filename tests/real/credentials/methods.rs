@@ -187,3 +187,25 @@ async fn wrapped_replies_version_1_secrets_and_raw_bytes_are_not_lost() {
     let plain = call().output().await.unwrap();
     assert!(plain.status.code() == Some(1) && plain.stdout.is_empty(), "{plain:?}");
 }
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn userpass_and_ldap_get_the_users_name_in_their_path() {
+    let pki = Pki::new();
+    let (server, files) = (VaultServer::start(&pki).await, pki.identity("agent"));
+    let password = files.path().join("password");
+    fs::write(&password, "\u{feff}correct hörse battery\r\n").unwrap();
+    server.post("sys/auth/userpass", json!({"type": "userpass"})).await;
+    server.post("auth/userpass/users/a.b", json!({"password": "correct hörse battery"})).await;
+    let login = |mount| server.admin.login(mount).field_file("password", &password);
+    let token = login("userpass").field("username", "a.b").start().await.unwrap();
+    assert!(is_live(&server, &secret_of(&token)).await);
+    assert_says(&login("userpass").start().await.unwrap_err(), &["the field `username`"]);
+
+    // With no directory to ask, a login that has reached the method fails with its words.
+    server.post("sys/auth/ldap", json!({"type": "ldap"})).await;
+    let nowhere = format!("ldap://127.0.0.1:{}", free_port());
+    server.post("auth/ldap/config", json!({"url": nowhere, "userdn": "dc=test"})).await;
+    let error = login("ldap").field("username", "a@corp.test").start().await.unwrap_err();
+    assert_says(&error, &["failed to connect"]);
+}
