@@ -55,6 +55,21 @@ async fn overflows(release: Release) {
     assert_eq!(gaps_before(&mut all, "lost-24").await, 0);
     drop(all);
 
+    // A subscription that starts at an index says whether the server still has what followed it.
+    let listed = nomad.call_json("Job.List", &()).await.unwrap();
+    let index_of = |id: &str| {
+        let job = listed["Jobs"].as_array().unwrap().iter().find(|job| job["ID"] == id);
+        job.unwrap()["JobModifyIndex"].as_u64().unwrap()
+    };
+    let from = |index| nomad.events().topic("Job", "*").starting_at(index).watch();
+    let mut too_old = from(index_of("buffered"));
+    next_gap(&mut too_old).await;
+    assert_eq!(gaps_before(&mut too_old, "lost-24").await, 0);
+    for start in [index_of("lost-23"), index_of("lost-23") + 1] {
+        assert_eq!(gaps_before(&mut from(start), "lost-24").await, 0);
+    }
+    drop(too_old);
+
     // The server has dropped this job's only event, so no later batch gives the gap away.
     let few = nomad.events().topic("Job", "seen").topic("Job", "unseen").topic("Job", "last");
     let mut few = few.watch();

@@ -25,7 +25,13 @@ impl History {
         Self { start, delivered: VecDeque::new(), repeats: HashMap::new() }
     }
 
-    /// The index to ask a server for.
+    /// The index to ask a server for. Before the first delivery that is all that it has, since only
+    /// an event from before the start shows that it has dropped none since.
+    pub(super) fn resume_index(&self) -> u64 {
+        self.delivered.back().map_or(0, |(index, _)| *index)
+    }
+
+    /// The index up to which the user knows the events.
     pub(super) fn position(&self) -> u64 {
         self.delivered.back().map_or(self.start, |(index, _)| *index)
     }
@@ -38,8 +44,11 @@ impl History {
         }
     }
 
-    /// Whether `batch` holds an event that was delivered on an earlier connection.
+    /// Whether `batch` holds an event that was delivered on an earlier connection, or before the start.
     pub(super) fn has_repeat(&self, batch: &EventBatch) -> bool {
+        if self.delivered.is_empty() {
+            return !batch.events.is_empty() && batch.index <= self.start;
+        }
         batch.events.iter().any(|event| self.repeats.contains_key(&id(batch.index, event)))
     }
 

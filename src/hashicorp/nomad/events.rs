@@ -49,8 +49,10 @@ impl Subscription {
         self
     }
 
-    /// Leaves out events before `index`. Default: all that the server still has. The server does not
-    /// say whether it still has those from `index` on.
+    /// Leaves out events before `index`. Default: all that the server still has.
+    ///
+    /// If the server no longer has an event of these topics from `index` or before, later ones may
+    /// be missing too, and the [watch](Self::watch) says so first.
     pub fn starting_at(self, index: u64) -> Self {
         Self { start: index, ..self }
     }
@@ -257,16 +259,18 @@ impl Reader {
     async fn open_feed(&mut self) -> Result<EventBatch, Error> {
         let retired_feed = self.retired_feed.take();
         self.pace.wait().await;
-        let (feed, first) = self.subscription.subscribe(self.history.position()).await?;
+        let (feed, first) = self.subscription.subscribe(self.history.resume_index()).await?;
         // The two feeds overlap, so if the old one has nothing more, nothing fell between them.
         let is_seamless = match retired_feed {
             Some(retired) => retired.stays_idle().await,
             None => false,
         };
         self.continuity = match self.continuity {
-            Continuity::NotStarted => Continuity::Settled,
+            Continuity::NotStarted if self.subscription.start == 0 => Continuity::Settled,
             Continuity::Settled if is_seamless => Continuity::Settled,
-            Continuity::Settled | Continuity::AwaitsRepeat => Continuity::AwaitsRepeat,
+            Continuity::NotStarted | Continuity::Settled | Continuity::AwaitsRepeat => {
+                Continuity::AwaitsRepeat
+            }
         };
         self.history.expect_repeats();
         self.feed = Some(feed);
@@ -291,9 +295,8 @@ fn possible_gap(cause: &str) -> Error {
 
 fn possible_overflow(index: u64) -> Error {
     let message = format!(
-        "events may be missing after index {index}: the stream was interrupted, and the server \
-         keeps only its latest events (event_buffer_size). Fix: read the state anew; the stream \
-         goes on"
+        "events may be missing after index {index}: the server keeps only its latest events \
+         (event_buffer_size), and has none that old. Fix: read the state anew; the stream goes on"
     );
     Error::new(ErrorKind::Unconfirmed, message)
 }
