@@ -1,7 +1,8 @@
 //! A whole node agent. Certificates, tokens, leases and its registration keep themselves current,
 //! so its loop has only the work. It may start before its servers do.
 //!
-//! `cargo run --example agent --features axum -- /etc/nomad.d role-id secret-id consul/creds/web nomad/creds/agent`
+//! `cargo run --example agent --features axum -- /etc/nomad.d role-id secret-id
+//! database/creds/app consul/creds/web nomad/creds/agent`
 
 use std::error::Error;
 use std::time::Duration;
@@ -24,9 +25,11 @@ const PATIENCE: Duration = Duration::from_secs(120);
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [config, role_id, secret_id, secret_path, nomad_token_path] = &arguments[..] else {
+    let [config, role_id, secret_id, secret_path, consul_token_path, nomad_token_path] =
+        &arguments[..]
+    else {
         return Err(
-            "usage: agent NOMAD_CONFIG ROLE_ID_FILE SECRET_ID_FILE SECRET_PATH NOMAD_TOKEN_PATH"
+            "usage: agent NOMAD_CONFIG ROLE_ID_FILE SECRET_ID_FILE SECRET_PATH CONSUL_TOKEN_PATH NOMAD_TOKEN_PATH"
                 .into(),
         );
     };
@@ -39,8 +42,12 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let login =
         wait_for_server(PATIENCE, || vault.approle_login(role_id, secret_id).start()).await?;
     let vault = vault.with_token(login.clone());
+    // A secret for the program itself, such as a database password.
     let mut secret = wait_for_server(PATIENCE, || vault.lease::<Value>(secret_path)).await?;
     println!("lease {}", secret.current().lease_id);
+    let consul_token =
+        wait_for_server(PATIENCE, || vault.lease_token(consul_token_path, "token")).await?;
+    let consul = consul.with_token(consul_token.clone());
     let nomad_token =
         wait_for_server(PATIENCE, || vault.lease_token(nomad_token_path, "secret_id")).await?;
     let nomad = nomad.with_token(nomad_token.clone());
@@ -62,6 +69,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         .keyloader(consul.keyloader())
         .keyloader(vault.keyloader())
         .token(&login)
+        .token(&consul_token)
         .token(&nomad_token)
         .lease(&secret)
         .registration(&registration);

@@ -36,10 +36,10 @@ async fn four_agents_start_before_their_servers_and_lose_no_lease_check_or_event
     mount_consul(&vault, &consul, 20, 600).await;
     mount_nomad(&vault, &nomad).await;
     vault.mount_kv("secret").await;
-    let (tls, root) = (files.hcl(), ConsulAgent::ROOT_TOKEN);
+    let tls = files.hcl();
     let config = format!(
         "client {{ servers = [{:?}] }}\ntls {{\n{tls}\n}}\nvault {{\nenabled = true\naddress = {:?}\n{tls}\n}}\n\
-         consul {{\nssl = true\nclient_auto_join = false\naddress = {:?}\ntoken = {root:?}\n{tls}\n}}",
+         consul {{\nssl = true\nclient_auto_join = false\naddress = {:?}\n{tls}\n}}",
         nomad.address(),
         vault.url(),
         consul.url()
@@ -55,7 +55,9 @@ async fn four_agents_start_before_their_servers_and_lose_no_lease_check_or_event
             .args(["-c", "exec \"$@\" >&2", "sh"])
             .arg(&program)
             .arg(files.path().join("nomad.hcl"));
-        command.args(&ids).args(["consul/creds/web", "nomad/creds/agent"]).env_clear();
+        // With no database at hand, the first of these stands in for its password.
+        let paths = ["consul/creds/web", "consul/creds/web", "nomad/creds/agent"];
+        command.args(&ids).args(paths).env_clear();
         Running::start(command.kill_on_drop(true))
     });
     // Each server comes up only after the agents have missed it. Vault needs the other two.

@@ -129,7 +129,8 @@ async fn is_leased(vault: &VaultServer, id: &str) -> bool {
 /// Has Vault lease Consul tokens at `consul/creds/web`.
 async fn mount_consul(vault: &VaultServer, consul: &ConsulAgent, ttl: u32, max_ttl: u32) {
     let pem = |path| fs::read_to_string(path).unwrap();
-    consul.put("acl/policy", json!({"Name": "web", "Rules": WEB_RULES})).await;
+    let rules = format!(r#"{WEB_RULES} key_prefix "agent/" {{ policy = "read" }}"#);
+    consul.put("acl/policy", json!({"Name": "web", "Rules": rules})).await;
     vault.post("sys/mounts/consul", json!({"type": "consul"})).await;
     let access = json!({
         "address": format!("127.0.0.1:{}", consul.port), "scheme": "https",
