@@ -49,9 +49,8 @@ jobs:
           fetch-depth: 0
       - uses: obi1kenobi/cargo-semver-checks-action@v2
         with:
-          # The latest release. A minor one may add to the API, and may break nothing.
-          baseline-rev: 545ba0fd131865966aa8cb37de7d6691031099f8
-          release-type: minor
+          # The latest release. The versions in the two Cargo.toml files say what may break.
+          baseline-rev: 4b3d5d6888e890609a820595ee6c0cd8f33c3a05
           feature-group: all-features
   package:
     if: github.ref_type == 'tag'

@@ -24,6 +24,7 @@ mod monitoring;
 mod named_calls;
 mod nomad_calls;
 mod nomad_connections;
+mod other_clients;
 mod proxy;
 mod proxy_guards;
 mod renew;
