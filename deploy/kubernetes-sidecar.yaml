@@ -30,6 +30,7 @@ spec:
           restartPolicy: Always
           args:
             - proxy
+            # It serves its own user and root. For an application with another runAsUser, add --allow-user.
             - --listen=127.0.0.1:8200
             - --to=https://vault.vault.svc:8200
             - --cert=/tls/tls.crt

@@ -21,8 +21,8 @@ impl Listener {
     ///
     /// A [retired](crate::tls::ServerStream::retired) connection tells its client to leave,
     /// finishes its requests and closes, so the client meets a new handshake. Over HTTP/1.1 only a
-    /// response can say so, and the connection waits 0.3 s for a request. A client that has been
-    /// distrusted or revoked gets no such grace.
+    /// response can say so, and the connection waits 0.3 s for a request. A client that is revoked or
+    /// distrusted is cut off, and one that has expired may only finish its requests.
     ///
     /// A request's head may have 64 KiB. The first must come within 30 s, as must each later one
     /// over HTTP/1.1. An HTTP/2 client may have 200 requests in flight.

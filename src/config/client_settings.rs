@@ -252,6 +252,19 @@ impl ClientSettings {
                 .all(|address| Address::url(address).is_ok_and(|address| !address.tls))
     }
 
+    /// For settings that ask for TLS, as `asks` says: refuses a plain address on another host.
+    pub(super) fn refuse_exposed_address(&self, asks: &str) -> Result<(), Finding> {
+        let mut addresses = self.addresses.iter().flat_map(|text| Address::url(text));
+        let Some(plain) = addresses.find(Address::is_exposed) else { return Ok(()) };
+        let cause = format!(
+            "{asks}, but the address is not https://, so {plain} would get tokens in the clear"
+        );
+        let fix = format!(
+            "use https://{plain} or that server's TLS port; if it has no TLS, remove those settings"
+        );
+        Err(setting(cause, fix))
+    }
+
     /// Fills what is unset from `lower`. Things that belong together come from one source.
     pub(super) fn or(mut self, lower: Self) -> Self {
         if self.addresses.is_empty() {

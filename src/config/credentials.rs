@@ -50,6 +50,12 @@ impl Settings {
         settings: &ClientSettings,
     ) -> Result<Keyloader, Error> {
         settings.check_source()?;
+        if settings.names_tls_files() || settings.server_name.is_some() {
+            let checked =
+                settings.refuse_exposed_address("a certificate, a CA or a server name is set");
+            checked
+                .map_err(|finding| LoadError::new(format!("the settings for {name}"), finding))?;
+        }
         if !settings.uses_tls() {
             if settings.names_tls_files() {
                 tracing::warn!(

@@ -69,6 +69,9 @@ impl Settings {
             .flag("consul.ssl")
             .or_else(|| go_bool(&self.var("CONSUL_HTTP_SSL")?))
             .unwrap_or(false);
+        if ssl {
+            explicit.refuse_exposed_address("`ssl` or CONSUL_HTTP_SSL is set")?;
+        }
         let wants_tls = ssl || explicit.names_tls_files();
         let mut agent = self.block("consul")?;
         // As in Nomad: the block's files count only with `ssl`, and then the pair is the block's alone.

@@ -317,7 +317,8 @@ impl ClientBuilder {
     /// Makes the client. It connects at its first request.
     ///
     /// # Errors
-    /// When an address or the server name is not valid.
+    /// When an address or the server name is not valid, or `https://` is mixed with `http://` on
+    /// another host.
     pub fn build(self) -> Result<Client, Error> {
         let parse = |list: &[String]| {
             list.iter().map(|text| Address::url(text)).collect::<Result<Vec<_>, _>>()
@@ -326,11 +327,18 @@ impl ClientBuilder {
             .alpn(self.alpn.iter().copied())
             .handshake_timeout(self.options.handshake_timeout);
         let tls = TlsSettings { connector, server_name: self.server_name.0, preamble: &[] };
-        let servers = Servers::new(&self.keys, tls, parse(&self.addresses)?, None, self.options)?;
-        let redirect_targets = parse(&self.redirect_origins)?
-            .into_iter()
-            .map(|origin| servers.new_pool(origin))
-            .collect();
+        let (addresses, origins) = (parse(&self.addresses)?, parse(&self.redirect_origins)?);
+        if addresses.iter().any(|address| address.tls)
+            && let Some(plain) = addresses.iter().chain(&origins).find(|it| it.is_exposed())
+        {
+            let cause =
+                format!("other addresses use TLS, but {plain} would get tokens in the clear");
+            return Err(
+                Error::invalid(cause).with_fix(format!("use https://{plain}, or leave it out"))
+            );
+        }
+        let servers = Servers::new(&self.keys, tls, addresses, None, self.options)?;
+        let redirect_targets = origins.into_iter().map(|origin| servers.new_pool(origin)).collect();
         Ok(Client(Arc::new(Shared {
             servers,
             redirect_targets: self.follows_redirects.then_some(redirect_targets),

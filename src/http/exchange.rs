@@ -84,6 +84,9 @@ pub(crate) async fn exchange(
             ) {
                 response.extensions_mut().insert(checkout.address().clone());
             }
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+                checkout.note_upgrade();
+            }
             let closes = response.headers().get(CONNECTION).is_some_and(|value| value == "close");
             let checkout = (response.status() != StatusCode::SWITCHING_PROTOCOLS && !closes)
                 .then_some(checkout);

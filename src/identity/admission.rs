@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use super::certificate::Certificate;
 use super::generation::Generation;
+use super::roots::Purpose;
 use super::update::Update;
 use crate::error::finding::{Fault, Finding};
 use crate::refresh::part::Part;
@@ -18,10 +20,11 @@ pub(crate) enum Merge {
 }
 
 /// Returns what may go in, and why the rest may not. A part that is in use is not judged again, so an
-/// expired leaf holds back no revocation list.
+/// expired leaf holds back no revocation list. `uses` are the sides of a connection that the identity takes.
 pub(super) fn admit(
     mut update: Update,
     current: &Generation,
+    uses: &[Purpose],
     merge: Merge,
     now: Timestamp,
 ) -> Update {
@@ -32,10 +35,17 @@ pub(super) fn admit(
         update.remove(part);
         update.add_fault(part, fault);
     }
+    if merge == Merge::Provisional
+        && !update.is_ca_whole
+        && let Some(fault) = lost_root(&current.with(&update, now), current)
+    {
+        update.remove(Part::Ca);
+        update.add_fault(Part::Ca, fault);
+    }
     let is_ca_stale = update.is_ca_unknown || update.faults.contains_key(&Part::Ca);
     if update.chain.is_some() {
         let next = current.with(&update, now);
-        let mut fault = chain_fault(&next, current, merge, now);
+        let mut fault = chain_fault(&next, current, uses, merge, now);
         if is_ca_stale && merge != Merge::AllOrNothing {
             fault = fault.or_else(|| waits_for_ca(&next, current, now));
         }
@@ -44,9 +54,14 @@ pub(super) fn admit(
             update.add_fault(Part::Certificate, fault);
         }
     }
-    // A CA that should have gone is still trusted, so its list must stay too.
-    if is_ca_stale && let Some(crls) = &update.crls {
-        update.crls = Some(Arc::new(crls.also_covering(current.trust().crls())));
+    if let Some(crls) = update.crls.as_ref().filter(|_| !update.drops_crls) {
+        let next = current.with(&update, now);
+        let is_dropped = |root: &&Certificate| {
+            next.roots().all(|kept| kept.raw_public_key() != root.raw_public_key())
+                && root.is_self_signed()
+        };
+        let dropped: Vec<_> = current.roots().filter(is_dropped).collect();
+        update.crls = Some(Arc::new(crls.following(&current.trust().crls, &dropped)));
     }
     if merge != Merge::GoodParts && !update.faults.is_empty() {
         for part in update.parts() {
@@ -59,6 +74,7 @@ pub(super) fn admit(
 fn chain_fault(
     next: &Generation,
     current: &Generation,
+    uses: &[Purpose],
     merge: Merge,
     now: Timestamp,
 ) -> Option<Finding> {
@@ -66,14 +82,22 @@ fn chain_fault(
         return Some(fault);
     }
     // Once ours has expired, anything that loads is better.
-    if now <= current.not_after()
-        && let Some(fault) = next.lost_intermediate(current)
-    {
-        return Some(fault);
+    if now <= current.not_after() {
+        let lost_usage = || uses.iter().find_map(|purpose| next.lost_usage(current, *purpose));
+        if let Some(fault) = next.lost_intermediate(current).or_else(lost_usage) {
+            return Some(fault);
+        }
     }
     // A leaf from a new intermediate, whose chain may be appended in a moment.
     let is_shorter = next.intermediates().len() < current.intermediates().len();
     if merge == Merge::Provisional && is_shorter { next.unanchored() } else { None }
+}
+
+/// A bundle that is cut between two certificates is valid, and would cut the peers of the rest.
+fn lost_root(next: &Generation, current: &Generation) -> Option<Finding> {
+    let lost = current.roots().find(|root| next.roots().all(|kept| kept != *root))?;
+    let cause = format!("it no longer holds {}, and may be half written", lost.shown_subject());
+    Some(next.in_ca(Finding::critical(Fault::Truncated, cause, "replace it by a rename")))
 }
 
 /// A leaf from an unknown CA most likely belongs with the CA file that we cannot use.

@@ -7,7 +7,8 @@ use x509_parser::error::X509Error;
 use x509_parser::nom::Parser;
 use x509_parser::oid_registry as oids;
 use x509_parser::prelude::{
-    FromDer, GeneralName, SubjectPublicKeyInfo, X509Certificate, X509CertificateParser, X509Version,
+    FromDer, GeneralName, ParsedExtension, SubjectPublicKeyInfo, X509Certificate,
+    X509CertificateParser, X509Version,
 };
 use x509_parser::public_key::PublicKey;
 
@@ -30,6 +31,8 @@ struct Parsed {
     raw_subject: Vec<u8>,
     raw_issuer: Vec<u8>,
     raw_public_key: Vec<u8>,
+    raw_serial: Vec<u8>,
+    key_id: Option<Vec<u8>>,
     serial: String,
     common_name: Option<String>,
     dns_names: Vec<String>,
@@ -74,6 +77,11 @@ impl Certificate {
             raw_subject: x509.subject().as_raw().to_vec(),
             raw_issuer: x509.issuer().as_raw().to_vec(),
             raw_public_key: x509.public_key().raw.to_vec(),
+            raw_serial: serial.to_vec(),
+            key_id: x509.extensions().iter().find_map(|it| match it.parsed_extension() {
+                ParsedExtension::SubjectKeyIdentifier(id) => Some(id.0.to_vec()),
+                _ => None,
+            }),
             serial: hex(
                 serial.strip_prefix(&[0]).filter(|rest| !rest.is_empty()).unwrap_or(serial),
                 ":",
@@ -243,12 +251,18 @@ impl Certificate {
         }
     }
 
-    #[cfg(any(feature = "check", feature = "vault-pki"))]
     pub(crate) fn raw_subject(&self) -> &[u8] {
         &self.0.raw_subject
     }
 
-    #[cfg(feature = "check")]
+    pub(super) fn raw_serial(&self) -> &[u8] {
+        &self.0.raw_serial
+    }
+
+    pub(super) fn key_id(&self) -> Option<&[u8]> {
+        self.0.key_id.as_deref()
+    }
+
     pub(crate) fn raw_issuer(&self) -> &[u8] {
         &self.0.raw_issuer
     }

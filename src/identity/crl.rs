@@ -1,26 +1,15 @@
-//! Revocation lists.
+//! The revocation lists that are in force.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use rustls::pki_types::CertificateRevocationListDer;
-use x509_parser::num_bigint::BigUint;
-use x509_parser::prelude::{ASN1Time, CertificateRevocationList, FromDer};
+use rustls::crypto::CryptoProvider;
 
+use super::certificate::Certificate;
 use super::parse::item::Kind;
+use super::revocation_list::Crl;
 use crate::error::finding::{Fault, Finding};
-use crate::error::printable::printable;
 use crate::util::named_bytes::NamedBytes;
-use crate::util::time::Timestamp;
-
-#[derive(PartialEq, Eq)]
-pub(super) struct Crl {
-    pub(super) der: CertificateRevocationListDer<'static>,
-    pub(super) next_update: Timestamp,
-    /// When it was issued, and its number for lists of the same second.
-    age: (Timestamp, Option<BigUint>),
-    pub(super) issuer: String,
-}
 
 /// The content of one file of lists. It is parsed only once, however many generations use it.
 pub(crate) struct CrlFile {
@@ -63,9 +52,20 @@ impl fmt::Debug for CrlFile {
 /// The lists of an identity.
 #[derive(Default, PartialEq)]
 pub(crate) struct Crls {
-    /// The newest of each issuer comes first, since the verifier consults only the first.
+    /// Those that the source has now, newest first.
     pub(super) lists: Vec<Arc<Crl>>,
+    /// Earlier ones that nothing newer has replaced. They only ever add revocations.
+    pub(super) kept: Vec<Arc<Crl>>,
     pub(super) notes: Vec<Finding>,
+}
+
+/// What the lists say of one certificate.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Revocation {
+    NotListed,
+    Revoked,
+    /// Its issuer's only list has a signature that is not that issuer's.
+    Unverifiable,
 }
 
 impl Crls {
@@ -76,26 +76,84 @@ impl Crls {
             all.lists.extend_from_slice(&parsed.lists);
             all.notes.extend_from_slice(&parsed.notes);
         }
-        Ok(all.sorted())
+        sort(&mut all.lists);
+        Ok(all)
     }
 
-    /// With the lists of `earlier` whose issuers have none here.
-    pub(super) fn also_covering(&self, earlier: &Self) -> Self {
-        let mut lists = self.lists.clone();
-        for old in &earlier.lists {
-            if self.lists.iter().all(|new| new.issuer != old.issuer) {
-                lists.push(old.clone());
+    /// With the newest list that `earlier` has of each issuer, unless one here is as new. A list that
+    /// is missing or older must let nobody back in. `dropped` are roots that vouch for nobody any more.
+    pub(super) fn following(&self, earlier: &Self, dropped: &[&Certificate]) -> Self {
+        let mut candidates = [&earlier.kept[..], &earlier.lists].concat();
+        sort(&mut candidates);
+        let mut kept: Vec<Arc<Crl>> = Vec::new();
+        for old in candidates {
+            let is_replaced = self.lists.iter().chain(&kept).any(|new| new.replaces(&old));
+            if !is_replaced && !dropped.iter().any(|root| old.names(root)) {
+                kept.push(old);
             }
         }
-        Self { lists, notes: self.notes.clone() }.sorted()
+        kept.truncate(MAX_KEPT);
+        let mut notes = self.notes.clone();
+        for list in &kept {
+            let cause = format!(
+                "the revocation list of {} is now missing or older, so the newest that was seen stays \
+                 in force, but only until a restart",
+                list.issuer
+            );
+            let fix =
+                "give the present list of each issuer, as from Vault's MOUNT/issuer/NAME/crl/pem";
+            notes.push(Finding::warning(Fault::Stale, cause, fix));
+        }
+        Self { lists: self.lists.clone(), kept, notes }
     }
 
-    /// Order and repeats mean nothing, so they must not make a new generation.
-    fn sorted(mut self) -> Self {
-        self.lists.sort_by(|a, b| (&b.age, b.der.as_ref()).cmp(&(&a.age, a.der.as_ref())));
-        self.lists.dedup();
-        self
+    pub(super) fn is_empty(&self) -> bool {
+        self.lists.is_empty() && self.kept.is_empty()
     }
+
+    /// An issuer is a name and a key. Where the key is not known, the name has to do.
+    pub(super) fn status(
+        &self,
+        certificate: &Certificate,
+        issuer: Option<&Certificate>,
+        provider: &CryptoProvider,
+    ) -> Revocation {
+        let is_named = |list: &&Arc<Crl>| list.has_issuer_of(certificate);
+        let is_signed =
+            |list: &Crl| issuer.is_none_or(|issuer| list.is_signed_by(issuer, provider));
+        let mut in_force: Vec<&Crl> = Vec::new();
+        let mut has_forgery = false;
+        for list in self.lists.iter().filter(is_named) {
+            if !is_signed(list) {
+                has_forgery |= issuer.is_some_and(|issuer| list.names(issuer));
+            } else if !in_force.iter().any(|newer| newer.replaces(list)) {
+                in_force.push(list);
+            }
+        }
+        let kept = self.kept.iter().filter(is_named).map(|list| &**list).filter(|it| is_signed(it));
+        if in_force.iter().copied().chain(kept).any(|list| list.has(certificate)) {
+            Revocation::Revoked
+        } else if has_forgery && in_force.is_empty() {
+            Revocation::Unverifiable
+        } else {
+            Revocation::NotListed
+        }
+    }
+
+    /// Of the lists that the source has, the one in use that is due for an update first.
+    pub(super) fn first_due(&self) -> Option<&Crl> {
+        let is_newest = |(index, list): &(usize, &Arc<Crl>)| {
+            !self.lists[..*index].iter().any(|newer| newer.replaces(list))
+        };
+        let in_use = self.lists.iter().enumerate().filter(is_newest);
+        in_use.map(|(_, list)| &**list).min_by_key(|list| list.next_update)
+    }
+}
+
+/// Order and repeats mean nothing, so they must not make a new generation.
+fn sort(lists: &mut Vec<Arc<Crl>>) {
+    lists.sort_by(|a, b| (&b.age, &b.der).cmp(&(&a.age, &a.der)));
+    lists.dedup();
 }
 
 fn parse(source: &NamedBytes) -> Result<Crls, Finding> {
@@ -119,57 +177,9 @@ fn parse(source: &NamedBytes) -> Result<Crls, Finding> {
         })?;
         lists.push(Arc::new(crl));
     }
-    Ok(Crls { lists, notes })
-}
-
-/// The list in use that is due for an update first.
-pub(super) fn first_due(crls: &[Arc<Crl>]) -> Option<&Crl> {
-    let in_use = crls
-        .iter()
-        .enumerate()
-        .filter(|(index, crl)| crls[..*index].iter().all(|newer| newer.issuer != crl.issuer));
-    in_use.map(|(_, crl)| &**crl).min_by_key(|crl| crl.next_update)
-}
-
-impl Crl {
-    fn new(der: &[u8]) -> Result<Self, String> {
-        // The owned form reads every entry, as the verifier will.
-        webpki::OwnedCertRevocationList::from_der(der).map_err(|error| error.to_string())?;
-        let (_, list) =
-            CertificateRevocationList::from_der(der).map_err(|error| error.to_string())?;
-        let timestamp = |time: ASN1Time| Timestamp::from_unix(time.timestamp());
-        Ok(Self {
-            der: der.to_vec().into(),
-            next_update: list.next_update().map_or(Timestamp::MAX, timestamp),
-            age: (timestamp(list.last_update()), list.crl_number().cloned()),
-            issuer: printable(list.issuer()),
-        })
-    }
-
-    /// Whether it has the serial of this certificate. In doubt, it does.
-    pub(super) fn lists(&self, certificate: &[u8]) -> bool {
-        let list = webpki::BorrowedCertRevocationList::from_der(&self.der);
-        let (Ok(list), Ok((_, certificate))) =
-            (list, x509_parser::parse_x509_certificate(certificate))
-        else {
-            return true;
-        };
-        !matches!(
-            webpki::CertRevocationList::from(list).find_serial(certificate.raw_serial()),
-            Ok(None)
-        )
-    }
-
-    /// An overdue list is still enforced. Refusing every peer would turn a late refresh into an outage.
-    pub(super) fn overdue(&self, now: Timestamp) -> Option<Finding> {
-        (self.next_update <= now).then(|| {
-            let cause = format!(
-                "the revocation list of {} was due for an update at {}; it is still enforced, but later revocations are unknown",
-                self.issuer, self.next_update
-            );
-            Finding::warning(Fault::Expired, cause, "fetch it again, and find out why its writer has stopped")
-        })
-    }
+    Ok(Crls { lists, notes, kept: Vec::new() })
 }
 
 pub(crate) const MAX_CRL_MIB: u64 = 64;
+/// Beyond this, the oldest go.
+const MAX_KEPT: usize = 64;

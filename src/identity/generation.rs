@@ -14,6 +14,8 @@ use super::certificate::Certificate;
 use super::chain::Chain;
 use super::material::Material;
 use super::path::path_to_root;
+use super::profile::Profile;
+use super::roots::Purpose;
 use super::trust::Trust;
 use super::update::Update;
 use super::validity::Validity;
@@ -199,7 +201,7 @@ impl Generation {
         self.chain.as_ref().map(|chain| &chain.certified)
     }
 
-    pub(crate) fn trust(&self) -> &Trust {
+    pub(crate) fn trust(&self) -> &Arc<Trust> {
         &self.trust
     }
 
@@ -285,6 +287,28 @@ impl Generation {
         )))
     }
 
+    /// Set when `previous` could be used for `purpose`, and this cannot.
+    pub(super) fn lost_usage(&self, previous: &Self, purpose: Purpose) -> Option<Finding> {
+        let unfit = |generation: &Self| {
+            let forbids = |link: &&Certificate| {
+                Profile::of(link).usage.is_some_and(|usage| !usage.any && !usage.lists(purpose))
+            };
+            generation.leaf().into_iter().chain(&generation.path).find(forbids).cloned()
+        };
+        let link =
+            unfit(self).filter(|_| previous.leaf().is_some() && unfit(previous).is_none())?;
+        let (usage, flag) = match purpose {
+            Purpose::Clients => ("clientAuth", "client_flag"),
+            Purpose::Servers => ("serverAuth", "server_flag"),
+        };
+        let cause = format!(
+            "the new certificate ({}) lacks the extended key usage {usage}, which this identity needs",
+            link.shown_subject()
+        );
+        let fix = format!("issue it with {usage} (`{flag}=true` on a Vault PKI role)");
+        Some(self.in_cert(Finding::critical(Fault::WrongUsage, cause, fix)))
+    }
+
     pub(crate) fn same_content(&self, other: &Self) -> bool {
         self.chain == other.chain && self.trust == other.trust
     }
@@ -302,8 +326,11 @@ impl Generation {
     ) -> Option<Self> {
         let now = Timestamp::now();
         let earlier = Self::combine(Some(chain), self.trust.clone(), self.provider.clone(), now);
-        let is_revoked =
-            earlier.leaf().into_iter().chain(&earlier.path).any(|it| self.trust.revokes(it));
+        let is_revoked = earlier
+            .leaf()
+            .into_iter()
+            .chain(&earlier.path)
+            .any(|it| self.trust.revokes(it, &earlier.path));
         if is_revoked || !earlier.date_faults(now).is_empty() {
             return None;
         }

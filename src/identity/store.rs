@@ -1,7 +1,9 @@
 //! The one place where generations are admitted and published.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use arc_swap::ArcSwap;
 use tokio::sync::watch;
@@ -11,8 +13,8 @@ use super::admission::{Merge, admit};
 use super::chain::Chain;
 use super::fall_back_keys::{FallBackKeys, ReplacedKey};
 use super::generation::Generation;
+use super::roots::Purpose;
 use super::traffic::{OpenConnection, Traffic};
-use super::trust::Trust;
 use super::update::Update;
 use super::verdicts::KnownServers;
 use crate::error::finding::{Finding, LoadError};
@@ -30,7 +32,10 @@ pub(crate) struct Store {
     name: Arc<str>,
     current: ArcSwap<Generation>,
     /// Held from reading the current generation until the next is published.
-    writer: Mutex<Writer>,
+    /// It has the number of the attempt that each part in use came from.
+    attempts: Mutex<BTreeMap<Part, u64>>,
+    /// By [`Purpose`]: whether our certificate is presented on that side of a connection.
+    uses: [AtomicBool; 2],
     pub(super) published: watch::Sender<u64>,
     record: HealthRecord,
     servers: KnownServers,
@@ -38,15 +43,8 @@ pub(crate) struct Store {
     pub(super) traffic: Arc<Traffic>,
 }
 
-#[derive(Debug, Default)]
-struct Writer {
-    /// The number of the attempt that each part in use came from.
-    attempts: BTreeMap<Part, u64>,
-    replaced_trust: Weak<Trust>,
-}
-
 impl Store {
-    /// Admits the first generation. With revocation lists it blocks.
+    /// Admits the first generation.
     pub(crate) fn open(name: &str, first: Generation) -> Result<Arc<Self>, Finding> {
         if let Some(fault) = first.date_faults(Timestamp::now()).into_iter().next() {
             return Err(fault);
@@ -58,13 +56,13 @@ impl Store {
 
     /// Holds a generation that never changes, and is judged by whoever uses it.
     pub(crate) fn fixed(name: &str, first: Generation) -> Arc<Self> {
-        first.trust().prepare(first.trust());
         Arc::new(Self {
             name: printable(name).into(),
             published: watch::Sender::new(first.number),
             record: HealthRecord::new(Self::subject(name), Some(first.not_after())),
             current: ArcSwap::from_pointee(first),
-            writer: Mutex::default(),
+            attempts: Mutex::default(),
+            uses: Default::default(),
             servers: KnownServers::default(),
             earlier_keys: Mutex::default(),
             traffic: Arc::default(),
@@ -122,6 +120,11 @@ impl Store {
             tokio::time::timeout_at(term.end, term.withdrawn.run_until_cancelled(superseded)).await;
     }
 
+    /// From now on, a renewal must be fit for `purpose` too.
+    pub(crate) fn note_use(&self, purpose: Purpose) {
+        self.uses[purpose as usize].store(true, Relaxed);
+    }
+
     /// Counts a connection that uses `generation`.
     pub(crate) fn open_connection(&self, generation: &Generation) -> OpenConnection {
         OpenConnection::new(&self.traffic, generation)
@@ -133,23 +136,25 @@ impl Store {
     }
 
     /// Merges, admits and publishes. Each part has one source, which numbers its attempts as they
-    /// begin, so that a slow one cannot undo a later one. With revocation lists it blocks.
+    /// begin, so that a slow one cannot undo a later one. It may block.
     pub(crate) fn apply(
         &self,
         mut update: Update,
         attempt: u64,
         merge: Merge,
     ) -> Result<Reload, Faults> {
-        let mut writer = lock(&self.writer);
+        let mut attempts = lock(&self.attempts);
         let previous = self.current();
         let now = Timestamp::now();
-        for (&part, &in_use) in &writer.attempts {
+        for (&part, &in_use) in &*attempts {
             if in_use > attempt {
                 update.remove(part);
             }
         }
-        let update = admit(update, &previous, merge, now);
-        writer.attempts.extend(update.parts().into_iter().map(|part| (part, attempt)));
+        let mut uses = vec![Purpose::Clients, Purpose::Servers];
+        uses.retain(|purpose| self.uses[*purpose as usize].load(Relaxed));
+        let update = admit(update, &previous, &uses, merge, now);
+        attempts.extend(update.parts().into_iter().map(|part| (part, attempt)));
         let next = self.swap(previous.with(&update, now), &previous);
         // Before the announcement, so that a subscriber finds the status up to date.
         if merge != Merge::Provisional || update.faults.is_empty() {
@@ -158,9 +163,6 @@ impl Store {
         if let Some(next) = &next {
             self.log(next, previous.notes());
             self.published.send_replace(next.number);
-            if !Arc::ptr_eq(&next.trust, &previous.trust) {
-                writer.retire_trust(&previous.trust);
-            }
         }
         let mut faults = update.faults.into_values();
         match (faults.next(), next) {
@@ -175,7 +177,6 @@ impl Store {
         if next.same_content(previous) {
             return None;
         }
-        next.trust().prepare(previous.trust());
         next.number = previous.number + 1;
         if next.chain == previous.chain {
             next.chain_number = previous.chain_number;
@@ -228,16 +229,5 @@ impl Store {
         for note in generation.notes().iter().filter(|note| !known_notes.contains(note)) {
             tracing::warn!(identity, "{note}");
         }
-    }
-}
-
-impl Writer {
-    /// A long connection keeps its generation, but only handshakes need the verifiers. Some may still
-    /// be under way with the trust that has just been replaced, so it is the one before that loses them.
-    fn retire_trust(&mut self, replaced: &Arc<Trust>) {
-        if let Some(earlier) = self.replaced_trust.upgrade() {
-            earlier.release_verifiers();
-        }
-        self.replaced_trust = Arc::downgrade(replaced);
     }
 }

@@ -12,7 +12,8 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 
 use super::certificate::Certificate;
-use super::crl::{self, Crl, Crls};
+use super::crl::{Crls, Revocation};
+use super::revocation_list::Crl;
 use super::roots::{Purpose, Root, Roots};
 use super::update::{Update, newer};
 use super::validity::Validity;
@@ -24,12 +25,13 @@ pub(crate) struct Trust {
     given: Arc<Roots>,
     /// Those that came with our certificate from its issuer.
     issuers: Arc<Roots>,
-    crls: Arc<Crls>,
-    provider: Arc<CryptoProvider>,
+    pub(super) crls: Arc<Crls>,
+    pub(super) provider: Arc<CryptoProvider>,
     cached: ArcSwapOption<Verifiers>,
 }
 
-/// webpki ignores the dates of a root, so these hold only the roots that are valid in `span`.
+/// webpki ignores the dates of a root, so these hold only the roots that are valid in `span`. It
+/// matches a revocation list to its issuer by name alone, so they have none: see `standing.rs`.
 struct Verifiers {
     span: Validity,
     /// `None` when no root is left for the purpose.
@@ -84,31 +86,9 @@ impl Trust {
         self.given.notes.iter().chain(&self.issuers.notes).chain(&self.crls.notes)
     }
 
-    pub(super) fn crls(&self) -> &Crls {
-        &self.crls
-    }
-
-    fn roots(&self) -> impl Iterator<Item = &Root> {
+    pub(super) fn roots(&self) -> impl Iterator<Item = &Root> {
         let is_new = |root: &&Root| !self.given.list.contains(root);
         self.given.list.iter().chain(self.issuers.list.iter().filter(is_new))
-    }
-
-    /// Builds the verifiers that `previous` has needed. With large revocation lists that would
-    /// otherwise stall the first handshake, and every task on its thread.
-    pub(super) fn prepare(&self, previous: &Self) {
-        if self.crls.lists.is_empty() {
-            return;
-        }
-        let now = Timestamp::now();
-        self.at(now);
-        if previous.cached.load().as_ref().is_some_and(|used| used.clients.get().is_some()) {
-            self.client_verifier(now);
-        }
-    }
-
-    /// They take many times the memory of their lists, and are built again if need be.
-    pub(super) fn release_verifiers(&self) {
-        self.cached.store(None);
     }
 
     /// The verifiers for this moment. They are built anew only when a root begins or expires.
@@ -130,8 +110,6 @@ impl Trust {
             server_roots.clone(),
             self.provider.clone(),
         )
-        .with_crls(self.crls.lists.iter().map(|crl| crl.der.clone()))
-        .allow_unknown_revocation_status()
         .build();
         let verifiers = Arc::new(Verifiers {
             span,
@@ -162,13 +140,17 @@ impl Trust {
         self.rejected(purpose).any(|key| key == certificate.raw_public_key())
     }
 
-    pub(crate) fn revokes(&self, certificate: &Certificate) -> bool {
-        let newest = self.crls.lists.iter().find(|crl| crl.issuer == certificate.issuer());
-        newest.is_some_and(|crl| crl.lists(certificate.der()))
+    /// For a chain that no verifier has put in order. `pool` may hold its issuer.
+    pub(crate) fn revokes(&self, certificate: &Certificate, pool: &[Certificate]) -> bool {
+        if self.crls.is_empty() {
+            return false;
+        }
+        let issuer = pool.iter().chain(self.certificates()).find(|it| certificate.is_issued_by(it));
+        self.crls.status(certificate, issuer, &self.provider) != Revocation::NotListed
     }
 
     pub(super) fn first_due_crl(&self) -> Option<&Crl> {
-        crl::first_due(&self.crls.lists)
+        self.crls.first_due()
     }
 
     /// `None` when no root is left for clients.
@@ -178,21 +160,9 @@ impl Trust {
                 self.store(Purpose::Clients, |dates| dates.contains(now)),
                 self.provider.clone(),
             )
-            .with_crls(self.crls.lists.iter().map(|crl| crl.der.clone()))
-            .allow_unknown_revocation_status()
             .build()
         };
         self.at(now).clients.get_or_init(|| build().ok()).clone()
-    }
-
-    /// With only the roots that are not valid `now`, and with no revocation list.
-    #[cfg(feature = "server")]
-    pub(crate) fn out_of_date_client_verifier(
-        &self,
-        now: Timestamp,
-    ) -> Option<Arc<dyn ClientCertVerifier>> {
-        let roots = self.store(Purpose::Clients, |dates| !dates.contains(now));
-        WebPkiClientVerifier::builder_with_provider(roots, self.provider.clone()).build().ok()
     }
 
     /// A peer's intermediates, less those whose key a `TRUSTED CERTIFICATE` block forbids for the
@@ -216,7 +186,11 @@ impl Trust {
         rejected.map(|root| root.certificate.raw_public_key())
     }
 
-    fn store(&self, purpose: Purpose, is_wanted: impl Fn(Validity) -> bool) -> Arc<RootCertStore> {
+    pub(super) fn store(
+        &self,
+        purpose: Purpose,
+        is_wanted: impl Fn(Validity) -> bool,
+    ) -> Arc<RootCertStore> {
         let rejected: Vec<_> = self.rejected(purpose).collect();
         let usable = |root: &&Root| {
             is_wanted(root.certificate.validity())
@@ -232,5 +206,6 @@ impl PartialEq for Trust {
         self.given.list == other.given.list
             && self.issuers.list == other.issuers.list
             && self.crls.lists == other.crls.lists
+            && self.crls.kept == other.crls.kept
     }
 }

@@ -24,6 +24,10 @@ pub(crate) struct Update {
     pub(super) faults: BTreeMap<Part, Finding>,
     /// The read of the CA file has not ended, so that file may have changed.
     pub(crate) is_ca_unknown: bool,
+    /// The CA file has come by a rename, so it is not half written.
+    pub(crate) is_ca_whole: bool,
+    /// Earlier revocation lists are to be forgotten.
+    pub(super) drops_crls: bool,
 }
 
 impl Update {
@@ -60,9 +64,10 @@ impl Update {
         None
     }
 
-    /// Ends the use of revocation lists, unless it brings some.
+    /// Ends the use of all revocation lists but those that it brings.
     pub(crate) fn drop_crls(&mut self) {
         self.crls.get_or_insert_default();
+        self.drops_crls = true;
     }
 
     /// A part keeps its first fault.

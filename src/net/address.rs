@@ -79,6 +79,13 @@ impl Address {
         }
     }
 
+    /// Whether what is sent to it crosses a network in the clear.
+    #[cfg(feature = "http")]
+    pub(crate) fn is_exposed(&self) -> bool {
+        let is_loopback = |ip: std::net::IpAddr| ip.to_canonical().is_loopback();
+        !self.tls && self.host() != "localhost" && !self.host().parse().is_ok_and(is_loopback)
+    }
+
     #[cfg(feature = "commands")]
     pub(crate) fn port(&self) -> Option<u16> {
         match self.endpoint {

@@ -8,13 +8,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::protocol::{Capacity, Protocol, TlsInfo};
 use crate::identity::generation::Generation;
+use crate::tls::peer_trust::PeerTrust;
 use crate::tls::stream::Refusal;
 
 pub(super) struct Connection<P: Protocol> {
     pub(super) sender: P::Sender,
-    /// `None` without TLS, as is `refusal`.
+    /// `None` without TLS, as are the next two.
     pub(super) generation: Option<Arc<Generation>>,
     pub(super) refusal: Option<Refusal>,
+    pub(super) trust: Option<Arc<PeerTrust>>,
     pub(super) capacity: Capacity,
     pub(super) activity: Arc<Activity>,
     /// This goes up, and `listed` changes, only under the pool's lock.
@@ -39,6 +41,7 @@ impl<P: Protocol> Connection<P> {
             sender,
             generation: tls.map(|tls| tls.generation.clone()),
             refusal: tls.map(|tls| tls.refusal.clone()),
+            trust: tls.map(|tls| tls.trust.clone()),
             capacity,
             activity: Arc::default(),
             calls: AtomicUsize::new(0),
@@ -83,6 +86,13 @@ impl<P: Protocol> Connection<P> {
     pub(super) fn is_retired(&self) -> bool {
         self.activity.retired.is_cancelled()
             || self.generation.as_ref().is_some_and(|own| own.is_withdrawn())
+    }
+
+    /// Its timer would retire it too, but that can be late, as after a step of the clock.
+    pub(super) fn retire_if_untrusted(&self) {
+        if self.trust.as_ref().is_some_and(|trust| !trust.is_trusted()) {
+            self.retire();
+        }
     }
 
     pub(super) fn retire(&self) {

@@ -13,6 +13,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::identity::store::Store;
 use crate::identity::traffic::CallCounter;
+use crate::tls::peer_trust::Carries;
 use crate::tls::stream::ClientStream;
 
 pub(crate) struct Dialer {
@@ -73,6 +74,8 @@ impl Dialer {
     async fn connect(&self, only_protocol: Option<&str>) -> Result<ClientStream<TcpStream>, Error> {
         let generation = self.fall_back.choose().await?;
         let observer = Arc::downgrade(&self.fall_back);
-        self.handshaker.connect(generation, only_protocol, observer).await
+        let tls = self.handshaker.connect(generation, only_protocol, observer).await?;
+        tls.trust.set_carries(Carries::Requests);
+        Ok(tls)
     }
 }

@@ -155,6 +155,7 @@ impl<P: Protocol> Pool<P> {
         loop {
             let connection = state.available.pop()?;
             connection.listed.store(false, Relaxed);
+            connection.retire_if_untrusted();
             if connection.takes_calls() && !connection.is_older_than(current) {
                 let checkout = Checkout::new(self, connection.clone(), true);
                 state.list(&connection);
@@ -326,6 +327,7 @@ impl<P: Protocol> State<P> {
     fn next_waiter_for(&mut self, connection: &Connection<P>) -> Option<Waiter<P>> {
         self.forget_cancelled();
         let generation = self.waiters.front()?.generation;
+        connection.retire_if_untrusted();
         if connection.takes_calls() && !connection.is_older_than(generation) {
             self.waiters.pop_front()
         } else {
@@ -367,6 +369,14 @@ impl<P: Protocol> Checkout<P> {
     }
 
     /// The call has ended in good order.
+    /// The connection leaves the pool, and carries bytes that we do not understand.
+    #[cfg(feature = "http")]
+    pub(crate) fn note_upgrade(&self) {
+        if let Some(trust) = &self.connection.trust {
+            trust.set_carries(crate::tls::peer_trust::Carries::Bytes);
+        }
+    }
+
     pub(crate) fn finish(mut self) {
         self.mid_call = false;
     }

@@ -11,8 +11,8 @@ use super::options::Options;
 use super::tcp::ShutdownHandle;
 use crate::error::call::Error;
 use crate::identity::generation::Generation;
+use crate::tls::peer_trust::PeerTrust;
 use crate::tls::stream::{ClientStream, Refusal};
-use crate::util::time::Timestamp;
 
 /// HTTP, Nomad RPC, or the bytes of a tunnel.
 pub(crate) trait Protocol: Send + Sync + Sized + 'static {
@@ -56,7 +56,7 @@ pub(crate) enum Capacity {
 /// What the pool must know of a TLS connection.
 pub(crate) struct TlsInfo {
     pub(super) generation: Arc<Generation>,
-    pub(super) expiry: Timestamp,
+    pub(super) trust: Arc<PeerTrust>,
     pub(super) refusal: Refusal,
     pub(super) shutdown: Option<ShutdownHandle>,
 }
@@ -65,7 +65,7 @@ impl TlsInfo {
     pub(crate) fn of(stream: &ClientStream<TcpStream>, options: &Options) -> Self {
         Self {
             generation: stream.generation().clone(),
-            expiry: stream.expiry(),
+            trust: stream.trust.clone(),
             refusal: stream.refusal().clone(),
             shutdown: ShutdownHandle::attach(stream.get_ref(), options),
         }

@@ -33,8 +33,7 @@ impl<P: Protocol> Retirement<P> {
         tls: Option<TlsInfo>,
         on_retirement: impl FnOnce(),
     ) {
-        let lifetime =
-            lifetime(self.options.max_connection_age, tls.as_ref().map(|tls| tls.expiry));
+        let lifetime = lifetime(self.options.max_connection_age, tls.as_ref().map(first_expiry));
         let (generation, shutdown) =
             tls.map_or((None, None), |tls| (Some(tls.generation), tls.shutdown));
         let outdated = async || match &generation {
@@ -74,12 +73,21 @@ impl<P: Protocol> Retirement<P> {
     }
 }
 
+fn first_expiry(tls: &TlsInfo) -> Timestamp {
+    let (ours, theirs) = (tls.generation.not_after(), tls.trust.first_expiry);
+    // A server that takes our expired certificate would take it on a new connection too.
+    if ours < Timestamp::now() { theirs } else { ours.min(theirs) }
+}
+
 fn lifetime(max_age: Duration, expiry: Option<Timestamp>) -> Duration {
     let age = max_age - (max_age / 5).mul_f64(fastrand::f64());
-    // Inside the margin the connection runs to the expiry itself, or each call would dial anew.
-    let margin =
-        |left: Duration| if left > EXPIRY_MARGIN * 2 { left - EXPIRY_MARGIN } else { left };
-    expiry.and_then(Timestamp::remaining).map_or(age, |left| age.min(margin(left)))
+    let Some(expiry) = expiry else { return age };
+    age.min(match expiry.remaining() {
+        Some(left) if left > EXPIRY_MARGIN * 2 => left - EXPIRY_MARGIN,
+        // Inside the margin it runs on, or each call would dial anew.
+        Some(left) => left,
+        None => expiry.remaining_through(),
+    })
 }
 
 const EXPIRY_MARGIN: Duration = Duration::from_secs(1);

@@ -20,6 +20,7 @@ use super::retry::{Call, timed_out};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
+use crate::identity::roots::Purpose;
 use crate::tls::names::server_name;
 use crate::util::single_flight::SingleFlight;
 use crate::util::time::after;
@@ -82,6 +83,9 @@ impl<P: Protocol> Servers<P> {
                 "a TLS address needs a CA, and this keyloader has none. Fix: give it one, or use an \
                  http:// or unix:// address",
             ));
+        }
+        if needs_tls {
+            keys.store().note_use(Purpose::Clients);
         }
         let discovery = finder.map(|finder| Discovery {
             finder,

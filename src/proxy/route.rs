@@ -26,6 +26,8 @@ pub(crate) struct RouteConfig {
     pub(crate) max_age: Option<Duration>,
     pub(crate) socket: SocketAccess,
     pub(crate) allow_remote: bool,
+    pub(crate) users: Vec<u32>,
+    pub(crate) allows_any_user: bool,
     pub(crate) hosts: Vec<String>,
     pub(crate) origins: Vec<String>,
     pub(crate) redirects: Unparsed,
@@ -122,6 +124,20 @@ impl Route {
         self
     }
 
+    /// On loopback TCP, lets this user connect. Default: only root and the process's own user, unless
+    /// the route [lists its requests](Self::allow_request) or [is remote](Self::allow_remote).
+    pub fn allow_user(mut self, uid: u32) -> Self {
+        self.config.users.push(uid);
+        self
+    }
+
+    /// On loopback TCP, lends the identity to every local user. Only Linux can tell users apart, so
+    /// elsewhere such a route needs this.
+    pub fn allow_any_user(mut self) -> Self {
+        self.config.allows_any_user = true;
+        self
+    }
+
     /// On TCP, allows this `Host` besides `localhost` and the listener's own address.
     pub fn allow_host(mut self, host: impl Into<String>) -> Self {
         self.config.hosts.push(host.into());
@@ -150,8 +166,8 @@ impl Route {
     /// Passes only the requests that are listed, each as `GET /path`. A path that ends in `/*` stands
     /// for all below it. Default: every request passes.
     ///
-    /// Such a rule passes any query, and a query can ask for more, as Consul's `?keys` does. A rule
-    /// that ends in `?` passes none. One such as `GET /v1/kv/app?raw&index=*` passes just those
+    /// Such a rule passes no query, since a query can ask for more, as Consul's `?recurse` does. A rule
+    /// that ends in `?*` passes any. One such as `GET /v1/kv/app?raw&index=*` passes just those
     /// parameters, of which each with the value `*` may have any value or be left out.
     pub fn allow_request(mut self, request: impl Into<String>) -> Self {
         self.config.requests.push(request.into());
@@ -196,6 +212,8 @@ impl RouteConfig {
             max_age: None,
             socket: SocketAccess::default(),
             allow_remote: false,
+            users: Vec::new(),
+            allows_any_user: false,
             hosts: Vec::new(),
             origins: Vec::new(),
             redirects: Unparsed::default(),

@@ -1,29 +1,34 @@
 //! Joins a route's ingress to its egress, for one connection after another.
 
 use std::convert::Infallible;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 use hyper::Request;
 use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
 
 use super::egress::forward::Forwarder;
 use super::egress::headers::Peer;
 use super::egress::tunnel::Tunneller;
+use super::ingress::brief::after_its_body;
 use super::ingress::guard::Guard;
 use super::ingress::limits::{ConnectionPermit, Streams};
 use super::ingress::local::serve_local;
-use super::ingress::stream::{Stream, as_tcp};
+use super::ingress::stream::{Stream, as_tcp, reset_on_close};
 use super::ingress::tls::TlsFront;
+use super::ingress::users::UserGate;
 use super::monitor::RouteState;
 use crate::error::call::Error;
 use crate::tls::guarded_body::GuardedBody;
 use crate::tls::serve_http::serve_http;
 
 pub(super) enum Service {
-    Requests(Forwarder),
-    Bytes(Tunneller),
+    Requests(Option<UserGate>, Forwarder),
+    Bytes(Option<UserGate>, Tunneller),
     InboundRequests(TlsFront, Arc<Forwarder>),
     InboundBytes(TlsFront, Tunneller),
 }
@@ -32,17 +37,18 @@ impl Service {
     /// `listening_on` is `None` for a Unix socket.
     pub(super) fn new(
         state: &Arc<RouteState>,
-        listening_on: Option<IpAddr>,
+        listening_on: Option<SocketAddr>,
     ) -> Result<Self, Error> {
         let spec = &state.spec;
         let keys = &state.keys;
         let state = state.clone();
+        let users = listening_on.map(|address| UserGate::new(spec, address)).transpose()?.flatten();
         Ok(match (spec.kind.is_inbound, spec.kind.is_tunnel) {
             (false, false) => {
-                let guard = listening_on.map(|address| Guard::new(spec, address));
-                Self::Requests(Forwarder::new(state, guard)?)
+                let guard = listening_on.map(|address| Guard::new(spec, address.ip()));
+                Self::Requests(users, Forwarder::new(state, guard)?)
             }
-            (false, true) => Self::Bytes(Tunneller::new(state)?),
+            (false, true) => Self::Bytes(users, Tunneller::new(state)?),
             (true, false) => Self::InboundRequests(
                 TlsFront::new(spec, keys),
                 Arc::new(Forwarder::new(state, None)?),
@@ -54,10 +60,15 @@ impl Service {
     pub(super) async fn serve(&self, stream: Stream, permit: ConnectionPermit) -> Option<()> {
         // All but the first are boxed, so that an idle local client's task has no room for them.
         match self {
-            Self::Requests(forwarder) => {
-                permit.until_cut(serve_local(stream, forwarder, &permit)).await
-            }
-            Self::Bytes(tunneller) => {
+            Self::Requests(users, forwarder) => match rejection(users.as_ref(), &stream) {
+                None => permit.until_cut(serve_local(stream, forwarder, &permit)).await,
+                Some(why) => Box::pin(permit.until_cut(refuse(stream, forwarder, why))).await,
+            },
+            Self::Bytes(users, tunneller) => {
+                if rejection(users.as_ref(), &stream).is_some() {
+                    reset_on_close(as_tcp(&stream)?, true);
+                    return None;
+                }
                 Box::pin(permit.until_cut(tunneller.serve(stream, None))).await
             }
             Self::InboundRequests(front, forwarder) => {
@@ -75,6 +86,20 @@ impl Service {
     }
 }
 
+fn rejection(users: Option<&UserGate>, client: &Stream) -> Option<String> {
+    users?.rejection(as_tcp(client)?)
+}
+
+async fn refuse(stream: Stream, forwarder: &Forwarder, why: String) {
+    let answer = service_fn(|request| {
+        let reply = forwarder.refuse(&request, &why);
+        after_its_body(request, reply).map(Ok::<_, Infallible>)
+    });
+    let connection =
+        http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), answer);
+    let _ = tokio::time::timeout(forwarder.header_timeout, connection).await;
+}
+
 async fn serve_inbound(
     front: &TlsFront,
     forwarder: &Arc<Forwarder>,
@@ -86,7 +111,7 @@ async fn serve_inbound(
     let (stream, permit) = front.accept(stream, permit).await?;
     let peer = Peer { certificate: stream.peer().certificate.clone(), address };
     let shared = (forwarder.clone(), permit.clone(), Streams::of(&permit), peer);
-    let handler = hyper::service::service_fn(move |request: Request<Incoming>| {
+    let handler = service_fn(move |request: Request<Incoming>| {
         let (forwarder, permit, streams, peer) = shared.clone();
         async move {
             let stream = streams.acquire(forwarder.header_timeout).await;

@@ -12,7 +12,7 @@ use super::route::RouteConfig;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::net::address::Address;
-use crate::tls::names::{Peers, server_name};
+use crate::tls::names::{Peers, check_peer_name, server_name};
 
 /// Settings that have passed. Whatever can still go wrong is up to files, sockets and servers.
 #[derive(Debug)]
@@ -25,6 +25,8 @@ pub(crate) struct RouteSpec {
     pub(crate) upstreams: Vec<Address>,
     /// Only an inbound route has any.
     pub(crate) peers: Peers,
+    /// Who may connect besides root and our own user. `None` asks nobody for a user.
+    pub(crate) users: Option<Vec<u32>>,
     /// `None` passes every request.
     pub(crate) allowed: Option<AllowList>,
 }
@@ -62,7 +64,9 @@ impl RouteSpec {
             for origin in config.redirects.iter() {
                 Address::url(origin)?;
             }
+            check_hosts_and_origins(&config)?;
             Ok(Self {
+                users: users(&config, kind, &listen)?,
                 upstreams: upstreams(&config, kind)?,
                 peers: peers(&config.peers)?,
                 allowed: AllowList::parse(&config.requests)?,
@@ -160,8 +164,10 @@ impl RouteKind {
                 "ALPN and a maximum age are for tls:// tunnels",
             ),
             (
-                config.alpn.iter().any(|protocol| !(1..=255).contains(&protocol.len())),
-                "the name of an ALPN protocol has 1 to 255 bytes",
+                config.alpn.iter().any(|protocol| {
+                    !(1..=255).contains(&protocol.len()) || protocol.contains([',', ' '])
+                }),
+                "the name of an ALPN protocol has 1 to 255 bytes, and no comma or space",
             ),
             (
                 is_tunnel && (for_local_clients || !config.requests.is_empty()),
@@ -253,10 +259,7 @@ fn upstreams(config: &RouteConfig, kind: RouteKind) -> Result<Vec<Address>, Erro
             },
             _ => Address::url(text)?,
         };
-        let host = address.host();
-        let is_local = host == "localhost"
-            || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback());
-        if kind.is_inbound && !is_local && !config.allow_remote {
+        if kind.is_inbound && address.is_exposed() && !config.allow_remote {
             let why = format!("{address} is not on this machine, and would be called without TLS");
             let fix = "use a local backend, or allow that (`allow_remote`)";
             return Err(Error::invalid(why).with_fix(fix));
@@ -271,10 +274,58 @@ fn peers(names: &[String]) -> Result<Peers, Error> {
     if matches!(names, [only] if is_anybody(only)) {
         return Ok(Peers::any());
     }
-    if names.iter().any(|name| is_anybody(name) || name.contains('*') || name.is_empty()) {
-        return Err(Error::invalid("a peer is one whole DNS name or URI, or else `any` alone"));
+    if names.iter().any(is_anybody) {
+        return Err(Error::invalid("give the names of peers, or else `any` alone"));
+    }
+    for name in names {
+        check_peer_name(name)?;
     }
     Ok(Peers::named(names))
+}
+
+/// The rule of a Unix socket holds on loopback too, unless the route has said what it shares.
+fn users(
+    config: &RouteConfig,
+    kind: RouteKind,
+    listen: &Listen,
+) -> Result<Option<Vec<u32>>, Error> {
+    let is_outbound_tcp = !kind.is_inbound && matches!(listen, Listen::Tcp { .. });
+    let is_set = config.allows_any_user || !config.users.is_empty();
+    if is_set && !is_outbound_tcp {
+        let fix = "for a Unix socket set its mode and group, and for an inbound route `allow_peer`";
+        return Err(Error::invalid("`allow_user` is for an outbound route on TCP").with_fix(fix));
+    }
+    if !is_outbound_tcp || config.allows_any_user {
+        return Ok(None);
+    }
+    if is_set && config.allow_remote {
+        let cause = "a client on another host has no user here";
+        return Err(Error::invalid(cause).with_fix("set `allow_user` or `allow_remote`, not both"));
+    }
+    let is_shared = config.allow_remote || !config.requests.is_empty();
+    Ok((is_set || !is_shared).then(|| config.users.clone()))
+}
+
+/// Refuses what no browser or client would ever send.
+fn check_hosts_and_origins(config: &RouteConfig) -> Result<(), Error> {
+    let is_authority = |text: &str| text.trim() == text && Address::host_port(text, 1).is_ok();
+    if let Some(host) = config.hosts.iter().find(|host| !is_authority(host)) {
+        let cause = format!("\"{host}\" in `allow_host` is not a host");
+        return Err(Error::invalid(cause).with_fix("give NAME or NAME:PORT, one by one"));
+    }
+    let is_origin = |text: &str| match text.trim_end_matches('/').split_once("://") {
+        Some(("http", rest)) => is_authority(rest) && !rest.ends_with(":80"),
+        Some(("https", rest)) => is_authority(rest) && !rest.ends_with(":443"),
+        Some((_, rest)) => is_authority(rest),
+        None => text == "null",
+    };
+    if let Some(origin) = config.origins.iter().find(|it| !is_origin(&it.to_ascii_lowercase())) {
+        let cause = format!("\"{origin}\" in `allow_origin` is not an origin as browsers send it");
+        let fix =
+            "give each as https://NAME or https://NAME:PORT, with no path and no default port";
+        return Err(Error::invalid(cause).with_fix(fix));
+    }
+    Ok(())
 }
 
 pub(crate) fn unix_path(text: &str) -> Option<&str> {

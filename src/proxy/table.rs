@@ -96,7 +96,7 @@ impl Table {
         let address = listener.tcp_address();
         let limits = RouteLimits::new(&spec.config, &self.budget);
         let route = RouteState::new(spec.clone(), keys.clone(), address, limits);
-        let service = Service::new(&route, address.map(|address| address.ip()));
+        let service = Service::new(&route, address);
         Ok(Entry {
             // With the real port, or another route could name that and share the socket.
             socket: address.map_or(location.id.clone(), SocketId::Tcp),

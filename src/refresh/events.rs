@@ -56,6 +56,13 @@ impl Events {
         self.wake.notify_one();
     }
 
+    /// Whether the latest change was a rename, within the last `span`.
+    pub(super) fn ends_in_rename(&self, span: Duration) -> bool {
+        let latest = lock(&self.latest);
+        let is_last = |rename: Instant| latest.others.values().all(|other| *other < rename);
+        latest.rename.is_some_and(|rename| rename.elapsed() < span && is_last(rename))
+    }
+
     /// No path leads through `directory` any more, so its changes cannot tear our files. Kubernetes
     /// removes the old version right after a swap.
     pub(super) fn forget(&self, directory: &Path) {

@@ -47,6 +47,8 @@ pub(crate) trait Followed: Send + Sync + 'static {
 pub(crate) struct Snapshot<'a, C> {
     /// One for each input.
     pub(crate) readings: &'a [Reading<C>],
+    /// For each input, whether its latest change is known to have been a rename.
+    pub(crate) renamed: &'a [bool],
     /// It goes up when they change.
     pub(crate) number: u64,
     pub(crate) judgement: Judgement,
@@ -138,7 +140,8 @@ impl PendingFault {
 
     /// These verdicts change with time alone, or when the clock is corrected.
     fn is_worth_a_try(&self) -> bool {
-        let by_time = [Fault::NotYetValid, Fault::Expired, Fault::MissingIntermediate];
+        let by_time =
+            [Fault::NotYetValid, Fault::Expired, Fault::MissingIntermediate, Fault::WrongUsage];
         !self.is_reported || self.faults.iter().any(|fault| by_time.contains(fault))
     }
 }
@@ -287,7 +290,10 @@ impl<T: Followed> Follower<T> {
         self.seen.clone_from(&content);
         let target = self.target.clone();
         let number = self.changes;
-        let apply = move || target.apply(&Snapshot { readings: &content, number, judgement });
+        let renamed: Vec<_> = self.events.iter().map(|it| it.ends_in_rename(GRACE)).collect();
+        let apply = move || {
+            target.apply(&Snapshot { readings: &content, renamed: &renamed, number, judgement })
+        };
         let earlier = self.pending.take();
         blocking(apply).await.map_err(|Faults { first, others }| {
             let faults = others.iter().chain([&first]).map(Finding::fault).collect();

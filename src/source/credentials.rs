@@ -68,7 +68,7 @@ impl Credentials {
         self
     }
 
-    /// Adds revocation lists. Together they replace those in use, which otherwise stay.
+    /// Adds revocation lists. Each replaces an older one of its issuer, and the others stay in force.
     pub fn crl(mut self, lists: impl Into<Vec<u8>>) -> Self {
         let lists = NamedBytes::new("the pushed revocation list", lists);
         self.material.crls.push(Arc::new(CrlFile::new(lists)));

@@ -8,13 +8,14 @@ use super::diagnosis;
 use super::distrust::distrust;
 use super::handshake::{HANDSHAKE_TIMEOUT, alpn_list, handshake_result};
 use super::names::Peers;
+use super::peer_trust::PeerTrust;
 use super::server_stream::ServerStream;
 use super::verify::{Identity, ServerSide};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
-use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
+use crate::identity::roots::Purpose;
 use crate::identity::traffic::HandshakeResult;
 use crate::util::time::Timestamp;
 
@@ -33,6 +34,7 @@ pub struct Acceptor {
 impl Acceptor {
     /// An acceptor that lets `peers` in, and offers no ALPN protocol.
     pub fn new(keys: &Keyloader, peers: Peers) -> Self {
+        keys.store().note_use(Purpose::Servers);
         Self {
             keys: keys.clone(),
             peers: Arc::new(peers),
@@ -73,19 +75,22 @@ impl Acceptor {
         let side = ServerSide::new(Identity::Snapshot(generation.clone()), self.peers.clone());
         let mut config = side.config().map_err(|error| error.of(store.name()))?;
         config.alpn_protocols.clone_from(&self.alpn);
+        let began = Timestamp::now();
         let mut open = store.open_connection(&generation);
         let handshake = tokio_rustls::TlsAcceptor::from(Arc::new(config)).accept(stream);
         let error =
             match (tokio::time::timeout(self.timeout, handshake).await, side.presented().first()) {
                 (Ok(Ok(tls)), Some(client)) => {
                     open.count(HandshakeResult::Ok);
+                    let chain = tls.get_ref().1.peer_certificates();
+                    let trust = PeerTrust::new(store, &generation, chain, Purpose::Clients, began);
                     return Ok(ServerStream::new(
                         tls,
                         client.clone(),
-                        first_expiry(side.presented(), &generation),
+                        trust,
                         open,
                         store.clone(),
-                        generation.number(),
+                        &generation,
                         self.drain_deadline,
                     ));
                 }
@@ -99,16 +104,6 @@ impl Acceptor {
         open.count(handshake_result(&error));
         Err(error.of(store.name()))
     }
-}
-
-/// When the first certificate that vouches for either end expires, the client's root included.
-fn first_expiry(chain: &[Certificate], generation: &Generation) -> Timestamp {
-    let named = |root: &&Certificate| chain.iter().any(|link| link.issuer() == root.subject());
-    let issuers = chain.iter().skip(1).chain(generation.roots().filter(named));
-    // The handshake worked, so an issuer that has already expired played no part in it.
-    let now = Timestamp::now();
-    let issuers = issuers.map(Certificate::not_after).filter(|expiry| *expiry >= now);
-    issuers.chain(chain.first().map(Certificate::not_after)).fold(generation.not_after(), Ord::min)
 }
 
 fn explain(error: io::Error, side: &ServerSide, generation: &Generation) -> Error {

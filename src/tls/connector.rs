@@ -8,6 +8,7 @@ use super::diagnosis;
 use super::diagnosis::ServerRules;
 use super::distrust::distrust;
 use super::handshake::{HANDSHAKE_TIMEOUT, alpn_list, handshake_result};
+use super::peer_trust::PeerTrust;
 use super::stream::{ClientStream, Observer};
 use super::verify::{ClientSide, Identity};
 use crate::error::call::Error;
@@ -15,6 +16,8 @@ use crate::error::finding::{Fault, Finding};
 use crate::error::kind::ErrorKind;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
+use crate::identity::roots::Purpose;
+use crate::util::time::Timestamp;
 
 /// Starts TLS as a client over any stream, with the keyloader's current generation.
 ///
@@ -81,6 +84,8 @@ impl Connector {
         let mut config = side.config()?;
         config.alpn_protocols.clone_from(&self.alpn);
 
+        store.note_use(Purpose::Clients);
+        let began = Timestamp::now();
         let mut open = store.open_connection(&generation);
         let handshake = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(sni, stream);
         let outcome = tokio::time::timeout(self.timeout, handshake).await;
@@ -89,10 +94,13 @@ impl Connector {
         }
         let error = match outcome {
             Ok(Ok(stream)) => {
+                let chain = stream.get_ref().1.peer_certificates();
+                let trust = PeerTrust::new(store, &generation, chain, Purpose::Servers, began);
                 return Ok(ClientStream::new(
                     stream,
                     open,
                     generation,
+                    trust,
                     store.name().clone(),
                     self.rules.clone(),
                     observer,

@@ -31,7 +31,6 @@ pub(crate) fn distrust(
     // What the peer sends beside its path has no part in the verdict, and must not be blamed.
     let (mut path, root) = path_to_root(leaf, pool, ours.trust());
     path.insert(0, leaf.clone());
-    let top = path.last().unwrap_or(leaf);
     let explained = match error {
         CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
             Some(name_mismatch(leaf, name))
@@ -42,11 +41,7 @@ pub(crate) fn distrust(
             .or_else(|| unusable_issuer(&path, purpose, ours, now))
             .or_else(|| out_of_date(&path, now))
             .or_else(|| wrong_usage(&path, purpose))
-            .or_else(|| too_long(&path))
-            .or_else(|| {
-                let has_lists = ours.crl_next_update().is_some();
-                (has_lists && issuer_has_twin(top, ours, now)).then(foreign_list)
-            }),
+            .or_else(|| too_long(&path)),
         CertificateError::ApplicationVerificationFailure => Some(not_allowed(leaf)),
         CertificateError::Revoked => {
             let cause = format!("serial {} or its issuer is on a revocation list", leaf.serial());
@@ -142,17 +137,11 @@ fn not_allowed(leaf: &Certificate) -> Finding {
     Finding::critical(Fault::NameMismatch, cause, fix)
 }
 
-fn issuer_has_twin(top: &Certificate, ours: &Generation, now: Timestamp) -> bool {
-    let named = || ours.roots().filter(|root| root.subject() == top.issuer());
-    named().count() > 1
-        && named().any(|root| root.validity().contains(now) && top.is_issued_by(root))
-}
-
 fn foreign_list() -> Finding {
     Finding::critical(
         Fault::Unsupported,
-        "a revocation list names one of its issuers, but that CA did not sign it or may not sign lists",
-        "fetch the list again from that CA; two CAs in use with revocation lists need different names",
+        "a revocation list names one of its issuers, but that CA did not sign it",
+        "fetch the list again from that CA",
     )
 }
 

@@ -24,10 +24,12 @@ pub(super) fn head_fits<B>(request: &Request<B>) -> bool {
     size <= MAX_HEAD_BYTES
 }
 
-pub(super) fn head_too_large<B>() -> Response<Option<B>> {
+pub(super) fn refusal<B>(status: StatusCode, is_http2: bool) -> Response<Option<B>> {
     let mut response = Response::new(None);
-    *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
-    mark_as_last(&mut response);
+    *response.status_mut() = status;
+    if !is_http2 {
+        mark_as_last(&mut response);
+    }
     response
 }
 

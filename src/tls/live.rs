@@ -6,6 +6,7 @@ use super::names::{Peers, server_name};
 use super::verify::{ClientSide, Identity, ServerSide};
 use crate::error::call::Error;
 use crate::identity::keyloader::Keyloader;
+use crate::identity::roots::Purpose;
 
 /// A long-lived rustls configuration for a client, which takes the current certificate and CA at
 /// each handshake.
@@ -24,6 +25,7 @@ use crate::identity::keyloader::Keyloader;
 /// # Errors
 /// When `server_name` is not valid.
 pub fn live_config(keys: &Keyloader, server_name: Option<&str>) -> Result<ClientConfig, Error> {
+    keys.store().note_use(Purpose::Clients);
     ClientSide::new(Identity::Live(keys.clone()), server_name.map(self::server_name).transpose()?)
         .config()
 }
@@ -50,6 +52,7 @@ pub fn live_config(keys: &Keyloader, server_name: Option<&str>) -> Result<Client
 /// # Errors
 /// When the identity has no certificate.
 pub fn live_server_config(keys: &Keyloader, peers: Peers) -> Result<ServerConfig, Error> {
+    keys.store().note_use(Purpose::Servers);
     let side = ServerSide::new(Identity::Live(keys.clone()), Arc::new(peers));
     side.config().map_err(|error| error.of(keys.store().name()))
 }

@@ -19,6 +19,7 @@ pub(crate) mod listener;
 pub(crate) mod live;
 pub(crate) mod names;
 pub(crate) mod nonconforming;
+pub(crate) mod peer_trust;
 pub(crate) mod per_generation;
 pub(crate) mod predicted_refusal;
 #[cfg(feature = "server")]

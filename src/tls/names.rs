@@ -1,7 +1,7 @@
 //! Who a peer must be, beyond having a valid chain.
 
 use rustls::client::verify_server_name;
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{DnsName, ServerName};
 use rustls::server::ParsedCertificate;
 
 use crate::error::call::Error;
@@ -17,9 +17,14 @@ use crate::identity::certificate::Certificate;
 pub struct Peers(Option<Vec<String>>);
 
 impl Peers {
-    /// Clients with one of these DNS names or URIs, such as `spiffe://example.org/web`.
+    /// Clients with one of these DNS names or URIs, such as `spiffe://example.org/web`. A name that
+    /// no certificate can have is logged as an error.
     pub fn named(names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self(Some(names.into_iter().map(Into::into).collect()))
+        let names: Vec<String> = names.into_iter().map(Into::into).collect();
+        for mistake in names.iter().filter_map(|name| check_peer_name(name).err()) {
+            tracing::error!("{mistake}");
+        }
+        Self(Some(names))
     }
 
     /// Every client with a valid chain, for handlers that authorise by themselves.
@@ -37,6 +42,20 @@ impl Peers {
         };
         self.0.as_ref().is_none_or(|names| names.iter().any(has))
     }
+}
+
+/// Refuses what could never match.
+pub(crate) fn check_peer_name(name: &str) -> Result<(), Error> {
+    let is_valid = match name.contains("://") {
+        true => name.bytes().all(|byte| byte.is_ascii_graphic() && !b",*".contains(&byte)),
+        false => DnsName::try_from(name).is_ok() && !name.ends_with('.'),
+    };
+    if is_valid {
+        return Ok(());
+    }
+    let cause =
+        format!("the peer \"{name}\" is not one whole DNS name or URI, so it lets nobody in");
+    Err(Error::invalid(cause).with_fix("give the names one by one, as the certificates have them"))
 }
 
 /// What a server is verified as.

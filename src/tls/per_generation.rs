@@ -10,6 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::verify::{ClientSide, Identity};
 use crate::error::call::Error;
 use crate::identity::keyloader::Keyloader;
+use crate::identity::roots::Purpose;
 use crate::identity::store::Store;
 use crate::util::sync::lock;
 
@@ -40,6 +41,7 @@ impl Keyloader {
         &self,
         build: impl Fn(ClientConfig) -> Result<T, BoxError> + Send + Sync + 'static,
     ) -> Result<PerGeneration<T>, Error> {
+        self.store().note_use(Purpose::Clients);
         let dropped = CancellationToken::new();
         let values = PerGeneration(Arc::new(Shared {
             keys: self.clone(),
@@ -72,6 +74,7 @@ struct Shared<T> {
 
 struct Built<T> {
     generation: u64,
+    handshakes: Arc<ClientSide>,
     value: Arc<T>,
 }
 
@@ -80,7 +83,8 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 impl<T> PerGeneration<T> {
     /// The value for one request. Do not keep it, since it stays with its generation.
     ///
-    /// The first call after a rotation runs `build`, and other calls wait for that.
+    /// The first call after a rotation runs `build`, and other calls wait for that. So does the first
+    /// after the certificate of a server in the pool has expired.
     ///
     /// # Errors
     /// When `build` fails. An older value never stands in, and the next call tries again.
@@ -89,16 +93,20 @@ impl<T> PerGeneration<T> {
         let mut latest = lock(latest);
         let generation = keys.current();
         let number = generation.number();
-        if let Some(built) = latest.as_ref().filter(|built| built.generation == number) {
+        if let Some(built) = &*latest
+            && built.generation == number
+            && !built.handshakes.has_expired_server()
+        {
             return Ok(built.value.clone());
         }
         *latest = None;
-        let tls = ClientSide::new(Identity::Snapshot(generation), None).config()?;
+        let handshakes = ClientSide::new(Identity::Pool(generation), None);
+        let tls = handshakes.config()?;
         let value = Arc::new(build(tls).map_err(|cause| {
             let message = format!("cannot build a client for generation {number}: {cause}");
             Error::invalid(message).caused_by_boxed(cause).of(keys.store().name())
         })?);
-        *latest = Some(Built { generation: number, value: value.clone() });
+        *latest = Some(Built { generation: number, handshakes, value: value.clone() });
         Ok(value)
     }
 }

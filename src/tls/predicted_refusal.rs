@@ -6,14 +6,13 @@ use rustls::pki_types::UnixTime;
 use super::distrust::{SECOND_OPINION, distrust};
 use super::go_rules::GoRefusal;
 use super::nonconforming::{cannot_match, webpki_error};
-use super::verify::blame_certificate;
+use super::verify::verify_client;
 use crate::error::finding::{Fault, Finding, Severity};
 use crate::identity::certificate::{Certificate, usage_fault};
 use crate::identity::generation::Generation;
 use crate::identity::name_constraints::NameConstraints;
 use crate::identity::profile::unknown_cause;
 use crate::identity::roots::Purpose;
-use crate::util::time::Timestamp;
 
 /// It is critical if Go would refuse the chain, and a warning if only rustls would.
 pub(crate) fn predicted_refusal(generation: &Generation) -> Option<Finding> {
@@ -34,9 +33,7 @@ pub(crate) fn predicted_refusal(generation: &Generation) -> Option<Finding> {
 fn webpki_refusal(generation: &Generation, chain: &[Certificate]) -> Option<Finding> {
     let now = UnixTime::now();
     let sent = &generation.certified_key()?.cert;
-    let verifier = generation.trust().client_verifier(Timestamp::from_rustls(now))?;
-    let verdict = verifier.verify_client_cert(&sent[0], &sent[1..], now);
-    let error = match verdict.map_err(blame_certificate) {
+    let error = match verify_client(generation, &sent[0], &sent[1..], now) {
         Ok(_) => return None,
         Err(rustls::Error::InvalidCertificate(error)) => error,
         Err(other) => {

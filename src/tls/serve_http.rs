@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use hyper::body::{Body, Incoming};
 use hyper::service::{Service, service_fn};
-use hyper::{Request, Response, Version};
+use hyper::{Request, Response, StatusCode, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -19,8 +19,9 @@ use super::guarded_body::GuardedBody;
 use super::http_activity::Activity;
 use super::http_policy::{
     CONNECTION_WINDOW, DRAIN_GRACE, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_PENDING_RESETS,
-    MAX_STREAMS, MIN_IDLE, STREAM_WINDOW, head_fits, head_too_large, mark_as_last,
+    MAX_STREAMS, MIN_IDLE, STREAM_WINDOW, head_fits, mark_as_last, refusal,
 };
+use super::peer_trust::Carries;
 use super::server_stream::ServerStream;
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -47,20 +48,33 @@ pub(crate) async fn serve_http<I, S, B, R>(
 {
     let activity = Activity::new(stream.watch_reads(), stream.alpn_protocol() == Some(b"h2"));
     let retired = stop.run_until_cancelled_owned(stream.retired());
-    let mut drained = pin!(drain(&activity, retired, stream.distrusted()).fuse());
+    let mut drained = pin!(drain(&activity, retired).fuse());
     let mut unwanted = pin!(unwanted(&activity, header_timeout, room_wanted));
 
     let tracked = activity.clone();
+    let trust = stream.trust.clone();
+    trust.set_carries(Carries::Requests);
     let service = service_fn(move |request: Request<Incoming>| {
         let is_http2 = request.version() == Version::HTTP_2;
         let in_flight = tracked.begin(is_http2);
-        // This builder limits an HTTP/1.1 head only by its buffer, which the last read can overshoot.
-        let answer = (is_http2 || head_fits(&request)).then(|| service.call(request));
+        let answer = if !trust.is_trusted() {
+            // The client has ignored the retirement. This status tells it to try a new connection.
+            Err(StatusCode::MISDIRECTED_REQUEST)
+        } else if !is_http2 && !head_fits(&request) {
+            // This builder limits an HTTP/1.1 head only by its buffer, which the last read can overshoot.
+            Err(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE)
+        } else {
+            Ok(service.call(request))
+        };
+        let trust = trust.clone();
         async move {
             let mut response = match answer {
-                Some(answer) => answer.await?.map(Some),
-                None => head_too_large(),
+                Ok(answer) => answer.await?.map(Some),
+                Err(status) => refusal(status, is_http2),
             };
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+                trust.set_carries(Carries::Bytes);
+            }
             if !is_http2 && in_flight.0.is_draining.load(Relaxed) {
                 mark_as_last(&mut response);
             }
@@ -71,7 +85,6 @@ pub(crate) async fn serve_http<I, S, B, R>(
     let connection = builder.serve_connection_with_upgrades(TokioIo::new(stream), service);
     let mut connection = Box::pin(connection.into_owned());
     loop {
-        // In this order, a client that has just been distrusted gets no further request in.
         tokio::select! {
             biased;
             () = &mut drained => connection.as_mut().graceful_shutdown(),
@@ -105,22 +118,16 @@ fn builder(header_timeout: Duration) -> auto::Builder<TokioExecutor> {
 }
 
 /// Ends when a retired connection is to take no more requests.
-async fn drain(activity: &Activity, retired: impl Future, distrusted: impl Future<Output = ()>) {
+async fn drain(activity: &Activity, retired: impl Future) {
     retired.await;
     activity.is_draining.store(true, Relaxed);
     // HTTP/2 has a way to say so that loses no request. A first one may be on its way, though.
     if activity.is_http2() && activity.has_had_request() {
         return;
     }
-    let graced = async {
-        sleep(DRAIN_GRACE).await;
-        if !activity.is_http2() {
-            activity.idle_until(DRAIN_GRACE, || ready(())).await;
-        }
-    };
-    tokio::select! {
-        () = distrusted => {}
-        () = graced => {}
+    sleep(DRAIN_GRACE).await;
+    if !activity.is_http2() {
+        activity.idle_until(DRAIN_GRACE, || ready(())).await;
     }
 }
 

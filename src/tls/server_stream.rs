@@ -12,15 +12,20 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
 
+use super::peer_trust::PeerTrust;
 use crate::identity::certificate::Certificate;
+use crate::identity::generation::Generation;
 use crate::identity::store::Store;
 use crate::identity::traffic::OpenConnection;
 use crate::util::time::{Timestamp, after};
 
 /// A server's TLS connection. It keeps the generation that it was made with until it ends.
+///
+/// Its reads and writes fail once the client is revoked, its CA is removed, or its certificate expires.
 pub struct ServerStream<S> {
     tls: TlsStream<S>,
     pub(super) peer: Peer,
+    pub(crate) trust: Arc<PeerTrust>,
     store: Arc<Store>,
     /// Only the number, since a generation can hold large revocation lists.
     generation: u64,
@@ -50,12 +55,14 @@ impl<S> ServerStream<S> {
     pub(super) fn new(
         tls: TlsStream<S>,
         certificate: Certificate,
-        expiry: Timestamp,
+        trust: Arc<PeerTrust>,
         open: OpenConnection,
         store: Arc<Store>,
-        generation: u64,
+        generation: &Generation,
         drain_deadline: Option<Duration>,
     ) -> Self {
+        let expiry = trust.first_expiry.min(generation.not_after());
+        let generation = generation.number();
         let peer = Peer { certificate, address: None };
         let deadline = drain_deadline.map(|deadline| {
             let retired = retirement(store.clone(), generation, expiry);
@@ -72,7 +79,7 @@ impl<S> ServerStream<S> {
                 _ends_timer: passed.drop_guard(),
             }
         });
-        Self { tls, peer, store, generation, has_read: None, expiry, deadline, _open: open }
+        Self { tls, peer, trust, store, generation, has_read: None, expiry, deadline, _open: open }
     }
 
     /// The verified client.
@@ -88,26 +95,6 @@ impl<S> ServerStream<S> {
     /// The stream underneath.
     pub fn get_ref(&self) -> &S {
         self.tls.get_ref().0
-    }
-
-    /// Ends when a later generation would not have let this client in, as its certificate is
-    /// revoked or its CA is gone. No certificate's dates count.
-    #[cfg(feature = "server")]
-    pub(crate) fn distrusted(&self) -> impl Future<Output = ()> + Send + use<S> {
-        let chain = self.tls.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        let store = self.store.clone();
-        let accepted_at = rustls::pki_types::UnixTime::now();
-        let mut judged = self.generation;
-        async move {
-            loop {
-                store.superseded(judged).await;
-                let generation = store.current();
-                if !super::verify::still_admits(generation.trust(), &chain, accepted_at) {
-                    return;
-                }
-                judged = generation.number();
-            }
-        }
     }
 
     /// A flag that each read of some bytes sets.
@@ -147,6 +134,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for ServerStream<S> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        self.trust.check()?;
         self.check_deadline(READS, cx)?;
         let filled = buf.filled().len();
         let outcome = Pin::new(&mut self.tls).poll_read(cx, buf);
@@ -163,6 +151,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ServerStream<S> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
+        self.trust.check_write(cx)?;
         self.check_deadline(WRITES, cx)?;
         Pin::new(&mut self.tls).poll_write(cx, buf)
     }
@@ -172,6 +161,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ServerStream<S> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        self.trust.check_write(cx)?;
         self.check_deadline(WRITES, cx)?;
         Pin::new(&mut self.tls).poll_write_vectored(cx, bufs)
     }

@@ -8,6 +8,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::diagnosis;
 use super::diagnosis::ServerRules;
+use super::peer_trust::PeerTrust;
 #[cfg(any(feature = "http", feature = "nomad"))]
 use super::verdict::Verdict;
 use super::verify::ClientSide;
@@ -15,14 +16,16 @@ use crate::error::call::Error;
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::traffic::{HandshakeResult, OpenConnection};
-use crate::util::time::Timestamp;
 
 /// A client's TLS connection. It keeps the generation that it was made with until it ends.
+///
+/// Its reads and writes fail once the server is revoked, its CA is removed, or its certificate expires.
 #[derive(Debug)]
 pub struct ClientStream<S> {
     tls: TlsStream<S>,
     open: OpenConnection,
     generation: Arc<Generation>,
+    pub(crate) trust: Arc<PeerTrust>,
     identity: Arc<str>,
     rules: Option<Arc<dyn ServerRules>>,
     observer: Option<Weak<dyn Observer>>,
@@ -48,12 +51,22 @@ impl<S> ClientStream<S> {
         tls: TlsStream<S>,
         mut open: OpenConnection,
         generation: Arc<Generation>,
+        trust: Arc<PeerTrust>,
         identity: Arc<str>,
         rules: Option<Arc<dyn ServerRules>>,
         observer: Option<Weak<dyn Observer>>,
     ) -> Self {
         open.presume_ok();
-        Self { tls, open, generation, identity, rules, observer, refusal: Refusal::default() }
+        Self {
+            tls,
+            open,
+            generation,
+            trust,
+            identity,
+            rules,
+            observer,
+            refusal: Refusal::default(),
+        }
     }
 
     /// The generation that the handshake used.
@@ -63,7 +76,7 @@ impl<S> ClientStream<S> {
 
     /// The server's verified certificate.
     pub fn peer(&self) -> Option<Certificate> {
-        Some(Certificate::parse(self.peer_der()?)?.0)
+        self.trust.certificate()
     }
 
     /// The ALPN protocol that was agreed.
@@ -74,20 +87,6 @@ impl<S> ClientStream<S> {
     /// The stream underneath.
     pub fn get_ref(&self) -> &S {
         self.tls.get_ref().0
-    }
-
-    /// When our identity or the server's certificate expires, whichever is first.
-    #[cfg_attr(
-        not(any(feature = "http", feature = "nomad")),
-        expect(dead_code, reason = "only pools ask")
-    )]
-    pub(crate) fn expiry(&self) -> Timestamp {
-        let ours = self.generation.not_after();
-        self.peer_der().and_then(Certificate::expiry_of).map_or(ours, |theirs| theirs.min(ours))
-    }
-
-    fn peer_der(&self) -> Option<&[u8]> {
-        Some(self.tls.get_ref().1.peer_certificates()?.first()?)
     }
 
     #[cfg_attr(
@@ -177,6 +176,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for ClientStream<S> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        self.trust.check()?;
         let outcome = ready!(Pin::new(&mut self.tls).poll_read(cx, buf));
         if self.open.is_counted() {
             return Poll::Ready(outcome);
@@ -191,6 +191,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ClientStream<S> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
+        self.trust.check_write(cx)?;
         let written = Pin::new(&mut self.tls).poll_write(cx, buf);
         self.poll_written(cx, written)
     }
@@ -200,6 +201,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ClientStream<S> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        self.trust.check_write(cx)?;
         let written = Pin::new(&mut self.tls).poll_write_vectored(cx, bufs);
         self.poll_written(cx, written)
     }

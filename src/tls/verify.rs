@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, Resumption, verify_server_cert_signed_by_trust_anchor};
@@ -23,7 +23,9 @@ use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::profile::Profile;
 use crate::identity::roots::Purpose;
+use crate::identity::standing::Presented;
 use crate::identity::trust::Trust;
+use crate::util::sync::lock;
 use crate::util::time::Timestamp;
 
 /// The client's side of a handshake.
@@ -38,11 +40,15 @@ pub(crate) struct ClientSide {
     /// The subjects of the CAs that the server says it accepts, if it asks for a certificate.
     hints: OnceLock<Vec<Vec<u8>>>,
     verified: AtomicBool,
+    /// For a pool: the last second in which every server that has passed is known to be valid.
+    first_expiry: Mutex<Timestamp>,
 }
 
 #[derive(Debug)]
 pub(super) enum Identity {
     Snapshot(Arc<Generation>),
+    /// For all the handshakes of one of the program's pools.
+    Pool(Arc<Generation>),
     /// For a config that another library keeps.
     Live(Keyloader),
 }
@@ -50,7 +56,7 @@ pub(super) enum Identity {
 impl Identity {
     fn generation(&self) -> Arc<Generation> {
         match self {
-            Self::Snapshot(generation) => generation.clone(),
+            Self::Snapshot(generation) | Self::Pool(generation) => generation.clone(),
             Self::Live(keys) => keys.current(),
         }
     }
@@ -66,6 +72,7 @@ impl ClientSide {
             presented: OnceLock::new(),
             hints: OnceLock::new(),
             verified: false.into(),
+            first_expiry: Mutex::new(Timestamp::MAX),
         })
     }
 
@@ -79,6 +86,11 @@ impl ClientSide {
                 .with_client_cert_resolver(self.clone());
         config.resumption = Resumption::disabled();
         Ok(config)
+    }
+
+    /// Whether a server that has passed may have expired since.
+    pub(super) fn has_expired_server(&self) -> bool {
+        Timestamp::now() > *lock(&self.first_expiry)
     }
 
     /// Whether the server's certificate has passed.
@@ -111,13 +123,13 @@ pub(crate) fn verify_server(
     }
     let verifier = trust.server_verifier(time).ok_or(CertificateError::UnknownIssuer)?;
     let intermediates = trust.without_rejected(intermediates, Purpose::Servers);
-    let verdict = verifier
-        .verify_server_cert(leaf, &intermediates, &expected.sni(), &[], now)
-        .map_err(blame_certificate);
-    let ServerId::Uri(_) = expected else { return verdict };
+    let verdict = verifier.verify_server_cert(leaf, &intermediates, &expected.sni(), &[], now);
+    let chain = Presented { leaf, intermediates: &intermediates, purpose: Purpose::Servers };
+    let unless_revoked = |verified| Ok(trust.check_revocation(chain, now).map(|()| verified)?);
+    let ServerId::Uri(_) = expected else { return unless_revoked(verdict?) };
 
-    // The verifier comes to the name only after the chain and the revocation lists. The
-    // chain is verified again, so that trust does not rest on that order.
+    // The verifier comes to the name only after the chain. The chain is verified again, so that
+    // trust does not rest on that order.
     use CertificateError::{NotValidForName, NotValidForNameContext};
     if !matches!(
         verdict,
@@ -130,7 +142,7 @@ pub(crate) fn verify_server(
     let algorithms = generation.provider().signature_verification_algorithms.all;
     verify_server_cert_signed_by_trust_anchor(&parsed, &roots, &intermediates, now, algorithms)?;
     let is_named = Certificate::parse(leaf).is_some_and(|(server, _)| expected.names(&server));
-    is_named.then(ServerCertVerified::assertion).ok_or(NotValidForName.into())
+    unless_revoked(is_named.then(ServerCertVerified::assertion).ok_or(NotValidForName)?)
 }
 
 /// A certificate that is itself in the CA file needs no issuer, as in Go. All else still counts.
@@ -145,7 +157,7 @@ fn verify_pinned(
         CertificateError::Expired
     } else if Profile::of(server).usage.is_some_and(|usage| !usage.server && !usage.any) {
         CertificateError::InvalidPurpose
-    } else if trust.revokes(server) {
+    } else if trust.revokes(server, &[]) {
         CertificateError::Revoked
     } else if !expected.names(server) {
         CertificateError::NotValidForName
@@ -195,6 +207,12 @@ impl ServerCertVerifier for ClientSide {
         let verdict =
             verify_server(&self.identity.generation(), leaf, intermediates, &expected, now);
         self.verified.store(verdict.is_ok(), Relaxed);
+        if let (Identity::Pool(generation), Ok(_)) = (&self.identity, &verdict) {
+            let chain = Presented { leaf, intermediates, purpose: Purpose::Servers };
+            let end = generation.trust().first_expiry(chain, Timestamp::from_rustls(now));
+            let mut first = lock(&self.first_expiry);
+            *first = end.min(*first);
+        }
         self.presented.get_or_init(|| {
             [leaf].into_iter().chain(intermediates).map(|der| der.clone().into_owned()).collect()
         });
@@ -283,7 +301,7 @@ impl ResolvesServerCert for ServerSide {
     }
 }
 
-fn verify_client(
+pub(super) fn verify_client(
     generation: &Generation,
     leaf: &CertificateDer<'_>,
     intermediates: &[CertificateDer<'_>],
@@ -293,38 +311,10 @@ fn verify_client(
     let verifier = trust
         .client_verifier(Timestamp::from_rustls(now))
         .ok_or(CertificateError::UnknownIssuer)?;
-    verifier
-        .verify_client_cert(leaf, &trust.without_rejected(intermediates, Purpose::Clients), now)
-        .map_err(blame_certificate)
-}
-
-/// Whether a client that got in at `accepted_at` may stay. A root that has since expired, or has
-/// been issued again with a later start, still has the key that vouched for it.
-#[cfg(feature = "server")]
-pub(super) fn still_admits(
-    trust: &Trust,
-    chain: &[CertificateDer<'_>],
-    accepted_at: UnixTime,
-) -> bool {
-    let Some((leaf, intermediates)) = chain.split_first() else { return false };
     let allowed = trust.without_rejected(intermediates, Purpose::Clients);
-    let passes = |verifier: Option<Arc<dyn ClientCertVerifier>>| {
-        verifier.is_some_and(|it| it.verify_client_cert(leaf, &allowed, accepted_at).is_ok())
-    };
-    let now = Timestamp::now();
-    if passes(trust.client_verifier(now)) {
-        return true;
-    }
-    passes(trust.out_of_date_client_verifier(now))
-        && !parse_chain(leaf, intermediates).iter().any(|link| trust.revokes(link))
-}
-
-/// A list that does not fit the peer's issuer refuses that peer, and must be reported as such.
-pub(super) fn blame_certificate(error: Error) -> Error {
-    match error {
-        Error::InvalidCertRevocationList(_) => CertificateError::UnknownRevocationStatus.into(),
-        other => other,
-    }
+    let verified = verifier.verify_client_cert(leaf, &allowed, now)?;
+    trust.check_revocation(Presented { leaf, intermediates, purpose: Purpose::Clients }, now)?;
+    Ok(verified)
 }
 
 fn parse_chain(

@@ -28,6 +28,12 @@ impl Timestamp {
         SystemTime::from(self).duration_since(SystemTime::now()).ok()
     }
 
+    /// How long until this second is over. A certificate is still valid in its last second.
+    #[cfg(any(feature = "http", feature = "nomad"))]
+    pub(crate) fn remaining_through(self) -> Duration {
+        Self::from_unix(self.0 + 1).remaining().unwrap_or_default()
+    }
+
     pub(crate) fn from_rustls(time: UnixTime) -> Self {
         Self::from_unix(time.as_secs().try_into().unwrap_or(i64::MAX))
     }

@@ -19,6 +19,7 @@ mod fall_back;
 mod host_faults;
 mod inbound;
 mod isolation;
+mod local_users;
 mod manual;
 mod monitoring;
 mod named_calls;

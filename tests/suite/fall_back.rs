@@ -217,10 +217,11 @@ async fn an_alert_from_a_server_that_is_not_verified_is_no_refusal() {
 }
 
 #[tokio::test]
-async fn a_renewal_with_the_wrong_usage_falls_back_and_a_good_one_ends_that() {
+async fn a_renewal_with_the_wrong_usage_is_not_loaded_and_so_needs_no_fall_back() {
     let world = World::new(Wire::Http1).await;
     let caller = world.caller_with(falling_back());
-    load(&world, &world.ca.issue(Leaf::client().server_only())).await;
+    world.dir.rotate(&world.ca.issue(Leaf::client().server_only()));
+    assert!(soon(world.keys.reload()).await.unwrap_err().to_string().contains("clientAuth"));
     assert_eq!(caller.write().await.unwrap(), world.first);
     let good = world.rotate().await;
     assert_eq!((caller.write().await.unwrap(), gauges(&world.keys)), (good, (0, 0)));

@@ -44,4 +44,5 @@ mod tokens;
 mod unclear_verdicts;
 mod upkeep;
 mod verification;
+mod withdrawal;
 mod wrong_shapes;

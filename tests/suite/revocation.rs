@@ -1,6 +1,6 @@
 //! Revocation lists, at both ends.
 
-use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn};
+use freshtls::testing::{Authority, CertDir, Leaf};
 use rustls::pki_types::CertificateRevocationListDer;
 use rustls::pki_types::pem::PemObject;
 
@@ -82,18 +82,63 @@ async fn the_newest_list_of_an_issuer_counts_in_either_order() {
 }
 
 #[tokio::test]
-async fn a_list_from_a_ca_of_the_same_name_refuses_the_others_peers_and_says_why() {
-    let (listed, twin) = (Authority::new("root"), Authority::new("root"));
-    let server = End::with_crl(&listed, Leaf::server()).await;
-    let client = End::new(&twin, Leaf::client()).await;
-    server.trust(&[&listed, &twin]).await;
-    client.trust(&[&listed, &twin]).await;
-    Handshake::between(&server, &client).await.server_refuses("need different names");
+async fn neither_an_older_list_nor_another_issuers_lets_a_revoked_client_back_in() {
+    let root = Authority::new("root");
+    let old = root.intermediate("issuer");
+    let server = End::with_crl(&old, Leaf::server()).await;
+    let client = End::new(&old, Leaf::client()).await;
+    let older = old.crl(&[], from_now(3600));
+    server.set_crl(&old.crl(&[&client.first], from_now(3600))).await;
+    let [renamed, namesake] = ["next", "issuer"].map(|name| root.intermediate(name));
+    for list in [older, renamed.crl(&[], from_now(3600)), namesake.crl(&[], from_now(3600))] {
+        server.set_crl(&list).await;
+        Handshake::between(&server, &client).await.server_refuses(LISTED);
+        let notes = server.keys.current().notes().to_vec();
+        assert!(notes.iter().any(|it| it.cause().contains("stays in force")), "{notes:?}");
+    }
+    // As when a hold is lifted.
+    server.set_crl(&old.crl(&[], from_now(3600))).await;
+    Handshake::between(&server, &client).await.works();
 }
 
 #[tokio::test]
+async fn a_list_says_nothing_of_another_ca_of_the_same_name() {
+    let root = Authority::new("root");
+    let roots = [Authority::new("twin"), Authority::new("twin")];
+    for [listed, twin] in [[root.intermediate("twin"), root.intermediate("twin")], roots] {
+        let server = End::with_crl(&listed, Leaf::server()).await;
+        let (sound, revoked) =
+            (End::new(&twin, Leaf::client()).await, End::new(&listed, Leaf::client()).await);
+        for end in [&server, &sound, &revoked] {
+            end.trust(&[&listed, &twin]).await;
+        }
+        // The same serial from another key is another certificate.
+        server.set_crl(&listed.crl(&[&revoked.first, &sound.first], from_now(3600))).await;
+        Handshake::between(&server, &sound).await.works();
+        Handshake::between(&server, &revoked).await.server_refuses(LISTED);
+    }
+}
+
+#[tokio::test]
+async fn a_list_with_a_bad_signature_lets_nobody_in_until_a_good_one_comes() {
+    let (ca, server, client) = ends().await;
+    let good = ca.crl(&[], from_now(3600));
+    let newer = ca.crl(&[], from_now(3600));
+    let mut forged =
+        CertificateRevocationListDer::from_pem_slice(newer.as_bytes()).unwrap().to_vec();
+    *forged.last_mut().unwrap() ^= 1;
+    CertDir::replace(server.crl(), forged);
+    soon(server.keys.reload()).await.unwrap();
+    Handshake::between(&server, &client).await.server_refuses("did not sign it");
+    server.set_crl(&good).await;
+    Handshake::between(&server, &client).await.works();
+}
+
+#[cfg(feature = "commands")]
+#[tokio::test]
 async fn the_crl_flag_refuses_a_revoked_server() {
     let (ca, server, client) = ends().await;
+    use freshtls::testing::{Speaks, StandIn};
     let stand_in = StandIn::builder(Speaks::Http1, &ca).start().await;
     stand_in.reconfigure(&server.first, &ca.root_pem());
     let call = async || {

@@ -269,3 +269,33 @@ async fn one_config_gives_three_identities_that_one_sighup_reloads() {
     tokio::time::resume();
     assert_eq!(seen().await, [0, 1, 2].map(|side| next[side].serial()));
 }
+
+#[tokio::test]
+async fn no_token_goes_to_another_host_in_the_clear_where_the_settings_ask_for_tls() {
+    for variables in [
+        "CONSUL_HTTP_ADDR=consul.test:8501 CONSUL_CACERT=ca.pem",
+        "CONSUL_HTTP_ADDR=http://consul.test:8500 CONSUL_CLIENT_CERT=a CONSUL_CLIENT_KEY=b",
+        "CONSUL_HTTP_ADDR=consul.test:8501 CONSUL_TLS_SERVER_NAME=server.dc1.consul",
+    ] {
+        let error = settings(variables, &[]).consul().await.unwrap_err().to_string();
+        assert!(error.contains("in the clear") && error.contains("https://consul.test"), "{error}");
+    }
+    let vault = settings("VAULT_ADDR=http://vault.test:8200 VAULT_CACERT=ca.pem", &[]);
+    assert!(vault.vault().await.unwrap_err().to_string().contains("in the clear"));
+    let mut plain = ClientSettings::default();
+    plain.addresses = vec!["http://consul.test:8500".into()];
+    let with_ssl = settings("CONSUL_HTTP_SSL=true", &[]).explicit(Consul, plain);
+    assert!(with_ssl.consul().await.unwrap_err().to_string().contains("in the clear"));
+    for variables in
+        ["CONSUL_HTTP_ADDR=consul.test:8500", "CONSUL_HTTP_ADDR=localhost:8500 CONSUL_CACERT=a"]
+    {
+        settings(variables, &[]).consul().await.unwrap();
+    }
+
+    let end = End::new(&Authority::new("root"), Leaf::client()).await;
+    let secure = || freshtls::Vault::builder(&end.keys, "https://a.test");
+    for mixed in [secure().address("http://b.test"), secure().allow_redirect("http://b.test")] {
+        assert!(mixed.build().unwrap_err().to_string().contains("in the clear"));
+    }
+    secure().address("http://127.0.0.1:8100").address("unix:///run/vault.sock").build().unwrap();
+}

@@ -109,6 +109,16 @@ fn the_oracle_catches_a_revoked_client_that_stays() {
 }
 
 #[test]
+fn the_oracle_catches_a_revoked_server_that_is_still_called() {
+    assert_caught_on_routes(routes::run::Bug::MissesServersRevocation);
+}
+
+#[test]
+fn the_oracle_catches_an_expired_server_that_is_still_called() {
+    assert_caught_on_routes(routes::run::Bug::MissesExpiry);
+}
+
+#[test]
 fn the_oracle_catches_a_large_head_with_the_wrong_status() {
     assert_caught_on_routes(routes::run::Bug::HidesHeadLimit);
 }

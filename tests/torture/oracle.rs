@@ -23,7 +23,8 @@ pub(crate) enum Violation {
     Harmed,
     /// A well-behaved call that got no answer in time, although every server was well.
     Blocked,
-    /// A revoked or distrusted client that kept its connection, or was served on a new one.
+    /// A revoked or distrusted client that kept its connection, or was served on a new one. Or a
+    /// revoked or expired server that got a new request.
     Admitted,
     /// A large head that got the wrong status, or none.
     Misjudged,

@@ -63,7 +63,8 @@ fn check_rule(rule: &str, request: &Request<()>) {
         Some(prefix) => assert!(reached.starts_with(&clean(prefix)), "{} passes", request.uri()),
         None => assert_eq!(reached, clean(path)),
     }
-    if let Some(query) = parts.next() {
+    let query = parts.next().unwrap_or_default();
+    if query != "*" {
         check_query(query, request.uri().query().unwrap_or_default());
     }
     assert_eq!(upgrade_protocol(request.headers()), None);

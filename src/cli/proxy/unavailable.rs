@@ -1,17 +1,14 @@
 //! Answers for a route that waits, on a socket that is open whether or not the route serves.
 
 use std::convert::Infallible;
-use std::time::Duration;
 
-use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
 use tokio::sync::watch;
-use tokio::time::timeout;
 
 use crate::error::call::Error;
 use crate::proxy::egress::forward::own_reply;
-use crate::proxy::ingress::brief::BriefConnections;
+use crate::proxy::ingress::brief::{BriefConnections, after_its_body};
 use crate::proxy::ingress::guard::Guard;
 use crate::proxy::ingress::listener::Listener;
 use crate::proxy::ingress::stream::{as_tcp, reset_on_close};
@@ -43,16 +40,8 @@ pub(crate) async fn turn_clients_away(
                 Some(rejection) => own_reply(StatusCode::FORBIDDEN, rejection),
                 None => own_reply(StatusCode::SERVICE_UNAVAILABLE, format_args!("waiting: {why}")),
             };
-            async move {
-                // A close with a body unread is a reset, which can overtake the reply.
-                let mut body = request.into_body();
-                let _ = timeout(PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} })
-                    .await;
-                reply
-            }
+            after_its_body(request, reply)
         };
         connections.serve(stream, answer).await;
     }
 }
-
-const PATIENCE: Duration = Duration::from_secs(1);

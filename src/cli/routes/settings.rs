@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::socket::{Checked, Group, Mode, User};
+use super::socket::{AllowedUser, Checked, Group, Mode, User};
 use crate::config::client_settings::ClientSettings;
 use crate::config::values::one_or_many;
 use crate::error::call::Error;
@@ -56,6 +56,10 @@ pub(crate) struct RouteSettings {
     #[arg(long)]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) allow_remote: bool,
+    /// On loopback TCP, let in this user besides root and our own, or `any` (repeatable)
+    #[arg(long, value_name = "NAME|UID|any")]
+    #[serde(deserialize_with = "users", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) allow_user: Vec<Checked<AllowedUser>>,
     /// On TCP, allow this Host besides localhost (repeatable)
     #[arg(long, value_name = "NAME")]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
@@ -72,7 +76,7 @@ pub(crate) struct RouteSettings {
     #[arg(long, value_name = "NAME")]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub(crate) allow_peer: Vec<String>,
-    /// Pass only such requests, as in 'GET /v1/status' or 'GET /v1/kv/*'. End one in `?` to pass no query (repeatable)
+    /// Pass only such requests, as in 'GET /v1/status' or 'GET /v1/kv/*'. End one in `?*` to pass any query (repeatable)
     #[arg(long, value_name = "METHOD PATH")]
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub(crate) allow_request: Vec<String>,
@@ -184,4 +188,16 @@ fn upstreams<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, 
     valid
         .then_some(urls)
         .ok_or_else(|| D::Error::custom("an upstream begins with https:// or tls://, and a backend with http://, tcp:// or unix:"))
+}
+
+fn users<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Checked<AllowedUser>>, D::Error> {
+    let all = match toml::Value::deserialize(input)? {
+        toml::Value::Array(many) => many,
+        one => vec![one],
+    };
+    let user = |value| {
+        Checked::deserialize(value)
+            .map_err(|error: toml::de::Error| D::Error::custom(error.message()))
+    };
+    all.into_iter().map(user).collect()
 }

@@ -1,4 +1,4 @@
-//! A Unix socket's mode, owner and group, as they are written.
+//! Modes, users and groups, as they are written.
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -43,6 +43,11 @@ impl<'de, T: Parse> Deserialize<'de> for Checked<T> {
 pub(crate) struct Mode(pub(crate) u32);
 #[derive(Clone)]
 pub(crate) struct User(pub(crate) u32);
+#[derive(Clone, PartialEq)]
+pub(crate) enum AllowedUser {
+    Any,
+    Id(u32),
+}
 #[derive(Clone)]
 pub(crate) struct Group(pub(crate) u32);
 
@@ -62,6 +67,14 @@ impl Parse for User {
     fn parse(text: &str) -> Result<Self, String> {
         let by_name = || Some(nix::unistd::User::from_name(text).ok()??.uid.as_raw());
         text.parse().ok().or_else(by_name).map(Self).ok_or("there is no such user".into())
+    }
+}
+
+impl Parse for AllowedUser {
+    const NUMERIC: bool = true;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(if text == "any" { Self::Any } else { Self::Id(User::parse(text)?.0) })
     }
 }
 

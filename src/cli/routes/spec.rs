@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::file::RouteFile;
 use super::settings::RouteSettings;
+use super::socket::AllowedUser;
 use crate::error::call::Error;
 use crate::error::redact::Redacted;
 use crate::net::address::Unparsed;
@@ -62,6 +63,12 @@ fn config_of(settings: &RouteSettings, options: &Options) -> Result<RouteConfig,
     });
     if let Some(limit) = settings.max_connections {
         config.set_max_connections(limit.get());
+    }
+    for user in &settings.allow_user {
+        match user.value {
+            AllowedUser::Any => config.allows_any_user = true,
+            AllowedUser::Id(uid) => config.users.push(uid),
+        }
     }
     let settings = settings.clone();
     Ok(RouteConfig {

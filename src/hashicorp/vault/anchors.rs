@@ -96,6 +96,22 @@ pub(crate) fn cas_to_add(
     added
 }
 
+/// Whether a CA that was taken from the mount stays, beside `others`. `issuers` must be all that the
+/// mount has, so deleting an issuer ends the trust in it.
+pub(crate) fn mount_needs(ca: Digest, others: &[Ca], issuers: &[Issuer]) -> bool {
+    for issuer in issuers {
+        if has(&issuer.chain, ca) || is_only_anchor(ca, others, &issuer.anchors) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Whether a chain with these `anchors` verifies under `ca`, and under none of `others`.
+pub(crate) fn is_only_anchor(ca: Digest, others: &[Ca], anchors: &[Ca]) -> bool {
+    has(anchors, ca) && !has_any(others, anchors)
+}
+
 pub(crate) fn has(cas: &[Ca], id: Digest) -> bool {
     for ca in cas {
         if ca.id == id {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::anchors::{CaPool, TrustLevel, cas_to_add};
+use super::anchors::{CaPool, TrustLevel, cas_to_add, mount_needs};
 use super::client::Vault;
 use super::dialect::KeyType;
 use super::mount::{IssuerList, ListedIssuer};
@@ -58,8 +58,8 @@ impl Vault {
 
 /// Sets up a [`Keyloader`] whose key is made in memory and signed by Vault.
 ///
-/// It trusts all the mount's issuers, up to the [level](Self::trust) that you choose. It keeps each
-/// CA until it expires, so a new issuer never drops one that peers still use.
+/// It trusts all the mount's issuers, up to the [level](Self::trust) that you choose. A CA stays until it
+/// expires, or until the first renewal after its issuer was deleted from the mount.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pki {
@@ -234,6 +234,17 @@ impl Requester {
         }
         let now = Timestamp::now();
         self.roots.retain(|root| root.not_after() > now);
+        // Vault before 1.11 lists nothing, and a partial list says nothing of the rest.
+        if self.list_fault.is_some() || listed.is_empty() {
+            return;
+        }
+        for ca in pool.add(&self.roots) {
+            let mut others = pool.add(&self.roots);
+            others.retain(|other| other.id != ca.id);
+            if !mount_needs(ca.id, &others, &issuers) {
+                self.roots.retain(|root| Some(root) != pool.certificate(ca.id));
+            }
+        }
     }
 }
 

@@ -97,6 +97,12 @@ impl Forwarder {
         self.account_for(own_reply(StatusCode::SERVICE_UNAVAILABLE, why), entry, Some(peer))
     }
 
+    /// For the request of a user who may not connect.
+    pub(crate) fn refuse<B>(&self, request: &Request<B>, why: &str) -> Response<ReplyBody> {
+        let entry = self.state.spec.config.access_log.then(|| AccessEntry::request(request));
+        self.account_for(own_reply(StatusCode::FORBIDDEN, why), entry, None)
+    }
+
     fn account_for(
         &self,
         response: Response<ReplyBody>,
@@ -125,7 +131,8 @@ impl Forwarder {
         } else if self.state.spec.allowed.as_ref().is_some_and(|list| !list.allows(request)) {
             Some((
                 StatusCode::FORBIDDEN,
-                "this route does not pass that request. Fix: list it in `allow_request`",
+                "this route does not pass that request. Fix: list it in `allow_request`. A rule passes a \
+                 query only if it lists the parameters, as in ?raw&index=*, or ends in ?*",
             ))
         } else {
             None

@@ -28,6 +28,7 @@ use crate::proxy::access_log::AccessEntry;
 use crate::proxy::ingress::stream::{Stream, all_sent, as_tcp, reset_on_close};
 use crate::proxy::monitor::RouteState;
 use crate::tls::connector::Connector;
+use crate::tls::peer_trust::Carries;
 use crate::tls::server_stream::ServerStream;
 use crate::tls::stream::ClientStream;
 use crate::util::sync::lock;
@@ -176,6 +177,7 @@ impl Protocol for RawStream {
             ),
             _ => {
                 let tls = dialer.connect_tls().await?;
+                tls.trust.set_carries(Carries::Bytes);
                 let info = TlsInfo::of(&tls, &dialer.options);
                 (Either::Left(tls), Some(info))
             }

@@ -16,7 +16,7 @@ struct Rule {
     path: String,
     /// It stands for everything below `path`, which then ends in a slash.
     is_prefix: bool,
-    /// The parameters as they are written, such as `raw` or `index=*`. `None` passes any query.
+    /// The parameters as they are written, such as `raw` or `index=*`. `None` is `?*`, and passes any query.
     query: Option<Vec<String>>,
 }
 
@@ -60,17 +60,20 @@ impl Rule {
     fn parse(text: &str) -> Option<Self> {
         let [method, path] = text.split_whitespace().collect::<Vec<_>>()[..] else { return None };
         let (path, query) = match path.split_once('?') {
+            Some((path, "*")) => (path, None),
             Some((path, query)) => {
                 (path, Some(parameters(query).map(String::from).collect::<Vec<_>>()))
             }
-            None => (path, None),
+            None => (path, Some(Vec::new())),
         };
         let is_prefix = path.ends_with("/*");
         let path = if is_prefix { &path[..path.len() - 1] } else { path };
-        let method = method.to_ascii_uppercase().parse().ok().filter(|_| !method.contains('*'))?;
+        let method: Method =
+            method.to_ascii_uppercase().parse().ok().filter(|_| !method.contains('*'))?;
         let is_parameter =
             |text: &String| !text.strip_suffix("=*").unwrap_or(text).contains(['*', '?', '#', ';']);
-        let is_valid = is_plain(path)
+        let is_valid = method != Method::CONNECT
+            && is_plain(path)
             && !path.contains(['*', '#'])
             && query.iter().flatten().all(is_parameter);
         is_valid.then(|| Self { method, path: path.into(), is_prefix, query })

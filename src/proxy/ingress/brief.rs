@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -70,6 +71,14 @@ impl Drop for BriefConnections {
     fn drop(&mut self) {
         self.tasks.detach_all();
     }
+}
+
+/// A close with a body unread is a reset, which can overtake the reply.
+pub(crate) async fn after_its_body<T>(request: Request<Incoming>, reply: T) -> T {
+    let mut body = request.into_body();
+    let read = async { while let Some(Ok(_)) = body.frame().await {} };
+    let _ = timeout(Duration::from_secs(1), read).await;
+    reply
 }
 
 const MAX_CONNECTIONS: usize = 16;

@@ -10,6 +10,9 @@ pub(crate) mod local;
 pub(crate) mod local_bodies;
 pub(crate) mod local_io;
 pub(crate) mod socket_file;
+#[cfg(target_os = "linux")]
+mod socket_owner;
 pub(crate) mod sockets;
 pub(crate) mod stream;
 pub(crate) mod tls;
+pub(crate) mod users;

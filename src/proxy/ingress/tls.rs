@@ -2,6 +2,7 @@
 
 use super::limits::ConnectionPermit;
 use super::stream::{Stream, as_tcp};
+use crate::error::finding::Finding;
 use crate::error::kind::ErrorKind;
 use crate::identity::keyloader::Keyloader;
 use crate::proxy::spec::RouteSpec;
@@ -28,7 +29,7 @@ impl TlsFront {
         Self { acceptor, route: route.name.clone(), warnings: Throttle::seconds(1) }
     }
 
-    /// Shakes hands. The permit that comes back is cut if the client is later revoked or distrusted.
+    /// Shakes hands. The permit that comes back is cut when the client is no longer trusted.
     pub(crate) async fn accept(
         &self,
         stream: Stream,
@@ -44,11 +45,14 @@ impl TlsFront {
         let from = from.unwrap_or_default();
         match accepted {
             Ok(stream) => {
-                let distrusted = stream.distrusted();
-                let serial = stream.peer().certificate.serial().to_owned();
+                let refused = stream.trust.clone().refused();
                 let permit = permit.cut_after(async move {
-                    distrusted.await;
-                    tracing::warn!(route, "cutting off {from}, whose certificate (serial {serial}) is no longer trusted");
+                    let why = refused.await;
+                    tracing::warn!(
+                        route,
+                        "cutting off {from}: {}",
+                        why.finding().map_or("", Finding::cause)
+                    );
                 });
                 Some((stream, permit))
             }

@@ -57,6 +57,8 @@ impl IdentityFiles {
         for (part, fault) in faults {
             update.add_fault(part, fault);
         }
+        let mut inputs = self.inputs.iter().zip(snapshot.renamed);
+        update.is_ca_whole = inputs.any(|((part, _), renamed)| *part == Part::Ca && *renamed);
         update.is_ca_unknown = unknown.contains(&Part::Ca);
         update
     }

@@ -130,7 +130,7 @@ async fn only_listed_requests_pass() {
     for request in refused {
         proxy.connect().await.ask(&request).await.is(403, "`allow_request`");
     }
-    let passed = ["/keys.json", "/keys.json?index=1", "/open/a/b%20c"];
+    let passed = ["/keys.json", "/open/a/b%20c"];
     for target in passed {
         proxy.connect().await.get(target).await.is(200, "");
     }
@@ -186,7 +186,9 @@ async fn a_rule_can_forbid_or_fix_the_query() {
     let rig = Rig::new();
     let server = rig.server(Speaks::Http2).await;
     for (rule, passed, refused) in [
-        ("GET /p", &["/p", "/p?keys"][..], &["/q"][..]),
+        ("GET /p", &["/p"][..], &["/q", "/p?recurse"][..]),
+        ("GET /p/*", &["/p/a"], &["/p/a?recurse"]),
+        ("GET /p?*", &["/p", "/p?keys"], &["/q"]),
         ("GET /p?", &["/p"], &["/p?keys", "/p?a=1", "/p?;keys"]),
         (
             "GET /p?raw&index=*",

@@ -22,5 +22,6 @@ mod sharing;
 mod streams;
 mod tunnels;
 mod upstreams;
+mod users;
 mod waiting;
 mod wire;

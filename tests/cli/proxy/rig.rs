@@ -66,9 +66,13 @@ impl Rig {
     }
 
     pub(super) async fn scripted(&self, alpn: &[&str]) -> Scripted {
+        self.scripted_as(Leaf::server(), alpn).await
+    }
+
+    pub(super) async fn scripted_as(&self, leaf: Leaf, alpn: &[&str]) -> Scripted {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(self.ca.root_pem().as_bytes()).unwrap()).unwrap();
-        let issued = self.ca.issue(Leaf::server());
+        let issued = self.ca.issue(leaf);
         let leaf = CertificateDer::from_pem_slice(issued.leaf_pem().as_bytes()).unwrap();
         let key = PrivateKeyDer::from_pem_slice(issued.key_pem().as_bytes()).unwrap();
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());

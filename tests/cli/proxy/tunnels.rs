@@ -1,9 +1,13 @@
 //! `tls://` routes.
 
-use freshtls::testing::Speaks;
+use freshtls::Timestamp;
+use freshtls::testing::{Leaf, Speaks};
 use tokio::io::AsyncWriteExt;
 
+use super::inbound_rig::revoke;
 use super::rig::{Rig, TCP, dead_end};
+use super::wire::get;
+use crate::support::until;
 
 #[tokio::test]
 async fn either_end_of_a_tunnel_can_close_its_half() {
@@ -74,4 +78,40 @@ async fn a_tunnel_ends_at_its_maximum_age() {
     let (mut client, mut server) = (proxy.connect().await, upstream.accept().await);
     server.send("young").await;
     assert_eq!((client.rest().await, server.rest().await), ("young".into(), String::new()));
+}
+
+#[tokio::test]
+async fn a_tunnel_carries_nothing_to_a_server_that_is_revoked() {
+    let rig = Rig::new();
+    let (server, served) = (rig.server(Speaks::Http1).await, rig.ca.issue(Leaf::server()));
+    server.reconfigure(&served, &rig.ca.root_pem());
+    revoke(&rig, &[]);
+    let to = format!("tls://{}", server.address());
+    let mut proxy = rig.proxy(TCP, &to, &["--crl", &rig.path("crl.pem")]).await;
+    let mut tunnel = proxy.connect().await;
+    tunnel.get("/").await.is(200, "");
+    revoke(&rig, &[&served]);
+    proxy.running.logged_line("generation=2").await;
+    tunnel.send(get("/")).await;
+    assert!(tunnel.breaks().await);
+    assert_eq!(server.seen().len(), 1);
+    proxy.running.logged_line(served.serial()).await;
+}
+
+#[tokio::test]
+async fn a_websocket_ends_when_its_server_expires() {
+    let rig = Rig::new();
+    let end = Timestamp::from_unix(Timestamp::now().unix() + 4);
+    let upstream = rig.scripted_as(Leaf::server().valid(Timestamp::from_unix(0), end), &[]).await;
+    let proxy = rig.proxy(TCP, &upstream.url("https"), &[]).await;
+    let mut client = proxy.connect().await;
+    let upgrade = "Connection: upgrade\r\nUpgrade: websocket\r\n\r\n";
+    client.send(format!("GET / HTTP/1.1\r\nHost: localhost\r\n{upgrade}")).await;
+    let mut server = upstream.accept().await;
+    server.head().await;
+    server.send(format!("HTTP/1.1 101 Switching Protocols\r\n{upgrade}")).await;
+    client.head().await;
+    until("it has expired", async || Timestamp::now() > end).await;
+    client.send("too late").await;
+    assert_eq!(server.rest().await, "");
 }

@@ -43,7 +43,7 @@ async fn the_key_is_of_the_type_that_the_role_demands() {
 
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
-async fn a_new_issuer_keeps_the_old_root_and_an_outage_keeps_the_certificate() {
+async fn a_root_stays_until_its_issuer_is_deleted_and_an_outage_keeps_the_certificate() {
     let pki = Pki::new();
     let mut vault = VaultServer::start(&pki).await;
     mount_pki(&vault, &pki).await;
@@ -56,9 +56,11 @@ async fn a_new_issuer_keeps_the_old_root_and_an_outage_keeps_the_certificate() {
     keys.reload().await.unwrap();
     assert!(signed_by("first") && trusts("second"));
     vault.post("pki/config/issuers", json!({"default": "second"})).await;
-    vault.admin.delete("pki/issuer/first").await.unwrap();
     keys.reload().await.unwrap();
     assert!(signed_by("second") && trusts("first") && trusts("second"));
+    vault.admin.delete("pki/issuer/first").await.unwrap();
+    keys.reload().await.unwrap();
+    assert!(signed_by("second") && !trusts("first") && trusts("second"));
 
     let keys = builder.ttl(Duration::from_secs(5)).start().await.unwrap();
     vault.process.kill();

@@ -154,3 +154,64 @@ async fn serve_cuts_a_request_that_outlasts_the_drain_deadline_at_a_stop() {
     let ((), answer) = tokio::join!(soon(serving), post(&http));
     assert_eq!(answer.unwrap_err().kind(), ErrorKind::ConnectionLost);
 }
+
+#[tokio::test]
+async fn axums_own_server_takes_no_request_from_a_revoked_client() {
+    for http1 in [false, true] {
+        let ca = Authority::new("root");
+        let server = End::with_crl(&ca, Leaf::server()).await;
+        let client = End::new(&ca, Leaf::client()).await;
+        let (listener, address) = listen(&server).await;
+        tokio::spawn(
+            axum::serve(listener, Router::new().route("/", any(async || ""))).into_future(),
+        );
+        let builder = Client::builder(&client.keys, format!("https://{address}"));
+        let http = if http1 { builder.http1_only() } else { builder }.build().unwrap();
+        post(&http).await.unwrap();
+        server.set_crl(&ca.crl(&[&client.first], from_now(3600))).await;
+        post(&http).await.unwrap_err();
+    }
+}
+
+#[tokio::test]
+async fn serve_finishes_an_expired_clients_request_and_takes_no_other() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let (ca, end) = (Authority::new("root"), from_now(3));
+    let server = End::new(&ca, Leaf::server()).await;
+    let client = End::new(&ca, Leaf::client().valid(from_now(-30), end)).await;
+    let (listener, address) = listen(&server).await;
+    let (entered, mut entries) = tokio::sync::mpsc::unbounded_channel();
+    let release = CancellationToken::new();
+    let released = release.clone();
+    let slow = async move || {
+        entered.send(()).unwrap();
+        released.cancelled().await;
+        "done"
+    };
+    tokio::spawn(listener.serve(Router::new().route("/", any(slow)), std::future::pending()));
+
+    // A raw client, which ignores the server's GOAWAY.
+    let tcp = tokio::net::TcpStream::connect(address).await.unwrap();
+    let connector = freshtls::tls::Connector::new(&client.keys).alpn(["h2"]);
+    let mut tls = connector.connect("localhost", tcp).await.unwrap();
+    let get = |stream: u8| [0, 0, 6, 1, 5, 0, 0, 0, stream, 0x82, 0x87, 0x84, 1, 1, b'a'];
+    tls.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await.unwrap();
+    tls.write_all(&get(1)).await.unwrap();
+    soon(entries.recv()).await;
+    crate::withdrawal::until_past(end).await;
+    tls.write_all(&get(3)).await.unwrap();
+    let mut until_frame = async |kind: u8, stream: u8| loop {
+        let mut head = [0; 9];
+        tls.read_exact(&mut head).await.unwrap();
+        tls.read_exact(&mut vec![0; head[2].into()]).await.unwrap();
+        if (head[3], head[8]) == (kind, stream) {
+            break;
+        }
+    };
+    const DATA: u8 = 0;
+    const HEADERS: u8 = 1;
+    soon(until_frame(HEADERS, 3)).await;
+    assert!(entries.is_empty());
+    release.cancel();
+    soon(until_frame(DATA, 1)).await;
+}

@@ -1,13 +1,15 @@
 //! What an operator does to a site: new certificates, CRLs, CAs and routes.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use fastrand::Rng;
+use freshtls::Timestamp;
 use freshtls::testing::{Authority, Issued, Leaf};
 use tokio::time::timeout;
 
 use super::callers::{Callers, Client};
+use super::doomed_server::judge_withdrawal;
 use super::http2::Http2Client;
 use super::request::{Request, Way};
 use super::run::Bug;
@@ -48,6 +50,30 @@ impl Operator {
             if site.plan.bug == Some(Bug::MissesRevocation) { &[] } else { &[&doomed] };
         self.expel(&doomed, || site.layout.write_crl(&self.clients_ca, listed)).await;
         site.count("clients revoked");
+    }
+
+    pub(super) async fn revoke_a_server(&self) {
+        let site = &self.site;
+        let served = site.ca.issue(Leaf::server());
+        let listed: &[&Issued] =
+            if site.plan.bug == Some(Bug::MissesServersRevocation) { &[] } else { &[&served] };
+        let is_revoked = AtomicBool::new(false);
+        let revoke = async {
+            self.publish(|| site.layout.write_crl(&site.ca, listed)).await;
+            is_revoked.store(true, SeqCst);
+        };
+        judge_withdrawal(site, &served, revoke, || is_revoked.load(SeqCst)).await;
+        site.count("servers revoked");
+    }
+
+    pub(super) async fn let_a_server_expire(&self) {
+        let site = &self.site;
+        let from_now = |seconds| Timestamp::from_unix(Timestamp::now().unix() + seconds);
+        let end = from_now(2);
+        let real_end = if site.plan.bug == Some(Bug::MissesExpiry) { from_now(600) } else { end };
+        let served = site.ca.issue(Leaf::server().valid(from_now(-30), real_end));
+        judge_withdrawal(site, &served, async {}, || Timestamp::now() > end).await;
+        site.count("servers expired");
     }
 
     /// The callers move to the new CA while both are trusted. One client stays behind.
@@ -92,7 +118,7 @@ impl Operator {
         self.edition += 1;
         self.site.layout.write_routes(self.edition);
         self.site.proxy.hang_up();
-        let routes = 2 + self.edition % 2;
+        let routes = 4 + self.edition % 2;
         self.site.until("the new routes", || self.site.proxy.routes().len() == routes).await;
     }
 

@@ -3,6 +3,7 @@
 
 mod callers;
 mod changes;
+mod doomed_server;
 mod http1;
 mod http2;
 mod neighbours;

@@ -25,6 +25,8 @@ pub(crate) enum Bug {
     LargeHeadCutsAll,
     SharesHandlers,
     MissesRevocation,
+    MissesServersRevocation,
+    MissesExpiry,
     HidesHeadLimit,
 }
 
@@ -33,7 +35,9 @@ impl Bug {
         match self {
             Self::IgnoresConnectionClose | Self::LargeHeadCutsAll => Violation::Harmed,
             Self::SharesHandlers => Violation::Blocked,
-            Self::MissesRevocation => Violation::Admitted,
+            Self::MissesRevocation | Self::MissesServersRevocation | Self::MissesExpiry => {
+                Violation::Admitted
+            }
             Self::HidesHeadLimit => Violation::Misjudged,
         }
     }
@@ -46,6 +50,8 @@ impl Bug {
             }
             Self::SharesHandlers => Step::Neighbour(Mischief::Vanishing, Way::Outbound),
             Self::MissesRevocation => Step::Revocation,
+            Self::MissesServersRevocation => Step::ServerRevocation,
+            Self::MissesExpiry => Step::ServerExpiry,
         }
     }
 }
@@ -137,6 +143,8 @@ async fn drive(plan: Plan, tally: &Arc<Tally>) -> (Usage, Usage) {
 enum Step {
     Rotation,
     Revocation,
+    ServerRevocation,
+    ServerExpiry,
     NewCa,
     RouteChange,
     Neighbour(Mischief, Way),
@@ -171,6 +179,7 @@ impl Tormentor {
         let mut steps = vec![Step::Rotation; 5];
         // Two changes, so that a round ends with the routes that it began with.
         steps.extend([Step::Revocation, Step::NewCa, Step::RouteChange, Step::RouteChange]);
+        steps.extend([Step::ServerRevocation, Step::ServerExpiry]);
         for mischief in [
             Mischief::StalledUploads,
             Mischief::StalledReaders,
@@ -188,6 +197,8 @@ impl Tormentor {
         match step {
             Step::Rotation => self.operator.rotate().await,
             Step::Revocation => self.operator.revoke_a_client().await,
+            Step::ServerRevocation => self.operator.revoke_a_server().await,
+            Step::ServerExpiry => self.operator.let_a_server_expire().await,
             Step::NewCa => self.operator.replace_clients_ca(callers).await,
             Step::RouteChange => self.operator.change_routes().await,
             Step::Neighbour(mischief, way) => {

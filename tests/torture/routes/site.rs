@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use freshtls::Timestamp;
-use freshtls::testing::{Authority, CertDir, Issued, Leaf, Writer};
+use freshtls::testing::{Answer, Authority, CertDir, Issued, Leaf, Speaks, StandIn, Writer};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -43,12 +43,16 @@ pub(super) struct Layout {
     pub(super) socket: Option<PathBuf>,
     /// For the outbound and the inbound route: the two servers that it changes between.
     pub(super) targets: [[Server; 2]; 2],
+    /// It is revoked, or left to expire, again and again.
+    pub(super) doomed: StandIn,
     /// Bound but not listening, which keeps the routes' ports from other processes.
     ports: [TcpSocket; 2],
 }
 
 pub(super) const OUTBOUND: usize = 0;
 pub(super) const INBOUND: usize = 1;
+/// The name and the scheme of each route to the doomed server.
+pub(super) const DOOMED_ROUTES: [(&str, &str); 2] = [("requests", "https"), ("tunnel", "tls")];
 
 impl Site {
     pub(super) async fn start(
@@ -69,7 +73,9 @@ impl Site {
         let dir = CertDir::new(writer, &first, &(ca.root_pem() + &clients_ca.root_pem()));
         let socket = (number % 2 == 1).then(|| dir.path().join("out.sock"));
         let ports = [reserve_port(), reserve_port()];
-        let layout = Layout { dir, socket, targets: [upstreams, backends], ports };
+        let doomed = StandIn::builder(Speaks::Http2, &ca).handler(async |_| Answer::error(204, ""));
+        let doomed = doomed.start().await;
+        let layout = Layout { dir, socket, targets: [upstreams, backends], doomed, ports };
         layout.write_crl(clients_ca, &[]);
         layout.write_routes(0);
         let proxy = Proxy::start(&layout.route_file());
@@ -172,7 +178,7 @@ impl Layout {
         CertDir::replace(self.crl(), issuer.crl(revoked, next_update));
     }
 
-    /// Each edition sends both routes to their other server, and every second one has a third route.
+    /// Each edition sends both routes to their other server, and every second one has a further route.
     pub(super) fn write_routes(&self, edition: usize) {
         let outbound = match &self.socket {
             Some(path) => format!("unix:{}", path.display()),
@@ -184,6 +190,10 @@ impl Layout {
         let mut text = self.route("outbound", &outbound, upstream);
         text += &self.route("inbound", &inbound, backend);
         text += "allow_peer = 'client.global.nomad'\n";
+        for (name, scheme) in DOOMED_ROUTES {
+            let listen = format!("unix:{}", self.dir.path().join(name).display());
+            text += &self.route(name, &listen, &format!("{scheme}://{}", self.doomed.address()));
+        }
         if edition % 2 == 1 {
             let spare = format!("unix:{}", self.dir.path().join("spare.sock").display());
             text += &self.route("spare", &spare, upstream);

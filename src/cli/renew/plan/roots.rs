@@ -4,7 +4,9 @@ use super::action::{Action, Need};
 use super::agenda::{Agenda, FRESH};
 use super::facts::{Candidate, FileState, Leaf};
 use super::time::Time;
-use crate::hashicorp::vault::anchors::{Ca, Issuer, TrustLevel, cas_to_add, has, has_any};
+use crate::hashicorp::vault::anchors::{
+    Ca, Issuer, TrustLevel, cas_to_add, has, has_any, is_only_anchor, mount_needs,
+};
 use crate::util::digest::Digest;
 
 impl Agenda<'_> {
@@ -49,13 +51,13 @@ impl Agenda<'_> {
             }
             let Some(place) = roots.iter().position(|kept| kept.id == root.id) else { continue };
             roots.remove(place);
-            let is_needed_by = |anchors: &[Ca]| has(anchors, root.id) && !has_any(roots, anchors);
+            let is_needed_by = |anchors: &[Ca]| is_only_anchor(root.id, roots, anchors);
             let mut leaves = vec![leaf];
             leaves.extend(seen.confirmed.as_ref().and_then(|set| set.valid_leaf(self.now)));
             leaves.extend(candidate.map(|candidate| &candidate.leaf));
             let need = if leaves.iter().any(|leaf| is_needed_by(&leaf.anchors)) {
                 Some(Need::OurLeaf)
-            } else if poll.issuers.iter().any(|issuer| is_needed_by(&issuer.anchors)) {
+            } else if mount_needs(root.id, roots, &poll.issuers) {
                 Some(Need::Issuer)
             } else if let Some(need) = self.listener_in_need(is_needed_by) {
                 Some(need)
