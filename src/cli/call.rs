@@ -83,6 +83,8 @@ enum Server {
 pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let data = arguments.data.as_deref().map(read_data).transpose()?;
     let mut all_succeeded = true;
+    // A signal is the usual end of a repetition, whose replies are whole lines.
+    let mut is_unfinished = arguments.every.is_none();
     let stop = stop_signal()?;
     let calls = async {
         let (caller, collector) = prepare(&arguments, data).await?;
@@ -99,10 +101,12 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
             if let Some(ticks) = &mut ticks {
                 ticks.tick().await;
             }
+            is_unfinished |= arguments.raw;
             all_succeeded &= match &caller {
                 Caller::Http(request) if arguments.raw => write_raw(request).await?,
                 _ => call_and_print(&caller, arguments.timeout, output.as_mut()).await?,
             };
+            is_unfinished = arguments.every.is_none();
         }
         if let Some(output) = &output {
             output.flush().await?;
@@ -111,7 +115,9 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     };
     tokio::select! {
         outcome = calls => outcome?,
-        () = stop => {}
+        () = stop => if is_unfinished {
+            return Err(Failure::new("stopped before the whole reply had come, so any output is incomplete"));
+        }
     }
     Ok(if all_succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

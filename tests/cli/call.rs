@@ -127,3 +127,23 @@ async fn a_system_proxy_is_never_used() {
     assert_eq!((server.seen().len(), proxy.accepted_connections()), (1, 0));
     assert!(ended.stderr.contains("VAULT_PROXY_ADDR"), "{ended:?}");
 }
+
+#[tokio::test]
+async fn a_call_that_a_signal_cuts_short_is_no_success() {
+    use futures_util::{StreamExt, stream};
+    let ca = Authority::new("ca");
+    let endless = async |_| Answer::stream(stream::iter(["part".into()]).chain(stream::pending()));
+    let server = StandIn::builder(Speaks::Http2, &ca).handler(endless).start().await;
+    let dir = CertDir::new(Writer::Rename, &ca.issue(Leaf::client()), &ca.root_pem());
+    let url = server.url();
+    for flags in [&["--raw"][..], &[], &["--raw", "--every", "1s"]] {
+        for signal in [Signal::TERM, Signal::INT] {
+            let call = ["call", "consul", "/v1/snapshot", "--address", &url];
+            let mut running = Running::start(&mut with_files(&[&call, flags].concat(), &dir));
+            until("it has asked", async || !server.take_seen().is_empty()).await;
+            running.signal(signal);
+            running.logged_line("stopped before").await;
+            assert_eq!(running.exit_code().await, Some(1), "{flags:?}");
+        }
+    }
+}
