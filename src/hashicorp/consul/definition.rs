@@ -124,6 +124,13 @@ impl ServiceDefinition {
         self.sidecar().is_some_and(|sidecar| sidecar.lacks(check))
     }
 
+    /// With those of its sidecar.
+    pub(super) fn check_ids(&self) -> Vec<String> {
+        let mut ids: Vec<_> = self.checks().into_iter().map(|(id, _)| id).collect();
+        ids.extend(self.sidecar().iter().flat_map(Self::check_ids));
+        ids
+    }
+
     /// The sidecar as the agent completes it, as far as the IDs go.
     fn sidecar(&self) -> Option<Self> {
         let connect = Self(self.get("Connect")?.as_object()?.clone());

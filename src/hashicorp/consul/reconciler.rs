@@ -1,5 +1,6 @@
 //! Keeps the agent's services equal to the wanted ones.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use hyper::Method;
 use super::client::Consul;
 use super::definition::ServiceDefinition;
 use super::heartbeat::{Heartbeat, Registered};
-use super::registrar::{CALL_TIMEOUT, Registrar, leave_agent, register, remove_other_checks};
+use super::registrar::{CALL_TIMEOUT, Registrar, leave_agent, register, remove_earlier_checks};
 use super::service_file::WantedServices;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
@@ -32,6 +33,8 @@ pub(super) struct ServiceReconciler {
     registered_with: Option<Secret>,
     /// Registered, but the agent may still have checks of an earlier definition.
     unpruned: Vec<ServiceDefinition>,
+    /// The IDs of the checks that we have registered, and not yet removed.
+    own_checks: BTreeSet<String>,
     rounds: u64,
 }
 
@@ -52,6 +55,7 @@ impl ServiceReconciler {
             token_changes,
             registered_with: None,
             unpruned: Vec::new(),
+            own_checks: BTreeSet::new(),
             rounds: 0,
         }
     }
@@ -82,11 +86,14 @@ impl ServiceReconciler {
             if !lock(&self.registered).contains(&service) {
                 continue;
             }
-            if let Err(error) = remove_other_checks(consul, &service).await {
+            if let Err(error) = remove_earlier_checks(consul, &service, &self.own_checks).await {
                 let id = service.service_id();
                 outcome = Err(error.within(format!("service \"{id}\" may keep earlier checks")));
                 self.unpruned.push(service);
             }
+        }
+        if outcome.is_ok() {
+            self.own_checks = lock(&self.registered).iter().flat_map(|it| it.check_ids()).collect();
         }
         outcome
     }
@@ -144,6 +151,7 @@ impl ServiceReconciler {
             return Ok(Reload::Unchanged);
         }
         register(consul, service).await?;
+        self.own_checks.extend(service.check_ids());
         let mut registered = lock(&self.registered);
         registered.retain(|old| !old.is_same_instance(service));
         registered.push(service.clone());

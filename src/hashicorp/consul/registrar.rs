@@ -1,6 +1,6 @@
 //! Registers a service with a token that is alive.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hyper::Method;
@@ -40,30 +40,41 @@ impl Consul {
     }
 }
 
-/// Checks that the definition no longer has stay, until [`remove_other_checks`].
+/// Checks that the definition no longer has stay, until [`remove_earlier_checks`].
 pub(super) async fn register(consul: &Consul, service: &ServiceDefinition) -> Result<(), Error> {
     let request = consul.for_service(service).request(Method::PUT, "agent/service/register");
     request.json(service).repeatable().timeout(CALL_TIMEOUT).send().await.map(drop)
 }
 
-/// Removes the service's checks that its definition does not have.
+/// Removes the checks that an earlier definition of the service had: those among `ours`, and those
+/// that the agent has numbered. Any other may be another program's.
 ///
-/// The agent would do that for `replace-existing-checks`, but maintenance is a check too, and the
-/// drained service would pass again.
-pub(super) async fn remove_other_checks(
+/// The agent's `replace-existing-checks` would take those too, and maintenance, so that a service
+/// which fails or is drained would pass.
+pub(super) async fn remove_earlier_checks(
     consul: &Consul,
     service: &ServiceDefinition,
+    ours: &BTreeSet<String>,
 ) -> Result<(), Error> {
     let consul = consul.for_service(service);
     let listing = consul.request(Method::GET, "agent/checks").timeout(CALL_TIMEOUT).send().await?;
     for check in listing.json::<BTreeMap<String, Check>>()?.values() {
-        if service.lacks(check) && !check.id.starts_with(MAINTENANCE_PREFIX) {
+        if service.lacks(check) && (ours.contains(&check.id) || is_numbered(check)) {
             let request =
                 consul.named(Method::PUT, "agent/check/deregister", escape_name(&check.id));
             remove(request.timeout(CALL_TIMEOUT)).await?;
         }
     }
     Ok(())
+}
+
+/// Such as `service:web` or `service:web:2`.
+fn is_numbered(check: &Check) -> bool {
+    match check.id.strip_prefix("service:").and_then(|rest| rest.strip_prefix(&check.service_id)) {
+        Some("") => true,
+        Some(rest) => rest.strip_prefix(':').is_some_and(|number| number.parse::<u32>().is_ok()),
+        None => false,
+    }
 }
 
 /// Takes the service from the agent, which passes that on to the catalog.
@@ -95,5 +106,4 @@ async fn dead_token(consul: &Consul) -> Option<Error> {
 }
 
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-const MAINTENANCE_PREFIX: &str = "_service_maintenance:";
 const TOKEN_CHECK_TIMEOUT: Duration = Duration::from_secs(3);

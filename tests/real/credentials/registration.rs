@@ -151,7 +151,7 @@ async fn a_removal_spares_the_same_id_on_another_node() {
 
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
-async fn maintenance_outlasts_a_new_token_a_new_definition_and_a_new_process() {
+async fn maintenance_and_anothers_check_outlast_a_new_token_a_new_definition_and_a_new_process() {
     let pki = Pki::new();
     let agent = ConsulAgent::start(&pki).await;
     let files = pki.identity("web");
@@ -168,7 +168,7 @@ async fn maintenance_outlasts_a_new_token_a_new_definition_and_a_new_process() {
         let all = agent.admin.agent_checks().await.unwrap();
         all.into_keys().collect::<Vec<_>>().join(" ")
     };
-    let drained = "_service_maintenance:web _service_maintenance:web-sidecar-proxy";
+    let others = "_other _service_maintenance:web _service_maintenance:web-sidecar-proxy";
     write(&["a", "b", "c"]);
     let (own, sender) = Token::pushed("own", agent.create_token(WEB_RULES).await).unwrap();
     let builder = agent.admin.with_token(own).keep_file_registered(&path);
@@ -177,19 +177,27 @@ async fn maintenance_outlasts_a_new_token_a_new_definition_and_a_new_process() {
         let path = format!("agent/service/maintenance/{id}?enable=true");
         agent.admin.request(Method::PUT, &path).send().await.unwrap();
     }
+    let other = json!({"ID": "_other", "Name": "disk", "ServiceID": "web", "TTL": "1h"});
+    agent.admin.request(Method::PUT, "agent/check/register").json(&other).send().await.unwrap();
 
     sender.set(agent.create_token(WEB_RULES).await, None).unwrap();
     until("it is registered again", async || registration.health().changes() == 1).await;
-    assert_eq!(checks().await, format!("{drained} a b c sidecar-a sidecar-b sidecar-c"));
+    assert_eq!(checks().await, format!("{others} a b c sidecar-a sidecar-b sidecar-c"));
 
     write(&["a", "b"]);
     until("the change is made", async || registration.health().changes() == 2).await;
-    assert_eq!(checks().await, format!("{drained} a b sidecar-a sidecar-b"));
+    assert_eq!(checks().await, format!("{others} a b sidecar-a sidecar-b"));
 
     drop(registration);
     let fixed = json!({"Name": "web", "Check": {"TTL": "1h"}, "Connect": {"SidecarService": {}}});
     let fixed = ServiceDefinition::parse_all(fixed.to_string().as_bytes()).unwrap().remove(0);
-    let _registration = agent.admin.keep_registered(fixed).start().await.unwrap();
+    drop(agent.admin.keep_registered(fixed).start().await.unwrap());
+    // A new process cannot tell the named checks of an earlier one from another program's.
     let defaults = "service:web service:web-sidecar-proxy:1 service:web-sidecar-proxy:2";
-    assert_eq!(checks().await, format!("{drained} {defaults}"));
+    assert_eq!(checks().await, format!("{others} a b {defaults} sidecar-a sidecar-b"));
+
+    // Only a service's own definition gets IDs of this form.
+    let _registration =
+        agent.admin.keep_registered(ServiceDefinition::new("web")).start().await.unwrap();
+    assert!(!checks().await.split(' ').any(|id| id == "service:web"));
 }
