@@ -31,11 +31,45 @@ impl Cluster {
             host.run(&as_its_own(pages.block("freshtls-renew nomad"))).await;
         }
         self.wait_until_healthy().await;
+        self.assert_a_login_gives_only_its_hosts_names().await;
+    }
+
+    async fn assert_a_login_gives_only_its_hosts_names(&self) {
+        let host = &self.nomads[0];
+        let log_in = |from: &str| {
+            format!(
+                r#"curl -sS --interface {from} --cacert /etc/nomad.d/tls/ca.pem https://vault.internal:8202/v1/auth/approle/login \
+                -d '{{"role_id": "'$(cat /etc/freshtls/role-id)'", "secret_id": "'$(cat /etc/freshtls/secret-id)'"}}'"#
+            )
+        };
+        let elsewhere = host.run(&log_in("127.0.0.99")).await;
+        assert!(elsewhere.contains("unauthorized by CIDR"), "{elsewhere}");
+        let reply: serde_json::Value =
+            serde_json::from_str(&host.run(&log_in("127.0.0.1")).await).unwrap();
+        let token = reply["auth"]["client_token"].as_str().unwrap();
+        for (name, is_signed) in [
+            ("DNS:nomad-1.internal", true),
+            ("DNS:nomad-2.internal", false),
+            ("DNS:vault.internal", false),
+            ("DNS:localhost", false),
+            ("IP:127.0.0.1", false),
+        ] {
+            let script = format!(
+                "openssl req -config /dev/null -new -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout /dev/null \
+                 -subj /CN=server.global.nomad -addext subjectAltName={name} | VAULT_ADDR=https://vault.internal:8202 \
+                 VAULT_CACERT=/etc/nomad.d/tls/ca.pem VAULT_TOKEN={token} vault write pki_int/sign/nomad csr=-"
+            );
+            let (is_ok, said) = host.attempt(&script).await;
+            assert!(is_ok == is_signed && (is_ok || said.contains("allowed")), "{name}: {said}");
+        }
     }
 
     pub(super) async fn give_login(&self, host: &Host) {
-        let role = format!("role={}", host.server);
-        self.vault.run(&adapt(&self.pages.block("-field=role_id"), "role=vault", &role)).await;
+        // On one loopback interface, every host calls from this address.
+        let address = if host.server == "vault" { "" } else { "127.0.0.1/32" };
+        let own = format!("host={}.internal role={} address={address}", host.name, host.server);
+        let example = "host=nomad-1.internal role=nomad address=10.0.0.11/32";
+        self.vault.run(&adapt(&self.pages.block("-field=role_id"), example, &own)).await;
         host.run(&self.pages.block("rm role-id")).await;
     }
 
