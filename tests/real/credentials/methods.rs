@@ -92,7 +92,7 @@ async fn the_command_line_logs_in_by_each_method() {
             "invalid role",
         ),
         ("approle --vault-role-id-file lost", 1, "lost: the file does not exist"),
-        ("approle", 2, "--vault-role-id-file"),
+        ("approle", 2, "vault_role_id_file"),
         ("token", 2, "no token"),
     ] {
         let mut command = with_files(&["call", "vault", "auth/token/lookup-self"], &files);

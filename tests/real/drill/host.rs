@@ -1,6 +1,7 @@
 //! One host of the cluster: a loopback address, and an /etc, /opt and /run of its own.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -129,8 +130,10 @@ impl Host {
             fs::set_permissions(self.path(&path), Permissions::from_mode(0o755)).unwrap();
         }
         symlink(env!("CARGO_BIN_EXE_freshtls"), self.path("/run/bin/freshtls")).unwrap();
-        let server = self.path(&format!("/run/bin/real-{}", self.server));
-        symlink(Release::Current.find(self.server), server).unwrap();
+        for program in BTreeSet::from([self.server, "vault"]) {
+            let link = self.path(&format!("/run/bin/real-{program}"));
+            symlink(Release::Current.find(program), link).unwrap();
+        }
     }
 
     fn install_units(&self) {

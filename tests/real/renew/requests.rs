@@ -89,7 +89,7 @@ async fn the_redirect_of_a_standby_is_followed_only_where_that_is_allowed() {
     let (active, standby) = VaultServer::start_redirecting_pair(&pki, &consul).await;
     let rig = Rig::around(active, pki).await;
     let flags = format!("{WEB} --vault-address {}", standby.url());
-    rig.once(&flags, 1, &["--allow-redirect"]).await;
+    rig.once(&flags, 1, &["allow_redirect"]).await;
     assert_eq!(rig.requests_to("pki/sign/ec"), 0);
 
     rig.once(&format!("{flags} --allow-redirect {}", rig.vault.url()), 0, &["wrote serial"]).await;
