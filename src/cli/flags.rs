@@ -91,7 +91,7 @@ pub(crate) struct PkiFlags {
     /// The certificate's common name
     #[arg(long, value_name = "NAME", required = false, requires = "vault_pki")]
     common_name: String,
-    /// A further DNS name, IP address or URI, or several with commas (repeatable)
+    /// A further DNS name, IP address, URI or email address, or several with commas (repeatable)
     #[arg(long, value_name = "NAME", requires = "vault_pki")]
     alt_name: Vec<String>,
     /// The lifetime to ask for. Default: the role's

@@ -29,7 +29,7 @@ struct Located {
 
 impl Agent {
     /// Merges a file, or a directory's `.hcl` and `.json` files in the order of their names.
-    pub(super) fn merge(&mut self, path: &Path) -> Result<(), Finding> {
+    pub(crate) fn merge(&mut self, path: &Path) -> Result<(), Finding> {
         if !path.is_dir() {
             return self.merge_file(path);
         }

@@ -28,7 +28,7 @@ pub struct PkiSettings {
     /// The certificate's common name.
     #[serde(default)]
     pub common_name: String,
-    /// Further DNS names, IP addresses or URIs. One entry may list several with commas.
+    /// Further DNS names, IP addresses, URIs or email addresses. One entry may list several with commas.
     #[serde(default, rename = "alt_name", deserialize_with = "one_or_many")]
     pub alt_names: Vec<String>,
     /// The lifetime to ask for. Default: the role's.
@@ -66,6 +66,10 @@ impl PkiSettings {
                 let why = format!("{name:?} is not a DNS name, an IP address or a URI");
                 let fix = "give each name by itself, with nothing before it (`alt_name`)";
                 return Err(Error::invalid(why).with_fix(fix));
+            }
+            if !name.is_ascii() {
+                let why = format!("{name:?} has letters that a certificate's names cannot hold");
+                return Err(Error::invalid(why).with_fix("write it in punycode, with xn--"));
             }
         }
         if self.common_name.contains("{{") || self.alt_names.iter().any(|it| it.contains("{{")) {

@@ -37,6 +37,8 @@ struct Parsed {
     common_name: Option<String>,
     dns_names: Vec<String>,
     uris: Vec<String>,
+    #[cfg_attr(not(feature = "commands"), expect(dead_code, reason = "only `renew` asks"))]
+    emails: Vec<String>,
     ip_addresses: Vec<IpAddr>,
     validity: Validity,
     key_type: String,
@@ -52,6 +54,7 @@ impl Certificate {
         let (rest, x509) = X509Certificate::from_der(bytes).ok()?;
         let mut dns_names = Vec::new();
         let mut uris = Vec::new();
+        let mut emails = Vec::new();
         let mut ip_addresses = Vec::new();
         for name in x509
             .subject_alternative_name()
@@ -63,6 +66,7 @@ impl Certificate {
             match *name {
                 GeneralName::DNSName(name) => dns_names.push(printable(name)),
                 GeneralName::URI(uri) => uris.push(printable(uri)),
+                GeneralName::RFC822Name(address) => emails.push(printable(address)),
                 GeneralName::IPAddress(octets) => ip_addresses.extend(ip_address(octets)),
                 _ => {}
             }
@@ -93,6 +97,7 @@ impl Certificate {
                 .map(printable),
             dns_names,
             uris,
+            emails,
             ip_addresses,
             validity: Validity::new(
                 Timestamp::from_unix(x509.validity().not_before.timestamp()),
@@ -208,6 +213,11 @@ impl Certificate {
     #[cfg_attr(not(feature = "nomad"), expect(dead_code, reason = "only its RPC port asks"))]
     pub(crate) fn common_name(&self) -> Option<&str> {
         self.0.common_name.as_deref()
+    }
+
+    #[cfg(feature = "commands")]
+    pub(crate) fn emails(&self) -> &[String] {
+        &self.0.emails
     }
 
     /// The subject for a message. It may be empty where there are alternative names.

@@ -25,7 +25,7 @@ pub(crate) trait Issuer: Send + 'static {
     /// Waits until the server has something new, if it can tell. Cancel safe.
     fn outdated(&mut self) -> impl Future<Output = ()> + Send;
 
-    /// When the server will revoke what was fetched last, if that is known.
+    /// When what was fetched last stops working, if that is known and may come before it expires.
     fn revoked_at(&self) -> Option<Timestamp> {
         None
     }

@@ -75,3 +75,23 @@ pub(super) fn older_than(nomad: &Process, file: &Path, grace: Duration) -> Optio
     };
     Some(Finding::critical(Fault::LikelyStale, cause, fix).with_severity(severity).at(file))
 }
+
+pub(crate) fn is_agents_name(name: &str) -> bool {
+    name.ends_with(".nomad") && (name.starts_with("server.") || name.starts_with("client."))
+}
+
+/// Set if an agent with these `tls_cipher_suites` cannot load a key of this type.
+pub(crate) fn key_fault(key_type: &str, suites: Option<&str>) -> Option<Finding> {
+    let family = key_type.split(' ').next().unwrap_or_default();
+    let suites = suites.filter(|suites| !suites.trim().is_empty());
+    let (cause, fix) = if !["RSA", "ECDSA"].contains(&family) {
+        ("Nomad loads only RSA and ECDSA keys".into(), "issue the certificate for one of those")
+    } else if suites.is_some_and(|suites| !suites.contains(&format!("_{family}_"))) {
+        let cause = format!("Nomad's tls_cipher_suites has no suite for an {family} key");
+        (cause, "add such a suite, or issue the certificate for the other type of key")
+    } else {
+        return None;
+    };
+    let cause = format!("{cause}, so it would stop at its next reload or start");
+    Some(Finding::critical(Fault::Unsupported, cause, fix))
+}

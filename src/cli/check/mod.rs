@@ -1,6 +1,6 @@
 //! `freshtls check`, which finds the identities and ports of a host or a cluster.
 
-mod agent;
+pub(crate) mod agent;
 pub(crate) mod command;
 mod describe;
 mod discover;

@@ -6,7 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-pub(super) struct Process {
+use crate::config::agent::Agent;
+
+pub(crate) struct Process {
     pub(super) id: u32,
     pub(super) started: SystemTime,
     /// The values of its `-config` or `--config` flags.
@@ -14,7 +16,7 @@ pub(super) struct Process {
 }
 
 /// Each process of `program` whose first argument is `command`.
-pub(super) fn running(program: &str, command: &str) -> Vec<Process> {
+pub(crate) fn running(program: &str, command: &str) -> Vec<Process> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries
         .filter_map(|entry| {
@@ -43,6 +45,17 @@ impl Process {
             configs.extend(directory.join("cwd").join(OsStr::from_bytes(value)).canonicalize());
         }
         Some(Self { id, started: start_time(id)?, configs })
+    }
+
+    /// Its config, if that can be read and has it serve `cert`.
+    pub(crate) fn config_of(&self, cert: &Path) -> Option<Agent> {
+        let mut agent = Agent::default();
+        for config in &self.configs {
+            agent.merge(config).ok()?;
+        }
+        let served =
+            Path::new(&format!("/proc/{}/cwd", self.id)).join(agent.text("tls.cert_file")?);
+        (served.canonicalize().ok()? == cert.canonicalize().ok()?).then_some(agent)
     }
 
     /// Whether it reads `config`, a file in that directory, or the directory of that file.

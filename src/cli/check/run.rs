@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
 
-use super::agent::{older_than, own_ports};
+use super::agent::{is_agents_name, key_fault, older_than, own_ports};
 use super::describe::describe;
 use super::discover::{Needs, add_discovered};
 use super::flags::Survey;
@@ -15,7 +15,7 @@ use super::identity::{
 };
 use super::processes::{Process, running};
 use crate::check::builder::{CONCURRENCY, Check};
-use crate::check::report::Report;
+use crate::check::report::{Report, Role};
 use crate::check::target::{Protocol, Target};
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
@@ -104,7 +104,7 @@ impl Survey {
         for surveyed in identities {
             checks.push(async {
                 let _turn = loads.acquire().await;
-                self.check(surveyed, &turns).await
+                self.check(surveyed, sources, &turns).await
             });
         }
         Ok(names.into_iter().zip(try_join_all(checks).await?).collect())
@@ -260,8 +260,10 @@ impl Survey {
     async fn check(
         &self,
         surveyed: SurveyedIdentity,
+        sources: &Settings,
         turns: &Arc<Semaphore>,
     ) -> Result<Report, Error> {
+        let is_agents_own = surveyed.is_nomad_rpc();
         let mut report = match surveyed
             .settings
             .as_ref()
@@ -294,6 +296,13 @@ impl Survey {
             Some((Err(error), _)) => error.finding().clone().into(),
             None => Report::default(),
         };
+        if let Some((Role::Leaf, leaf)) = report.certificates.first()
+            && surveyed.route.is_none()
+            && leaf.dns_names().iter().any(|name| is_agents_name(name))
+        {
+            let suites = sources.agent.text("tls.tls_cipher_suites").filter(|_| is_agents_own);
+            report.findings.extend(key_fault(leaf.key_type(), suites.as_deref()));
+        }
         // An inbound route's certificate is a server's, and needs no clientAuth.
         if surveyed.route.is_some_and(|route| route.is_inbound()) {
             report

@@ -38,9 +38,9 @@ impl<'a> Actor<'a> {
         match action {
             Action::Adopt => self.adopt().await?,
             Action::Poll(access) => {
-                let leaf = self.evidence.sets.current.leaf();
+                let sets = &self.evidence.sets;
                 let report =
-                    PollReport::take(self.job, self.issuing()?, leaf, *access, self.deadline);
+                    PollReport::take(self.job, self.issuing()?, sets, *access, self.deadline);
                 self.evidence.poll = Some(report.await);
             }
             Action::Survey => {
@@ -57,8 +57,8 @@ impl<'a> Actor<'a> {
             }
             Action::Issue { slot, issuer, reason } => self.issue(*slot, *issuer, *reason).await?,
             Action::Try(slot) => self.try_candidate(*slot).await?,
-            Action::Install { leaf, roots, own_roots } => {
-                self.install(*leaf, roots, own_roots).await?
+            Action::Install { leaf, roots, own_roots, stand_ins } => {
+                self.install(*leaf, roots, own_roots, stand_ins).await?
             }
             Action::Signal => {
                 // With none, the process is only given its time to notice the files.
@@ -75,8 +75,15 @@ impl<'a> Actor<'a> {
 
     async fn adopt(&mut self) -> Result<(), Error> {
         let sets = &self.evidence.sets;
+        let roots = Some(to_pem(&sets.current.roots));
+        let mut stand_ins = sets.current.metadata.stand_ins.clone();
+        // Whoever has edited the CA file may want the trust to end at an intermediate.
+        if sets.current.ca_fault.is_none() && roots != sets.current.metadata.roots {
+            stand_ins.clear();
+        }
         let metadata = sets.needs_copy.then(|| SetMetadata {
-            roots: Some(to_pem(&sets.current.roots)),
+            roots,
+            stand_ins,
             digest: Some(sets.current.id),
             ..sets.current.metadata.clone()
         });
@@ -103,11 +110,7 @@ impl<'a> Actor<'a> {
     ) -> Result<(), Error> {
         let poll = self.evidence.poll.as_ref().ok_or_else(impossible)?;
         let id = |certificate: &Certificate| Digest::of(certificate.der());
-        let mut metadata = LeafMetadata {
-            key_type: self.evidence.sets.current.metadata.leaf.key_type,
-            expected_issuer: issuer,
-            ..LeafMetadata::default()
-        };
+        let mut metadata = LeafMetadata { expected_issuer: issuer, ..LeafMetadata::default() };
         let listed = poll.list.issuers.iter().find(|it| it.chain.first().map(id) == issuer);
         if slot == Slot::Preferred {
             metadata.expected_issuer = poll.signer.as_ref().map(id);
@@ -123,7 +126,8 @@ impl<'a> Actor<'a> {
                 .map_err(Error::unprocessed)?,
             Some(_) | None => None,
         };
-        let mut issued = issue(self.job, issuing, reference, metadata).await?;
+        let in_use = self.evidence.sets.leaves_in_reach().first().copied();
+        let mut issued = issue(self.job, issuing, reference, in_use, metadata).await?;
         if let (Some(lease_end), Some(token_end)) = (&mut issued.metadata.lease_ends_at, token_end)
         {
             *lease_end = token_end.unix().max(*lease_end);
@@ -146,8 +150,8 @@ impl<'a> Actor<'a> {
         let issuing = self.issuing()?;
         let current = self.evidence.sets.current.generation().ok_or_else(impossible)?;
         let candidate = self.evidence.candidates[slot as usize].as_mut().ok_or_else(impossible)?;
-        let keys = current.with_chain_of(&candidate.keys);
-        candidate.trial = Some(try_on_peers(issuing, &keys, candidate.trial.as_ref()).await);
+        let report = try_on_peers(issuing, current, &candidate.keys, candidate.trial.as_ref());
+        candidate.trial = Some(report.await);
         Ok(())
     }
 
@@ -156,6 +160,7 @@ impl<'a> Actor<'a> {
         source: LeafSource,
         roots: &[Ca],
         own_roots: &[Digest],
+        stand_ins: &[Digest],
     ) -> Result<(), Error> {
         let current = &self.evidence.sets.current;
         let of_set = |set: &CertificateSet| {
@@ -181,6 +186,7 @@ impl<'a> Actor<'a> {
         let metadata = SetMetadata {
             leaf: leaf_metadata,
             own_roots: own_roots.to_vec(),
+            stand_ins: stand_ins.to_vec(),
             roots_changed_at: if has_same_roots {
                 current.metadata.roots_changed_at
             } else {
@@ -209,8 +215,6 @@ impl<'a> Actor<'a> {
         };
         if let LeafSource::Candidate(slot) = source {
             self.report_trial(slot);
-            self.evidence.candidates[slot as usize] = None;
-            self.evidence.candidates[Slot::Stopgap as usize] = None;
         }
         self.progress.record_done(Step::Write, what);
         self.after_new_files().await;
@@ -266,11 +270,11 @@ impl<'a> Actor<'a> {
         Ok(())
     }
 
-    /// We may call Vault with these files, so a poll that failed without them is made again.
-    async fn after_new_files(&mut self) {
-        let Some(issuing) = &self.job.issuing else { return };
-        issuing.session.reload_keys().await;
-        self.evidence.poll.take_if(|poll| poll.has_failed_locally());
+    /// We may call Vault with these files.
+    async fn after_new_files(&self) {
+        if let Some(issuing) = &self.job.issuing {
+            issuing.session.reload_keys().await;
+        }
     }
 
     fn issuing(&self) -> Result<&'a Issuing, Error> {

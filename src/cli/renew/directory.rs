@@ -1,34 +1,29 @@
 //! The output directory. All of it blocks.
 //!
-//! `cert.pem`, `key.pem` and `ca.pem` are links through the link `current`, so one rename replaces all three.
+//! `cert.pem`, `key.pem` and `ca.pem` are links through the link `current`, so one rename replaces
+//! all three. Everything else is in a subdirectory, which a server that reads its config here skips.
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{
-    DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown, symlink,
-};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 
-use rustix::process::geteuid;
 use zeroize::Zeroizing;
 
+use super::access::Access;
 use super::set::{FILE_NAMES, SetFiles, SetMetadata};
 use super::settings::RenewSettings;
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding};
 use crate::error::kind::ErrorKind;
 use crate::refresh::read::read_file;
-use crate::util::sync::lock;
 use crate::util::time::Timestamp;
 
 pub(super) struct Directory {
     pub(super) path: PathBuf,
-    key_mode: Option<u32>,
-    owner: Option<u32>,
-    group: Option<u32>,
-    /// The owner and the group of the files as they were seen last, in case all of them are removed.
-    found: Mutex<Option<(u32, u32)>>,
+    /// Where the sets, their links, the locks and the memory are.
+    pub(super) home: PathBuf,
+    access: Access,
 }
 
 #[derive(Clone, Copy)]
@@ -57,16 +52,14 @@ pub(super) struct Contents {
 impl Directory {
     /// Changes nothing.
     pub(super) fn new(path: &Path, settings: &RenewSettings) -> Self {
-        let (owner, group) = settings.owner_and_group();
-        let key_mode = settings.key_mode.as_ref().map(|mode| mode.value.0);
-        let directory = Self { path: path.into(), key_mode, owner, group, found: Mutex::default() };
-        directory.ownership();
+        let directory =
+            Self { path: path.into(), home: home_in(path), access: Access::new(settings) };
+        directory.observe_access();
         directory
     }
 
     pub(super) fn create(&self) -> Result<(), Error> {
-        let made = make_directory(&self.path).and_then(|()| make_directory(&self.path.join(SETS)));
-        made.map_err(|error| cannot_write(&self.path, &error))
+        make_directory(&self.home.join(SETS)).map_err(|error| cannot_write(&self.path, &error))
     }
 
     pub(super) fn read(&self) -> Contents {
@@ -76,13 +69,13 @@ impl Directory {
         let previous = self.target_of(Link::Previous);
         let is_confirmed = current.is_some() && current == confirmed;
         let read_set = |target: &PathBuf| {
-            let directory = self.path.join(target);
+            let directory = self.home.join(target);
             read_files(FILE_NAMES.map(|name| directory.join(name)), &directory)
         };
         Contents {
             current: read_files(
                 FILE_NAMES.map(|name| self.source_of(name)),
-                &self.path.join(Link::Current.name()),
+                &self.home.join(Link::Current.name()),
             ),
             is_foreign,
             has_bad_link: FILE_NAMES.iter().any(|name| self.is_linked(name) != self.has(name)),
@@ -92,28 +85,15 @@ impl Directory {
                 .as_ref()
                 .map(read_set),
             confirmed: confirmed.filter(|_| !is_confirmed).as_ref().map(read_set),
-            memory: read_file(&self.path.join(MEMORY)).map(|file| file.bytes),
+            memory: read_file(&self.home.join(MEMORY)).map(|file| file.bytes),
         }
     }
 
     /// The names appear only now, so a run that has failed leaves no link to nothing.
     pub(super) fn write(&self, files: &[&[u8]; 3], metadata: &SetMetadata) -> Result<(), Error> {
-        let old_key = self.path.join(FILE_NAMES[1]).metadata();
-        if let Ok(key) = old_key
-            && self.key_mode.is_none()
-            && key.mode() & 0o044 != 0
-        {
-            tracing::warn!(
-                "the key in {:?} has mode {:04o}, and the next has 0600. Fix: if others read it, say so (--key-mode)",
-                self.path,
-                key.mode() & 0o777
-            );
-        }
         let written = self.add_set(metadata, |directory| {
             for (name, content) in FILE_NAMES.iter().zip(files) {
-                let mode =
-                    if *name == FILE_NAMES[1] { self.key_mode.unwrap_or(0o600) } else { 0o644 };
-                self.write_file(&directory.join(name), content, mode)?;
+                self.write_file(directory, name, content)?;
             }
             Ok(())
         });
@@ -122,26 +102,23 @@ impl Directory {
 
     /// Replaces the memory in one step.
     pub(super) fn remember(&self, content: &[u8]) -> Result<(), Error> {
-        let temporary = self.path.join(".memory.new");
+        let temporary = self.home.join("memory.new");
         let write = || {
             let mut options = OpenOptions::new();
             let _ = fs::remove_file(&temporary);
             let mut file = options.write(true).create_new(true).mode(0o600).open(&temporary)?;
             file.write_all(content)?;
             file.sync_all()?;
-            fs::rename(&temporary, self.path.join(MEMORY))?;
-            File::open(&self.path)?.sync_all()
+            fs::rename(&temporary, self.home.join(MEMORY))?;
+            File::open(&self.home)?.sync_all()
         };
         write().map_err(|error| cannot_write(&self.path, &error))
     }
 
     /// Makes `link` lead where `source` does.
     pub(super) fn copy_link(&self, source: Link, link: Link) -> Result<(), Error> {
-        let copied = self
-            .path
-            .join(source.name())
-            .read_link()
-            .and_then(|target| self.point(link.name(), &target));
+        let target = self.path_of(source).read_link();
+        let copied = target.and_then(|target| self.point(&self.path_of(link), &target));
         copied.map_err(|error| cannot_write(&self.path, &error))
     }
 
@@ -150,12 +127,8 @@ impl Directory {
     pub(super) fn adopt(&self, metadata: Option<&SetMetadata>) -> Result<(), Error> {
         let copy = |directory: &Path| {
             for name in FILE_NAMES {
-                let source = self.source_of(name);
-                match read_file(&source) {
-                    Ok(file) => {
-                        let mode = source.metadata()?.mode() & 0o777;
-                        self.write_file(&directory.join(name), &file.bytes, mode)?;
-                    }
+                match read_file(&self.source_of(name)) {
+                    Ok(file) => self.write_file(directory, name, &file.bytes)?,
                     Err(finding) if finding.fault() == Fault::Missing => {}
                     Err(finding) => return Err(io::Error::other(finding.to_string())),
                 }
@@ -168,42 +141,30 @@ impl Directory {
 
     /// A mode or an owner that has been asked for does not wait for the next renewal.
     pub(super) fn apply_access(&self) -> Result<(), Error> {
-        let apply = |file: &Path| {
-            if self.owner.is_some() || self.group.is_some() {
-                chown(file, self.owner, self.group)?;
-            }
-            if let Some(mode) = self.key_mode.filter(|_| file.ends_with(FILE_NAMES[1])) {
-                fs::set_permissions(file, Permissions::from_mode(mode))?;
-            }
-            Ok(())
-        };
-        for name in FILE_NAMES.iter().filter(|name| self.is_linked(name) && self.has(name)) {
-            apply(&self.path.join(name)).map_err(|error| cannot_write(&self.path, &error))?;
+        for name in FILE_NAMES.into_iter().filter(|name| self.is_linked(name) && self.has(name)) {
+            let applied = self.access.apply_settings(&self.path.join(name), name == FILE_NAMES[1]);
+            applied.map_err(|error| cannot_write(&self.path, &error))?;
         }
         Ok(())
     }
 
-    /// Those of the settings, or else of the key, or else of the certificate. `None` is our own.
-    fn ownership(&self) -> (Option<u32>, Option<u32>) {
+    pub(super) fn path_of(&self, link: Link) -> PathBuf {
+        self.home.join(link.name())
+    }
+
+    fn observe_access(&self) {
         let [cert, key, _] = FILE_NAMES;
-        let confirmed_key = Path::new(Link::Confirmed.name()).join(key);
-        let mut found = lock(&self.found).to_owned();
-        // Only root could give a key to the owner of a certificate that somebody else has put here.
-        let cert = geteuid().is_root().then_some(Path::new(cert));
-        for name in [Path::new(key), &confirmed_key].into_iter().chain(cert) {
-            if let Ok(file) = self.path.join(name).metadata() {
-                found = Some((file.uid(), file.gid()));
-                break;
-            }
-        }
-        *lock(&self.found) = found;
-        let (owner, group) = found.unzip();
-        (self.owner.or(owner), self.group.or(group))
+        let confirmed_key = self.path_of(Link::Confirmed).join(key);
+        self.access.observe(
+            &self.path,
+            [&self.source_of(key), &confirmed_key],
+            &self.path.join(cert),
+        );
     }
 
     /// `None` if there is no such link, or its set is gone.
     fn target_of(&self, link: Link) -> Option<PathBuf> {
-        let link = self.path.join(link.name());
+        let link = self.path_of(link);
         link.read_link().ok().filter(|_| link.exists())
     }
 
@@ -228,7 +189,7 @@ impl Directory {
     fn link_names(&self) -> io::Result<()> {
         for name in FILE_NAMES {
             match (self.has(name), self.is_linked(name)) {
-                (true, false) => self.point(name, &through_current(name))?,
+                (true, false) => self.point(&self.path.join(name), &through_current(name))?,
                 // `cp` will not write through a link to nothing.
                 (false, true) => fs::remove_file(self.path.join(name))?,
                 (true, true) | (false, false) => {}
@@ -242,21 +203,22 @@ impl Directory {
         metadata: &SetMetadata,
         fill: impl FnOnce(&Path) -> io::Result<()>,
     ) -> io::Result<()> {
-        let sets = self.path.join(SETS);
+        self.observe_access();
+        let sets = self.home.join(SETS);
         make_directory(&sets)?;
         self.remove_unused_sets()?;
         // It is removed again if anything fails before the swap.
         let new = tempfile::Builder::new().prefix("").tempdir_in(&sets)?;
         fill(new.path())?;
-        self.write_file(&new.path().join(METADATA), &serde_json::to_vec(metadata)?, 0o644)?;
+        self.write_file(new.path(), METADATA, &serde_json::to_vec(metadata)?)?;
         fs::set_permissions(&new, Permissions::from_mode(0o755))?;
         File::open(&new)?.sync_all()?;
         File::open(&sets)?.sync_all()?;
         if let Some(current) = self.target_of(Link::Current) {
-            self.point(Link::Previous.name(), &current)?;
+            self.point(&self.path_of(Link::Previous), &current)?;
         }
         self.point(
-            Link::Current.name(),
+            &self.path_of(Link::Current),
             &Path::new(SETS).join(new.keep().file_name().unwrap_or_default()),
         )
     }
@@ -265,7 +227,7 @@ impl Directory {
     fn remove_unused_sets(&self) -> io::Result<()> {
         let mut used = Vec::new();
         for link in [Link::Current, Link::Previous, Link::Confirmed] {
-            match self.path.join(link.name()).read_link() {
+            match self.path_of(link).read_link() {
                 Ok(target) => used.push(target),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 // It is there, and no link.
@@ -273,7 +235,7 @@ impl Directory {
                 Err(error) => return Err(error),
             }
         }
-        for entry in fs::read_dir(self.path.join(SETS))? {
+        for entry in fs::read_dir(self.home.join(SETS))? {
             let entry = entry?;
             let is_used = used.contains(&Path::new(SETS).join(entry.file_name()));
             if !is_used && entry.file_type()?.is_dir() {
@@ -283,30 +245,29 @@ impl Directory {
         Ok(())
     }
 
-    fn write_file(&self, path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-        let (owner, group) = self.ownership();
-        fchown(&file, owner, group)?;
-        file.set_permissions(Permissions::from_mode(mode))?;
+    fn write_file(&self, set: &Path, name: &str, content: &[u8]) -> io::Result<()> {
+        let mut options = OpenOptions::new();
+        let mut file = options.write(true).create_new(true).mode(0o600).open(set.join(name))?;
+        self.access.grant(&file, name == FILE_NAMES[1])?;
         file.write_all(content)?;
         file.sync_all()
     }
 
-    fn point(&self, name: &str, target: &Path) -> io::Result<()> {
-        let temporary = self.path.join(".link");
+    /// Replaces `link` in one step.
+    pub(super) fn point(&self, link: &Path, target: &Path) -> io::Result<()> {
+        let temporary = self.home.join("link.new");
         let _ = fs::remove_file(&temporary);
         symlink(target, &temporary)?;
-        let link = self.path.join(name);
         // As after a restore by `cp -rL`. No link can replace a directory.
         if link.symlink_metadata().is_ok_and(|found| found.is_dir()) {
-            let aside = self.path.join(format!("{name}.{}", Timestamp::now().unix()));
-            fs::rename(&link, &aside)?;
+            let aside = PathBuf::from(format!("{}.{}", link.display(), Timestamp::now().unix()));
+            fs::rename(link, &aside)?;
             tracing::warn!(
                 "{link:?} must be a link, so the directory of that name is now {aside:?}"
             );
         }
         fs::rename(&temporary, link)?;
-        File::open(&self.path)?.sync_all()
+        File::open(link.parent().unwrap_or(&self.path))?.sync_all()
     }
 }
 
@@ -315,13 +276,19 @@ impl Link {
         match self {
             Self::Current => "current",
             Self::Previous => "previous",
-            Self::Confirmed => ".signalled",
+            Self::Confirmed => "confirmed",
         }
     }
 }
 
-fn through_current(name: &str) -> PathBuf {
-    Path::new(Link::Current.name()).join(name)
+/// It has the name of the certificate's file.
+pub(super) fn home_in(out: &Path) -> PathBuf {
+    out.join(".freshtls").join(FILE_NAMES[0])
+}
+
+/// Where the link `name` in `out` leads.
+pub(super) fn through_current(name: &str) -> PathBuf {
+    home_in(Path::new("")).join(Link::Current.name()).join(name)
 }
 
 fn read_files(paths: [PathBuf; 3], set: &Path) -> SetFiles {
@@ -333,13 +300,15 @@ fn read_files(paths: [PathBuf; 3], set: &Path) -> SetFiles {
     SetFiles { files: paths.map(|path| read_file(&path)), metadata }
 }
 
-/// Readers must be able to enter it, whatever our umask.
-fn make_directory(path: &Path) -> io::Result<()> {
-    if path.is_dir() {
-        return Ok(());
+/// Readers must be able to enter it and each parent that we make, whatever our umask.
+pub(super) fn make_directory(path: &Path) -> io::Result<()> {
+    let is_missing = |it: &&Path| !it.as_os_str().is_empty() && !it.is_dir();
+    let missing: Vec<_> = path.ancestors().take_while(is_missing).collect();
+    fs::create_dir_all(path)?;
+    for made in missing {
+        fs::set_permissions(made, Permissions::from_mode(0o755))?;
     }
-    fs::DirBuilder::new().recursive(true).mode(0o755).create(path)?;
-    fs::set_permissions(path, Permissions::from_mode(0o755))
+    Ok(())
 }
 
 pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Error {
@@ -360,9 +329,9 @@ pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Error {
     )
 }
 
-const SETS: &str = ".sets";
+pub(super) const SETS: &str = "sets";
 const METADATA: &str = "renew.json";
-pub(super) const MEMORY: &str = ".memory.json";
+pub(super) const MEMORY: &str = "memory.json";
 
 #[cfg(test)]
 mod tests {

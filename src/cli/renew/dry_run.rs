@@ -7,6 +7,7 @@ use rustix::fs::{Access, access};
 
 use super::explain::{Explainer, reason_text};
 use super::job::Job;
+use super::migration::has_old_layout;
 use super::plan::action::{Action, LeafSource};
 use super::plan::facts::RoleAccess;
 use super::plan::planner::Plan;
@@ -26,20 +27,20 @@ impl Worker {
             Ok(plan) => self.describe(&plan),
             Err(error) => (vec![format!("fault: {error}")], false),
         };
-        let job = self.job.clone();
+        let job = self.host.job.clone();
         let local = blocking(move || local_faults(&job)).await;
         let is_fine = is_fine && local.is_empty();
         lines.extend(local.into_iter().map(|fault| format!("fault: {fault}")));
         for line in &mut lines {
-            line.insert_str(0, &format!("{}: ", self.job.name));
+            line.insert_str(0, &format!("{}: ", self.host.job.name));
         }
         (lines, is_fine)
     }
 
     async fn observe_all(&mut self) -> Result<Plan, Error> {
         loop {
-            let plan = self.plan().await?;
-            let has_polled = self.evidence.as_ref().is_some_and(|it| it.poll.is_some());
+            let plan = self.driver.plan(&mut self.host).await?;
+            let has_polled = self.host.evidence.as_ref().is_some_and(|it| it.poll.is_some());
             let observation = plan.new_work.iter().find(|action| match action {
                 Action::Poll(_) => !has_polled,
                 Action::ProbeListeners | Action::Survey => true,
@@ -51,8 +52,10 @@ impl Worker {
             });
             match (observation, pause) {
                 // A login makes a token, and a call may use one up.
-                (Some(Action::Poll(_)), _) => self.act(&Action::Poll(RoleAccess::None)).await,
-                (Some(action), _) => self.act(action).await,
+                (Some(Action::Poll(_)), _) => {
+                    self.driver.act(&mut self.host, &Action::Poll(RoleAccess::None)).await;
+                }
+                (Some(action), _) => self.driver.act(&mut self.host, action).await,
                 (None, Some(pause)) => tokio::time::sleep(pause).await,
                 (None, None) => return Ok(plan),
             }
@@ -60,7 +63,7 @@ impl Worker {
     }
 
     fn describe(&self, plan: &Plan) -> (Vec<String>, bool) {
-        let view = self.view(plan);
+        let view = self.host.view(plan);
         let mut lines = Vec::new();
         if let (Some(leaf), Some(end)) = (view.keys.as_ref().and_then(|it| it.leaf()), view.ends) {
             let due =
@@ -71,7 +74,7 @@ impl Worker {
                 due.unwrap_or_default()
             ));
         }
-        if let Some(explainer) = self.explainer() {
+        if let Some(explainer) = self.host.explainer() {
             let intents: Vec<_> =
                 plan.new_work.iter().filter_map(|it| intent(&explainer, it)).collect();
             if intents.is_empty() {
@@ -80,6 +83,7 @@ impl Worker {
             lines.extend(intents);
         }
         lines.extend(view.kept_roots);
+        lines.extend(view.warning);
         for fault in &view.faults {
             lines.push(format!("fault at step {}: {}", fault.step.name(), fault.text));
         }
@@ -121,6 +125,9 @@ fn intent(explainer: &Explainer<'_>, action: &Action) -> Option<String> {
     let job = explainer.job;
     let role = job.issuing.as_ref().map_or("", |issuing| &issuing.asked.role);
     Some(match action {
+        Action::Adopt if job.issuing.as_ref().is_some_and(|it| has_old_layout(&it.out)) => {
+            "would move its own files into .freshtls, and keep the certificate".into()
+        }
         Action::Adopt => "would take over the files, since they are not its own links".into(),
         Action::Poll(_) => {
             "would log in and read the role, and issue anew unless that names the present issuer"

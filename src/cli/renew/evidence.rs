@@ -1,6 +1,6 @@
 //! All that has been seen of one certificate, and the facts that the planner gets from it.
 
-use super::issuance::{IssuedLeaf, has_key_type, has_names};
+use super::issuance::{IssuedLeaf, has_names};
 use super::job::Job;
 use super::plan::facts::{
     Candidate, Earlier, Leaf, ListenerSnapshot, ListenerState, Observed, Poll, Served, SetFacts,
@@ -11,8 +11,8 @@ use super::poll::PollReport;
 use super::probes::{LookReport, SurveyReport};
 use super::set::{CertificateSet, LeafMetadata};
 use super::storage::Sets;
-use crate::error::call::Error;
 use crate::hashicorp::vault::anchors::CaPool;
+use crate::hashicorp::vault::dialect::KeyType;
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::profile::Profile;
@@ -94,6 +94,7 @@ fn set(job: &Job, set: &CertificateSet, pool: &mut CaPool) -> SetFacts {
         roots,
         ca_file: set.ca_file(),
         own_roots: set.metadata.own_roots.clone(),
+        stand_ins: set.metadata.stand_ins.clone(),
         roots_changed_at: set.metadata.roots_changed_at.map(time),
     }
 }
@@ -105,6 +106,7 @@ fn leaf(job: &Job, keys: &Generation, metadata: &LeafMetadata, pool: &CaPool) ->
         validity = validity.overlap(above.validity());
     }
     let expires = Time::from(validity.not_after());
+    let ends = time(validity.not_after().unix() - i64::from(metadata.clock_lag));
     let chain = [std::slice::from_ref(leaf), keys.intermediates()].concat();
     let mut issuers: Vec<_> = pool.anchors_of(&chain[..1]).iter().map(|ca| ca.id).collect();
     issuers.sort();
@@ -115,7 +117,7 @@ fn leaf(job: &Job, keys: &Generation, metadata: &LeafMetadata, pool: &CaPool) ->
         valid_from: validity.not_before().into(),
         issued_at: metadata.issued_at.map_or(leaf.not_before().into(), time),
         expires,
-        ends: metadata.lease_ends_at.map_or(expires, |end| time(end).min(expires)),
+        ends: metadata.lease_ends_at.map_or(ends, |end| time(end).min(ends)),
         // The signature's last byte, so that each run finds the same time.
         spread: f64::from(leaf.der().last().copied().unwrap_or(0)) / 255.0,
         anchors: pool.anchors_of(&chain),
@@ -123,7 +125,8 @@ fn leaf(job: &Job, keys: &Generation, metadata: &LeafMetadata, pool: &CaPool) ->
         expected_issuer: metadata.expected_issuer,
         default_issuer: metadata.default_issuer,
         has_wanted_names: asked.is_none_or(|asked| has_names(leaf, asked)),
-        has_wanted_key: job.settings.key_type.is_none_or(|asked| has_key_type(leaf, asked)),
+        has_wanted_key: job.settings.key_type.is_none_or(|asked| KeyType::of(leaf) == Some(asked)),
+        is_for_clients: leaf.allows_client_auth(),
     })
 }
 
@@ -161,22 +164,21 @@ fn poll(job: &Job, report: &PollReport, pool: &mut CaPool) -> Poll {
         (Some(role), Some(leaf), None) => !role.allows_key_of(leaf),
         (None, ..) | (_, None, _) | (.., Some(_)) => false,
     };
+    let lacks_usage = match (&report.role, &report.leaf) {
+        (Some(role), Some(leaf)) => role.gives_more_usages_than(leaf),
+        (None, _) | (_, None) => false,
+    };
     Poll {
         at: report.at,
-        // A mount with no issuer is a Vault before 1.11, or is being set up again.
-        has_all_issuers: report.list.error.is_none() && !issuers.is_empty(),
         issuers,
+        list_error: report.list.error.clone(),
         role: report.role_state(),
-        revoked: leaf.filter(|_| report.is_revoked),
+        revoked: report.revoked.clone(),
+        lacks_usage: leaf.filter(|_| lacks_usage),
         wrong_key: leaf.filter(|_| has_wrong_key),
         extra_roots: report.extra_roots.as_ref().map(|roots| pool.add(roots)),
-        is_worth_repeating: report.errors.iter().any(may_pass_soon),
+        errors: report.errors.clone(),
     }
-}
-
-/// Any failure but a definite answer of Vault's.
-fn may_pass_soon(error: &Error) -> bool {
-    error.is_transient() || error.status().is_none()
 }
 
 fn survey(report: &SurveyReport, pool: &CaPool) -> Survey {

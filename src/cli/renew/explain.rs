@@ -2,7 +2,6 @@
 
 use x509_parser::prelude::{FromDer, X509Name};
 
-use super::directory::MEMORY;
 use super::evidence::{Evidence, Facts};
 use super::job::Job;
 use super::plan::action::{Hold, ListenerFault, Need, Problem, Reason, Task};
@@ -50,7 +49,8 @@ impl Explainer<'_> {
                 (Step::RollBack, "these files are not ours to put back".into())
             }
             Problem::NoWayBack => {
-                let why = "there is no earlier set that is still valid, so the new one stays";
+                let why = "each earlier set has expired, was revoked or has a root that has since left, so the \
+                           new one stays";
                 (Step::RollBack, why.into())
             }
         };
@@ -117,6 +117,11 @@ impl Explainer<'_> {
         let end = Timestamp::from(end);
         match hold {
             Hold::Paused(until) => self.pause(until),
+            Hold::NotYetValid(from) => format!(
+                "this host's clock is behind Vault's, and calls it valid only from {}. Fix: correct \
+                 the clock",
+                Timestamp::from(from)
+            ),
             Hold::EndsNoLater => format!(
                 "it would not outlast the old one, which ends at {end}. Fix: give the mount an issuer \
                  that lasts longer, or our token a longer life if the role has generate_lease"
@@ -156,12 +161,10 @@ impl Explainer<'_> {
     }
 
     fn pause(&self, until: Time) -> String {
-        let out = self.job.issuing.as_ref().map(|issuing| issuing.out.join(MEMORY));
         format!(
             "one like it did harm and was taken back. The next try is at {}. Fix: correct the role or \
-             the settings. To try the same again now, send SIGHUP, or with --once remove {:?}",
-            Timestamp::from(until),
-            out.unwrap_or_default()
+             the settings. To try the same again now, send SIGHUP, or use --once --force",
+            Timestamp::from(until)
         )
     }
 
@@ -214,6 +217,7 @@ pub(super) fn reason_text(reason: Reason) -> &'static str {
         Reason::Revoked => "Vault has revoked the certificate",
         Reason::Names => "other names are wanted",
         Reason::KeyType => "another type of key is wanted",
+        Reason::Usage => "the role now gives a usage that the certificate lacks",
         Reason::Due => "it is due",
         Reason::IssuerChanged => "the issuer has changed",
     }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::job::{Issuing, Job};
+use super::key_choice::KeyChoice;
 use super::plan::time::Time;
 use super::probes::TrialReport;
 use super::set::{FILE_NAMES, LeafMetadata, to_pem};
 use crate::config::pki::PkiSettings;
 use crate::error::call::Error;
-use crate::error::finding::LoadError;
+use crate::error::finding::{Fault, LoadError};
 use crate::error::kind::ErrorKind;
-use crate::hashicorp::vault::dialect::KeyType;
 use crate::hashicorp::vault::signing::Signed;
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
@@ -38,17 +38,18 @@ pub(super) struct IssuedLeaf {
 }
 
 /// `issuer` is Vault's name for the one to sign with, if that is not the role's. `metadata` has
-/// what was expected, and the type of key to begin with. An error says whether a leaf was issued.
+/// what was expected, and `in_use` is the leaf to replace. An error says whether a leaf was issued.
 pub(super) async fn issue(
     job: &Job,
     issuing: &Issuing,
     issuer: Option<String>,
+    in_use: Option<&Certificate>,
     mut metadata: LeafMetadata,
 ) -> Result<IssuedLeaf, Error> {
-    let signed = sign(job, issuing, issuer, &mut metadata).await.map_err(Error::unprocessed)?;
+    let signed = sign(job, issuing, issuer, in_use).await?;
     let unusable = |finding| Error::from(LoadError::new("the new certificate", finding));
     let at = SystemTime::now();
-    let Signed { key, chain, lease_end } = signed;
+    let Signed { key, chain, lease_end, clock_lag } = signed;
     let cert = to_pem(chain.iter().filter(|link| !link.is_self_signed()));
     let cert = NamedBytes::new(issuing.out.join(FILE_NAMES[0]), cert);
     let key = NamedBytes::new(issuing.out.join(FILE_NAMES[1]), key.as_bytes());
@@ -61,7 +62,9 @@ pub(super) async fn issue(
     let parsed =
         blocking(move || Generation::parse(&material, default_provider(), at.into())).await;
     let keys = parsed.map_err(|finding| unusable(finding).processed(true))?;
-    if let Some(fault) = keys.date_faults(at.into()).into_iter().next() {
+    // The planner waits for one that is not valid yet.
+    let faults = keys.date_faults(at.into());
+    if let Some(fault) = faults.into_iter().find(|it| it.fault() != Fault::NotYetValid) {
         return Err(unusable(fault).processed(true));
     }
     if !has_names(&chain[0], &issuing.asked) {
@@ -74,6 +77,7 @@ pub(super) async fn issue(
     metadata.fingerprint = Some(Digest::of(chain[0].der()));
     metadata.intermediates = keys.intermediates().len();
     metadata.issued_at = Some(Timestamp::from(at).unix());
+    metadata.clock_lag = clock_lag;
     metadata.lease_ends_at = lease_end.map(Timestamp::unix);
     Ok(IssuedLeaf { at: at.into(), chain, keys: Arc::new(keys), cert, key, metadata, trial: None })
 }
@@ -82,13 +86,17 @@ async fn sign(
     job: &Job,
     issuing: &Issuing,
     issuer: Option<String>,
-    metadata: &mut LeafMetadata,
+    in_use: Option<&Certificate>,
 ) -> Result<Signed, Error> {
-    let mut pki = issuing.asked.request(&issuing.session.for_issuing().await?)?.role;
+    let vault = issuing.session.for_issuing().await.map_err(Error::unprocessed)?;
+    let mut pki = issuing.asked.request(&vault)?.role;
     pki.issuer = issuer.or(pki.issuer);
     let signed = match job.settings.key_type {
         Some(key_type) => pki.sign(key_type).await,
-        None => pki.sign_as_role_wants(metadata.key_type.get_or_insert(KeyType::P256)).await,
+        None => {
+            let choice = KeyChoice::new(issuing, in_use).await;
+            pki.sign_as_role_wants(&mut choice.first(), |wanted| choice.allow(wanted)).await
+        }
     };
     if signed.as_ref().is_err_and(|error| error.kind() == ErrorKind::TokenDead) {
         issuing.session.drop_dead_token().await;
@@ -106,19 +114,12 @@ pub(super) fn has_names(leaf: &Certificate, asked: &PkiSettings) -> bool {
             names.iter().map(plain).filter(|name| *name != plain(&asked.common_name)),
         )
     };
+    let mut names = [leaf.names(), leaf.emails().to_vec()].concat();
+    if !asked.common_name.is_ascii() {
+        // It adds such a common name in punycode.
+        let wanted = others(&asked.further_names());
+        names.retain(|name| !name.contains("xn--") || wanted.contains(&plain(name)));
+    }
     leaf.common_name().is_some_and(|name| name.eq_ignore_ascii_case(&asked.common_name))
-        && others(&leaf.names()) == others(&asked.further_names())
-}
-
-pub(super) fn has_key_type(leaf: &Certificate, asked: KeyType) -> bool {
-    let name = match asked {
-        KeyType::P256 => "ECDSA P-256",
-        KeyType::P384 => "ECDSA P-384",
-        KeyType::P521 => "ECDSA P-521",
-        KeyType::Ed25519 => "Ed25519",
-        KeyType::Rsa2048 => "RSA 2048",
-        KeyType::Rsa3072 => "RSA 3072",
-        KeyType::Rsa4096 => "RSA 4096",
-    };
-    leaf.key_type() == name
+        && others(&names) == others(&asked.further_names())
 }

@@ -4,15 +4,17 @@
 //! owner lets go between its steps, so that `--once --force` can work beside it.
 
 use std::fs::{File, OpenOptions, TryLockError};
+use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::directory::cannot_write;
+use super::directory::{Directory, cannot_write};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 
 pub(super) struct DirectoryLock {
     path: PathBuf,
+    busy_path: PathBuf,
     /// `None` for a guest.
     owned: Option<File>,
     busy: File,
@@ -20,19 +22,18 @@ pub(super) struct DirectoryLock {
 
 impl DirectoryLock {
     /// With `may_be_guest`, another owner is no error.
-    pub(super) fn open(path: &Path, may_be_guest: bool) -> Result<Self, Error> {
-        let failed = |error| cannot_write(path, &error);
-        let open =
-            |name| OpenOptions::new().create(true).append(true).mode(0o600).open(path.join(name));
-        let owned = open(".lock").map_err(failed)?;
+    pub(super) fn open(directory: &Directory, may_be_guest: bool) -> Result<Self, Error> {
+        let path = directory.path.clone();
+        let failed = |error| cannot_write(&path, &error);
+        let owned = open(&directory.home.join("lock")).map_err(failed)?;
         let owned = match owned.try_lock() {
             Ok(()) => Some(owned),
-            // An owner that has made no second lock would not heed it.
-            Err(TryLockError::WouldBlock) if may_be_guest && path.join(BUSY).exists() => None,
-            Err(TryLockError::WouldBlock) => return Err(in_use(path)),
+            Err(TryLockError::WouldBlock) if may_be_guest => None,
+            Err(TryLockError::WouldBlock) => return Err(in_use(&path)),
             Err(TryLockError::Error(error)) => return Err(failed(error)),
         };
-        Ok(Self { path: path.into(), owned, busy: open(BUSY).map_err(failed)? })
+        let busy_path = directory.home.join("busy");
+        Ok(Self { busy: open(&busy_path).map_err(failed)?, busy_path, owned, path })
     }
 
     pub(super) fn is_guest(&self) -> bool {
@@ -41,7 +42,7 @@ impl DirectoryLock {
 
     /// False once somebody has removed the directory, and the locks with it.
     pub(super) fn is_in_place(&self) -> bool {
-        match (self.busy.metadata(), self.path.join(BUSY).metadata()) {
+        match (self.busy.metadata(), self.busy_path.metadata()) {
             (Ok(held), Ok(named)) => (held.dev(), held.ino()) == (named.dev(), named.ino()),
             (Err(_), _) | (_, Err(_)) => false,
         }
@@ -72,4 +73,6 @@ pub(super) fn in_use(path: &Path) -> Error {
     Error::new(ErrorKind::Conflict, why)
 }
 
-const BUSY: &str = ".busy";
+pub(super) fn open(lock: &Path) -> io::Result<File> {
+    OpenOptions::new().create(true).append(true).mode(0o600).open(lock)
+}

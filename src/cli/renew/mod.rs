@@ -1,5 +1,6 @@
 //! `freshtls renew`: for each certificate, one loop that observes, plans and acts.
 
+pub(crate) mod access;
 pub(crate) mod actions;
 pub(crate) mod command;
 pub(crate) mod command_line;
@@ -7,11 +8,15 @@ pub(crate) mod directory;
 pub(crate) mod dry_run;
 pub(crate) mod evidence;
 pub(crate) mod explain;
+pub(crate) mod host;
 pub(crate) mod issuance;
 pub(crate) mod job;
+pub(crate) mod key_choice;
 pub(crate) mod lock;
 pub(crate) mod metrics;
+pub(crate) mod migration;
 pub(crate) mod monitor;
+pub(crate) mod pid_file;
 pub(crate) mod plan;
 pub(crate) mod poll;
 pub(crate) mod probes;

@@ -88,6 +88,7 @@ impl Monitored for RenewMonitor {
                 "due": view.due.map(|due| due.to_string()),
                 "ends": view.ends.map(|end| end.to_string()),
                 "kept_roots": view.kept_roots,
+                "warning": view.warning,
                 "steps": steps,
             }));
         }

@@ -7,6 +7,7 @@ use tokio::time::timeout;
 use super::job::{Issuing, Job};
 use super::plan::facts::{RoleAccess, RoleState};
 use super::plan::time::Time;
+use super::storage::Sets;
 use crate::check::files::load_once;
 use crate::error::call::Error;
 use crate::error::finding::LoadError;
@@ -16,8 +17,10 @@ use crate::hashicorp::vault::mount::IssuerList;
 use crate::hashicorp::vault::signing::PkiRole;
 use crate::hashicorp::wire::record;
 use crate::identity::certificate::Certificate;
+use crate::identity::profile::Profile;
 use crate::refresh::deadline::ReadDeadline;
 use crate::source::files::paths::Files;
+use crate::util::digest::Digest;
 
 #[derive(Default)]
 pub(super) struct PollReport {
@@ -30,7 +33,8 @@ pub(super) struct PollReport {
     pub(super) default_issuer: Option<Certificate>,
     /// The one that was on disk.
     pub(super) leaf: Option<Certificate>,
-    pub(super) is_revoked: bool,
+    /// Of that one, and of those that could be put back.
+    pub(super) revoked: Vec<Digest>,
     /// `None` if `--ca` could not be loaded.
     pub(super) extra_roots: Option<Vec<Certificate>>,
     pub(super) errors: Vec<Error>,
@@ -41,6 +45,8 @@ record! {
         "issuer_ref" issuer_ref: String,
         "key_type" key_type: String,
         "key_bits" key_bits: u64,
+        "client_flag" client_flag: bool,
+        "server_flag" server_flag: bool,
     }
 }
 
@@ -48,14 +54,15 @@ impl PollReport {
     pub(super) async fn take(
         job: &Job,
         issuing: &Issuing,
-        leaf: Option<&Certificate>,
+        sets: &Sets,
         access: RoleAccess,
         deadline: &mut ReadDeadline,
     ) -> Self {
-        let mut report = Self { leaf: leaf.cloned(), ..Self::default() };
+        let mut report = Self { leaf: sets.current.leaf().cloned(), ..Self::default() };
         report.was_role_asked = access == RoleAccess::LogIn;
-        let (extra_roots, ()) =
-            tokio::join!(read_extra_roots(job, deadline), report.ask_vault(job, issuing, access));
+        let leaves = sets.leaves_in_reach();
+        let ask_vault = report.ask_vault(job, issuing, &leaves, access);
+        let (extra_roots, ()) = tokio::join!(read_extra_roots(job, deadline), ask_vault);
         report.extra_roots = report.note(extra_roots);
         report.at = SystemTime::now().into();
         report
@@ -69,13 +76,13 @@ impl PollReport {
         }
     }
 
-    /// Our own files were at fault, so new ones are a reason to ask again.
-    pub(super) fn has_failed_locally(&self) -> bool {
-        let kinds = [ErrorKind::Load, ErrorKind::ServerUntrusted, ErrorKind::CertificateRefused];
-        self.errors.iter().any(|error| kinds.contains(&error.kind()))
-    }
-
-    async fn ask_vault(&mut self, job: &Job, issuing: &Issuing, access: RoleAccess) {
+    async fn ask_vault(
+        &mut self,
+        job: &Job,
+        issuing: &Issuing,
+        leaves: &[&Certificate],
+        access: RoleAccess,
+    ) {
         let client = issuing.session.anonymous().await;
         let pki = client.and_then(|vault| issuing.asked.request(vault));
         let Some(pki) = self.note(pki).map(|pki| pki.role) else { return };
@@ -87,9 +94,11 @@ impl PollReport {
         if self.errors.iter().any(Error::is_transient) {
             return;
         }
-        if let Some(leaf) = self.leaf.clone().filter(|_| self.list.error.is_none()) {
-            let is_revoked = in_time(pki.lists_as_revoked(&leaf)).await;
-            self.is_revoked = self.note(is_revoked) == Some(true);
+        for leaf in if self.list.issuers.is_empty() { &[] } else { leaves } {
+            let is_revoked = in_time(pki.lists_as_revoked(leaf)).await;
+            if self.note(is_revoked) == Some(true) {
+                self.revoked.push(Digest::of(leaf.der()));
+            }
         }
         match issuing.session.for_polling(access, job.mode.once).await {
             Ok(Some(vault)) => {
@@ -125,6 +134,11 @@ impl PollReport {
 }
 
 impl Role {
+    pub(super) fn gives_more_usages_than(&self, leaf: &Certificate) -> bool {
+        let Some(usage) = Profile::of(leaf).usage.filter(|usage| !usage.any) else { return false };
+        (self.client_flag && !usage.client) || (self.server_flag && !usage.server)
+    }
+
     pub(super) fn allows_key_of(&self, leaf: &Certificate) -> bool {
         let has = leaf.key_type();
         let bits: Option<u64> = has.rsplit([' ', '-']).next().and_then(|bits| bits.parse().ok());

@@ -18,6 +18,7 @@ use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::util::digest::Digest;
 use crate::util::task::blocking;
+use crate::util::time::Timestamp;
 
 pub(super) struct LookReport {
     pub(super) at: Time,
@@ -56,38 +57,32 @@ pub(super) async fn look(
     let timeout = job.spec.verify_timeout;
     let look_at = async |listener| {
         let seen = observe(listener, new, timeout).await;
-        let mut condition = match (verdict(&seen), seen.is_verified) {
-            (Verdict::Accepts, _) => Condition::Working,
-            (Verdict::Refuses | Verdict::Unknown, true) => Condition::Refusing,
-            (Verdict::Refuses | Verdict::Unknown, false) if seen.chain.is_empty() => {
-                Condition::Silent
-            }
-            (Verdict::Refuses | Verdict::Unknown, false) => Condition::Unverified,
-        };
-        // It may not know the new files' CA yet, and still work for everybody else.
-        if let Some(old) = old.filter(|_| condition == Condition::Refusing)
-            && verdict(&observe(listener, old, timeout).await) == Verdict::Accepts
-        {
-            condition = Condition::Working;
+        let mut answer = verdict(&seen);
+        if let Some(old) = old.filter(|_| seen.is_verified && answer != Verdict::Accepts) {
+            answer = verdict(&observe(listener, old, timeout).await);
         }
-        (condition, seen)
+        (Condition::of(answer, seen.is_verified, !seen.chain.is_empty()), seen)
     };
     let listeners = join_all(job.listeners.iter().map(look_at)).await;
     LookReport { at: SystemTime::now().into(), took: began.elapsed(), set, listeners }
 }
 
-/// Shows the certificate of `keys` to the named peers, and to Vault if we would call it with that.
+/// Shows `candidate` to the named peers, and to Vault if we would call it with that.
 pub(super) async fn try_on_peers(
     issuing: &Issuing,
-    keys: &Generation,
+    current: &Generation,
+    candidate: &Generation,
     earlier: Option<&TrialReport>,
 ) -> TrialReport {
-    let on_peer = async |peer: &Target| {
-        PeerReport::of(peer.address.to_string(), false, observe(peer, keys, PEER_TIMEOUT).await)
-    };
-    let (mut peers, vaults) =
-        tokio::join!(join_all(issuing.peers.iter().map(on_peer)), try_on_vault(issuing, keys));
-    peers.extend(vaults);
+    let mut peers = show(issuing, &current.with_chain_of(candidate)).await;
+    let refuses = |peer: &PeerReport| peer.verdict.verdict == Verdict::Refuses;
+    // Our clock may be wrong in saying that the current leaf has expired.
+    if peers.iter().any(refuses) && !current.date_faults(Timestamp::now()).is_empty() {
+        for (peer, on_current) in peers.iter_mut().zip(show(issuing, current).await) {
+            peer.verdict.takes_current =
+                refuses(peer) && on_current.verdict.verdict == Verdict::Accepts;
+        }
+    }
     for (peer, earlier) in peers.iter_mut().zip(earlier.iter().flat_map(|trial| &trial.peers)) {
         let verdict = peer.verdict.verdict.after(earlier.verdict.verdict);
         if verdict != peer.verdict.verdict {
@@ -110,6 +105,16 @@ pub(super) async fn survey(issuing: &Issuing, keys: &Generation) -> SurveyReport
     let visit = async |(name, target)| (name, observe(&target, keys, PEER_TIMEOUT).await.chain);
     let servers = join_all(targets.into_iter().map(visit)).await;
     SurveyReport { at: SystemTime::now().into(), servers }
+}
+
+async fn show(issuing: &Issuing, keys: &Generation) -> Vec<PeerReport> {
+    let on_peer = async |peer: &Target| {
+        PeerReport::of(peer.address.to_string(), false, observe(peer, keys, PEER_TIMEOUT).await)
+    };
+    let (mut peers, vaults) =
+        tokio::join!(join_all(issuing.peers.iter().map(on_peer)), try_on_vault(issuing, keys));
+    peers.extend(vaults);
+    peers
 }
 
 async fn try_on_vault(issuing: &Issuing, candidate: &Generation) -> Vec<PeerReport> {
@@ -144,7 +149,7 @@ async fn try_on_vault(issuing: &Issuing, candidate: &Generation) -> Vec<PeerRepo
 
 impl PeerReport {
     fn of(name: String, is_vault: bool, seen: Observation) -> Self {
-        let verdict = PeerVerdict { is_vault, verdict: verdict(&seen) };
+        let verdict = PeerVerdict { is_vault, verdict: verdict(&seen), takes_current: false };
         Self { name, verdict, error: seen.outcome.err() }
     }
 }

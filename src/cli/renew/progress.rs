@@ -44,6 +44,8 @@ pub(super) enum Cause {
     Error(FaultKind),
     Stopgap(ErrorKind),
     Held(Slot, Discriminant<Hold>),
+    /// A hold that ends at a known time.
+    Waiting(Slot, Discriminant<Hold>),
     Listener(usize, ListenerFault),
     Plan(Discriminant<Problem>),
     Files,
@@ -70,6 +72,8 @@ pub(super) struct View {
     pub(super) faults: Vec<Fault>,
     /// Roots that Vault has dropped, each with who needs it.
     pub(super) kept_roots: Vec<String>,
+    /// A CA on the certificate's path ends soon.
+    pub(super) warning: Option<String>,
     /// The peers that refuse a new certificate, and Vault if it refuses the one in use.
     pub(super) refusals: usize,
     pub(super) token: Option<Token>,
@@ -107,6 +111,14 @@ impl Progress {
         lock(&self.counts).entry(step).or_default().failed += 1;
     }
 
+    /// The directory could not be opened or read.
+    pub(super) fn publish_unreadable(&self, error: &Error) {
+        self.record_failure(Step::Write);
+        let faults = vec![Fault::of_error(Step::Write, error)];
+        let view = View { at: Timestamp::now(), state: State::Unusable, faults, ..self.view() };
+        self.publish(view, false);
+    }
+
     /// Logs what is new in `view`. While work `is_under_way`, earlier faults still stand, as the
     /// plan does not know yet whether they are over.
     pub(super) fn publish(&self, mut view: View, is_under_way: bool) {
@@ -131,6 +143,9 @@ impl Progress {
                 view.faults.push(fault);
             }
         }
+        if let Some(warning) = view.warning.as_ref().filter(|_| view.warning != earlier.warning) {
+            tracing::warn!(identity = self.name, "{warning}");
+        }
         if is_under_way {
             view.kept_roots = earlier.kept_roots;
         } else {
@@ -152,24 +167,34 @@ impl View {
             ends: None,
             faults: Vec::new(),
             kept_roots: Vec::new(),
+            warning: None,
             refusals: 0,
             token: None,
             awaits_local_vault: false,
         }
     }
 
-    /// Why the certificate is not in place, valid and served. The end is judged now, in case the
-    /// loop has stalled.
+    /// Why no valid certificate is served, or its renewal is stuck. A wait that ends by itself is
+    /// no fault. The end is judged now, in case the loop has stalled.
     pub(super) fn health_fault(&self, now: Timestamp) -> Option<String> {
-        if let Some(fault) = self.faults.iter().find(|fault| fault.step.is_essential()) {
+        let is_stuck = |fault: &&Fault| fault.step.is_essential() && !fault.cause.is_wait();
+        if let Some(fault) = self.faults.iter().find(is_stuck) {
             return Some(fault.text.clone());
         }
         match (self.state, self.ends) {
             (_, Some(end)) if end <= now => Some(format!("the certificate has ended at {end}")),
             (State::Unusable, _) => Some("there is no usable certificate yet".into()),
-            (State::Unconfirmed, _) => Some("the process is not known to use the files yet".into()),
-            (State::Confirmed, _) => None,
+            (State::Unconfirmed, _) => Some(UNCONFIRMED.into()),
+            (State::Renewing | State::Confirmed, _) => None,
         }
+    }
+
+    /// Why a single run, which cannot wait, has not done its work.
+    pub(super) fn unfinished(&self, now: Timestamp) -> Option<String> {
+        if let Some(fault) = self.faults.iter().find(|fault| fault.step.is_essential()) {
+            return Some(fault.text.clone());
+        }
+        self.health_fault(now).or((self.state == State::Renewing).then(|| UNCONFIRMED.into()))
     }
 
     pub(super) fn fault_of(&self, step: Step) -> Option<String> {
@@ -190,8 +215,15 @@ impl Fault {
 }
 
 impl Cause {
+    fn is_wait(self) -> bool {
+        matches!(self, Self::Waiting(..))
+    }
+
     pub(super) fn of_problem(problem: Problem) -> Self {
         match problem {
+            Problem::Held(slot, hold @ (Hold::RootIsNew(_) | Hold::NotYetValid(_))) => {
+                Self::Waiting(slot, discriminant(&hold))
+            }
             Problem::Held(slot, hold) => Self::Held(slot, discriminant(&hold)),
             Problem::Listener(index, fault) => Self::Listener(index, fault),
             other => Self::Plan(discriminant(&other)),
@@ -240,3 +272,5 @@ impl Step {
         Self::RollBack,
     ];
 }
+
+const UNCONFIRMED: &str = "the process is not known to use the files yet";

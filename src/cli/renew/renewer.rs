@@ -62,7 +62,7 @@ impl Renewer {
             return Err(error);
         }
         let monitor = RenewMonitor::default();
-        lock(&monitor.0).certificates = workers.iter().map(|it| it.progress.clone()).collect();
+        lock(&monitor.0).certificates = workers.iter().map(|it| it.host.progress.clone()).collect();
         Ok(Self { workers, sources: sources.clone(), mode, sessions, monitor, hangups })
     }
 
@@ -73,12 +73,6 @@ impl Renewer {
 
     /// Does what is needed now. Returns whether all is in place and verified.
     pub(crate) async fn run_once(&mut self) -> bool {
-        for worker in &mut self.workers {
-            if let Some(job) = Arc::get_mut(&mut worker.job) {
-                job.mode.once = true;
-                job.spec.is_once = true;
-            }
-        }
         !join_all(self.workers.iter_mut().map(Worker::run_once)).await.contains(&false)
     }
 
@@ -94,7 +88,8 @@ impl Renewer {
         let mut loops = FuturesUnordered::new();
         let mut running = Vec::new();
         for worker in std::mem::take(&mut self.workers) {
-            let (jobs, receiver) = watch::channel((worker.job.clone(), worker.progress.clone()));
+            let (jobs, receiver) =
+                watch::channel((worker.host.job.clone(), worker.host.progress.clone()));
             running.push(jobs);
             loops.push(worker.run(receiver));
         }

@@ -1,11 +1,16 @@
 //! Makes the view of a certificate that the log, `/health` and the metrics show.
 
+use std::time::Duration;
+
+use super::directory::{MEMORY, home_in};
 use super::explain::Explainer;
 use super::plan::facts::{Observed, Verdict};
 use super::plan::planner::Plan;
 use super::progress::{Cause, Fault, Step, View};
 use super::session::Session;
 use crate::error::kind::ErrorKind;
+use crate::identity::generation::Generation;
+use crate::util::time::Timestamp;
 
 /// What `plan` and the evidence behind it come to.
 pub(super) fn report(explainer: &Explainer<'_>, plan: &Plan, is_vault_local: bool) -> View {
@@ -15,6 +20,8 @@ pub(super) fn report(explainer: &Explainer<'_>, plan: &Plan, is_vault_local: boo
     if let Some(leaf) = &facts.seen.current.leaf {
         view.due = job.spec.writes.then(|| leaf.due(&job.spec).into());
         view.ends = Some(leaf.ends.into());
+        let keys = view.keys.as_ref().filter(|_| job.spec.writes);
+        view.warning = keys.and_then(|keys| ending_ca(keys, leaf.lifetime(), view.at));
     }
     view.faults.extend(plan.problems.iter().map(|problem| explainer.fault(*problem)));
     view.kept_roots
@@ -31,11 +38,29 @@ pub(super) fn report(explainer: &Explainer<'_>, plan: &Plan, is_vault_local: boo
     if let Some(issuing) = &job.issuing {
         add_login(&mut view, &issuing.session);
     }
-    if job.mode.once && !job.sources.refused_logins.list().is_empty() {
-        let hint = "With --once, removing .memory.json from the directory does what SIGHUP would";
-        add_hint(&mut view, ErrorKind::Rejected, hint);
+    if let Some(issuing) = job.issuing.as_ref().filter(|_| job.mode.once)
+        && !job.sources.refused_logins.list().is_empty()
+    {
+        let memory = home_in(&issuing.out).join(MEMORY);
+        let hint = format!("With --once, removing {memory:?} does what SIGHUP would");
+        add_hint(&mut view, ErrorKind::Rejected, &hint);
     }
     view
+}
+
+/// A month leaves time for a rotation, unless that is much of the CA's own life.
+fn ending_ca(keys: &Generation, lifetime: Duration, now: Timestamp) -> Option<String> {
+    let ca = keys.path().iter().chain(keys.anchor()).min_by_key(|ca| ca.not_after())?;
+    let end = ca.not_after();
+    let tenth = (end.unix() - ca.not_before().unix()) / 10;
+    let margin = tenth.min(30 * 86_400).max(2 * lifetime.as_secs() as i64);
+    (now.unix() >= end.unix() - margin).then(|| {
+        format!(
+            "the CA {} expires at {end}, and no certificate under it works after that. Fix: give \
+             the mount a new issuer (docs/rotating-a-ca.md)",
+            ca.shown_subject()
+        )
+    })
 }
 
 /// The most peers that refuse one of the certificates that are held back.

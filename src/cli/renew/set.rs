@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::facts::FileState;
 use crate::error::finding::{Fault, Finding};
-use crate::hashicorp::vault::dialect::KeyType;
 use crate::identity::certificate::Certificate;
 use crate::identity::chain::certificates_in;
 use crate::identity::generation::Generation;
@@ -36,6 +35,8 @@ pub(super) struct SetMetadata {
     pub(super) leaf: LeafMetadata,
     /// The roots that we have put there, and so may take out.
     pub(super) own_roots: Vec<Digest>,
+    /// The intermediates that are there only because Vault did not have their roots.
+    pub(super) stand_ins: Vec<Digest>,
     /// In seconds since 1970.
     pub(super) roots_changed_at: Option<i64>,
     /// A copy of the roots, from which a damaged CA file is mended.
@@ -55,12 +56,12 @@ pub(super) struct LeafMetadata {
     pub(super) issued_at: Option<i64>,
     /// When Vault revokes it with its lease.
     pub(super) lease_ends_at: Option<i64>,
+    /// By how many seconds our clock was behind Vault's then.
+    pub(super) clock_lag: u32,
     /// The issuer that was expected then.
     pub(super) expected_issuer: Option<Digest>,
     /// The mount's default issuer then.
     pub(super) default_issuer: Option<Digest>,
-    /// What the role has taken. The next request begins with it, as a refusal costs a call.
-    pub(super) key_type: Option<KeyType>,
 }
 
 /// Each half is judged by itself, so that damage to one loses nothing of the other.

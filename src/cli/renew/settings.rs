@@ -31,10 +31,10 @@ pub(crate) struct RenewSettings {
     /// The directory for cert.pem, key.pem and ca.pem
     #[arg(long, value_name = "DIR")]
     pub(crate) out: Option<PathBuf>,
-    /// The kind of key. Default: p256, or what the role demands
+    /// The kind of key. Default: that of the key that is there, or p256, or what the role demands
     #[arg(long, value_name = "TYPE")]
     pub(super) key_type: Option<KeyType>,
-    /// The key's permissions. Default: 0600
+    /// The key's permissions. Default: those of the key that is there, or 0600
     #[arg(long, value_name = "OCTAL")]
     pub(super) key_mode: Option<Checked<Mode>>,
     /// The files' owner. Default: that of the key that is there
@@ -47,7 +47,7 @@ pub(crate) struct RenewSettings {
     #[arg(long, value_name = "PERCENT%")]
     pub(super) renew_at: Option<Checked<Share>>,
     /// Where Vault is (repeatable, for failover). Default: VAULT_ADDR
-    #[arg(long, value_name = "URL", alias = "address", value_delimiter = ',')]
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many")]
     pub(super) vault_address: Vec<String>,
     /// Follow a Vault standby's redirect, with our token, to this origin (repeatable)

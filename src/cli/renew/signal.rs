@@ -1,22 +1,20 @@
 //! Tells a process to reload.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use rustix::process::{Pid, Signal as Number, kill_process, kill_process_group, test_kill_process};
+use rustix::process::{Pid, Signal as Number, kill_process_group};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::timeout;
 
+use super::pid_file::hang_up;
 use super::settings::RenewSettings;
-use crate::cli::check::processes::start_time;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
-use crate::refresh::read::read_file;
-use crate::util::encoding::to_utf8;
 use crate::util::task::{blocking, spawn_logged};
 
 pub(super) enum Signal {
@@ -51,7 +49,9 @@ async fn run(words: &[String], limit: Duration, is_retry: bool) -> Result<String
     let failed = |why: String| {
         Error::new(
             ErrorKind::Io,
-            format!("the command {program:?} {why}. Fix: try it by hand, as this user"),
+            format!(
+                "the command {program:?} {why}. Fix: try it by hand, as this user. It runs with no shell"
+            ),
         )
     };
     let mut command = Command::new(program);
@@ -86,33 +86,6 @@ async fn run(words: &[String], limit: Duration, is_retry: bool) -> Result<String
     }
 }
 
-/// Blocks.
-fn hang_up(path: &Path) -> Result<String, Error> {
-    let failed = |why: String| {
-        Error::new(
-            ErrorKind::Io,
-            format!(
-                "cannot signal the process of {path:?}: {why}. Fix: start it, or correct its pid file"
-            ),
-        )
-    };
-    let content = read_file(path).map_err(|finding| failed(finding.cause().into()))?;
-    let text = String::from_utf8_lossy(&to_utf8(&content.bytes)).into_owned();
-    // Some programs write more lines. Zero and negative numbers stand for whole groups of processes.
-    let id =
-        text.trim().lines().next().unwrap_or_default().trim().parse::<i32>().unwrap_or(0).max(0);
-    let pid = Pid::from_raw(id).ok_or_else(|| failed("the file holds no process ID".into()))?;
-    test_kill_process(pid).map_err(|error| failed(format!("process {id}: {error}")))?;
-    // Without its date, a file that was left behind could name any process.
-    let written = path.metadata().and_then(|file| file.modified());
-    let written = written.map_err(|error| failed(format!("its date cannot be read: {error}")))?;
-    if start_time(id.unsigned_abs()).is_some_and(|started| started > written + CLOCK_SLACK) {
-        return Err(failed(format!("process {id} is younger than the file, so it is another one")));
-    }
-    kill_process(pid, Number::HUP).map_err(|error| failed(format!("process {id}: {error}")))?;
-    Ok(format!("sent SIGHUP to process {id}"))
-}
-
 /// Passes the command's output on to our log, which never blocks, and keeps its pipe empty.
 async fn relay(output: impl AsyncRead + Unpin, program: String) {
     let mut output = BufReader::new(output);
@@ -123,6 +96,5 @@ async fn relay(output: impl AsyncRead + Unpin, program: String) {
     let _ = tokio::io::copy(&mut output, &mut tokio::io::sink()).await;
 }
 
-const CLOCK_SLACK: Duration = Duration::from_secs(5);
 const MAX_LOGGED_BYTES: u64 = 4096;
 const LAST_WORDS: Duration = Duration::from_millis(100);

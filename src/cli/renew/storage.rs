@@ -10,11 +10,13 @@ use tokio::time::{Instant, sleep};
 use super::directory::{Contents, Directory, MEMORY};
 use super::job::Job;
 use super::lock::{DirectoryLock, in_use};
+use super::migration::migrate;
 use super::plan::memory::Stored;
 use super::set::{CertificateSet, LeafMetadata};
 use crate::error::call::Error;
 use crate::error::finding::{Fault, LoadError};
 use crate::hashicorp::vault::lockout::RefusedLogin;
+use crate::identity::certificate::Certificate;
 use crate::identity::keyloader::{Changes, Keyloader};
 use crate::refresh::deadline::ReadDeadline;
 use crate::util::digest::Digest;
@@ -68,6 +70,17 @@ pub(super) struct News {
     pub(super) sets: Option<Sets>,
     /// Another process has written it.
     pub(super) memory: Option<MemoryFile>,
+}
+
+impl Sets {
+    /// The current leaf, and those that could be put back in its place.
+    pub(super) fn leaves_in_reach(&self) -> Vec<&Certificate> {
+        let mut leaves = Vec::from_iter(self.current.leaf());
+        for set in self.confirmed.iter().chain(&self.previous).filter(|_| !self.is_confirmed) {
+            leaves.extend(set.leaf().filter(|leaf| !leaves.contains(leaf)));
+        }
+        leaves
+    }
 }
 
 impl Storage {
@@ -168,7 +181,7 @@ impl OwnFiles {
         let paths = [directory.path.clone()];
         let take = move || {
             directory.create()?;
-            let lock = DirectoryLock::open(&directory.path, may_be_guest)?;
+            let lock = DirectoryLock::open(&directory, may_be_guest)?;
             directory.apply_access().map(|()| lock)
         };
         self.lock = Some(Arc::new(in_time(&mut self.deadline, &paths, take).await??));
@@ -187,7 +200,8 @@ impl OwnFiles {
             let read = move || match lock {
                 Some(lock) if !lock.is_in_place() => Ok(Entry::LockIsGone),
                 Some(lock) if !lock.try_enter()? => Ok(Entry::Busy),
-                Some(_) | None => Ok::<_, Error>(Entry::Read(Box::new(directory.read()))),
+                Some(_) => migrate(&directory).map(|()| Entry::Read(Box::new(directory.read()))),
+                None => Ok(Entry::Read(Box::new(directory.read()))),
             };
             match in_time(&mut self.deadline, &paths, read).await?? {
                 Entry::Read(contents) => break *contents,
@@ -225,7 +239,7 @@ impl OwnFiles {
             Err(finding) if finding.fault() == Fault::Missing => return MemoryFile::default(),
             Err(finding) => finding.cause().into(),
         };
-        let path = self.directory.path.join(MEMORY);
+        let path = self.directory.home.join(MEMORY);
         tracing::warn!("{path:?} is not usable, so what earlier runs noted there is lost: {why}");
         self.remembered.clone()
     }

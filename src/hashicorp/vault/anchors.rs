@@ -67,14 +67,17 @@ pub(crate) fn cas_to_add(
         }
     }
     let found = if confined.is_empty() { TrustLevel::Root } else { TrustLevel::Issuer };
+    let tops = issuers.iter().flat_map(|issuer| &issuer.tops);
+    let offered: Vec<Ca> = tops.filter(|top| top.is_root).copied().collect();
     let mut added = Vec::new();
     for issuer in issuers {
         let is_trusted = has_any(held, &issuer.anchors);
         match level.unwrap_or(found) {
             TrustLevel::Root => {
-                // Vault's chain may stop below a root that is kept offline. An intermediate that
-                // stands in for its root confines the trust for good, so that must be no accident.
-                let needs_stand_in = !is_trusted && (issuer.is_in_use || !issuer.is_brand_new);
+                // Vault's chain may stop below a root that is kept offline. The intermediate then
+                // stands in for its root, unless that root may come in a moment.
+                let has_root = is_trusted || has_any(&offered, &issuer.anchors);
+                let needs_stand_in = !has_root && (issuer.is_in_use || !issuer.is_brand_new);
                 for top in &issuer.tops {
                     if top.is_root || needs_stand_in {
                         added.push(*top);

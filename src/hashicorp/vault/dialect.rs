@@ -9,6 +9,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::api::Dialect;
 use crate::hashicorp::wire::record;
+use crate::util::time::Timestamp;
 
 /// A refusal that a caller acts on.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,12 +18,16 @@ pub(super) enum Complaint {
     VersionMismatch,
     /// A PKI role wants this type of key.
     WantsKey(KeyType),
+    /// The lifetime would reach beyond the issuer's, which ends at this time.
+    IssuerEnds(Timestamp),
+    /// The login counts towards a lockout.
+    WrongCredentials,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 #[cfg_attr(
     feature = "commands",
-    derive(Debug, clap::ValueEnum, serde::Deserialize, serde::Serialize),
+    derive(Debug, clap::ValueEnum, serde::Deserialize),
     serde(rename_all = "lowercase")
 )]
 pub(crate) enum KeyType {
@@ -35,13 +40,41 @@ pub(crate) enum KeyType {
     Rsa4096,
 }
 
+#[cfg(feature = "commands")]
+impl KeyType {
+    /// `None` for a key that we could not make.
+    pub(crate) fn of(leaf: &crate::identity::certificate::Certificate) -> Option<Self> {
+        Some(match leaf.key_type() {
+            "ECDSA P-256" => Self::P256,
+            "ECDSA P-384" => Self::P384,
+            "ECDSA P-521" => Self::P521,
+            "Ed25519" => Self::Ed25519,
+            "RSA 2048" => Self::Rsa2048,
+            "RSA 3072" => Self::Rsa3072,
+            "RSA 4096" => Self::Rsa4096,
+            _ => return None,
+        })
+    }
+}
+
 impl Complaint {
     pub(super) fn of(error: &Error) -> Option<Self> {
         error.typed_cause()
     }
 
     fn from_words(words: &str) -> Option<Self> {
+        if let Some((_, rest)) = words.split_once("beyond the expiration of the CA certificate at ")
+        {
+            let end = humantime::parse_rfc3339(rest.split_inclusive('Z').next()?).ok()?;
+            return Some(Self::IssuerEnds(end.into()));
+        }
         let phrases = [
+            ("invalid role or secret ID", Self::WrongCredentials),
+            // An older Vault says one of these two.
+            ("invalid secret id", Self::WrongCredentials),
+            ("invalid secret_id", Self::WrongCredentials),
+            ("invalid username or password", Self::WrongCredentials),
+            ("failed to bind as user", Self::WrongCredentials),
             ("did not match the current version", Self::VersionMismatch),
             ("keys of type rsa", Self::WantsKey(KeyType::Rsa2048)),
             ("keys of type ec", Self::WantsKey(KeyType::P256)),

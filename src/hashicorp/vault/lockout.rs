@@ -13,6 +13,7 @@ use futures_core::Stream;
 use serde::{Deserialize, Serialize};
 use signal_hook_tokio::Signals;
 
+use super::dialect::Complaint;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::util::digest::Digest;
@@ -60,9 +61,8 @@ impl RefusedLogins {
                 return Err(refusal.to_error());
             }
             match log_in.await {
-                // A 403 is the lockout itself, which neither counts nor says that the secret is bad.
-                // Nor has a secret been judged while the server behind the method was down.
-                Err(error) if error.status() == Some(400) && !error.is_transient() => {
+                // Vault counts nothing else, not even the 403 of the lockout itself.
+                Err(error) if Complaint::of(&error) == Some(Complaint::WrongCredentials) => {
                     let answer = error.server_message().unwrap_or_default().into();
                     let refusal = RefusedLogin { request, at: Timestamp::now().unix(), answer };
                     lock(&logins.0).add(refusal.clone());

@@ -7,7 +7,7 @@ use super::anchors::{CaPool, TrustLevel, cas_to_add, mount_needs};
 use super::client::Vault;
 use super::dialect::KeyType;
 use super::mount::{IssuerList, ListedIssuer};
-use super::signing::{PkiRole, Signed};
+use super::signing::{LONGEST_CLOCK_WAIT, PkiRole, Signed};
 use crate::error::call::{Error, FaultKind};
 use crate::error::finding::{Finding, LoadError};
 use crate::error::kind::ErrorKind;
@@ -72,7 +72,7 @@ pub struct Pki {
 }
 
 impl Pki {
-    /// Adds a DNS name, an IP address or a URI.
+    /// Adds a DNS name, an IP address, a URI or an email address.
     pub fn alt_name(mut self, name: impl Into<String>) -> Self {
         self.role.alt_names.push(name.into());
         self
@@ -129,7 +129,7 @@ impl Pki {
             trust,
             key_type: KeyType::P256,
             roots: Vec::new(),
-            lease_end: None,
+            end: None,
             list_fault: None,
         };
         let first = requester.fetch(&given).await?.adding(material);
@@ -138,6 +138,17 @@ impl Pki {
             return Ok(keys);
         }
         Ok(keys.also_following(files, following).await?)
+    }
+}
+
+/// Another certificate would be no better.
+async fn await_validity(not_before: Timestamp) {
+    if let Some(wait) = not_before.remaining().filter(|wait| *wait <= LONGEST_CLOCK_WAIT) {
+        tracing::warn!(
+            "this host's clock is behind Vault's, so the new certificate waits until {not_before}. \
+             Fix: correct the clock"
+        );
+        tokio::time::sleep(wait).await;
     }
 }
 
@@ -156,16 +167,21 @@ struct Requester {
     trust: Option<TrustLevel>,
     key_type: KeyType,
     roots: Vec<Certificate>,
-    lease_end: Option<Timestamp>,
+    /// When the latest leaf stops working, by our clock.
+    end: Option<Timestamp>,
     /// Why the issuers could not all be read the last time.
     list_fault: Option<FaultKind>,
 }
 
 impl Issuer for Requester {
     async fn fetch(&mut self, current: &Generation) -> Result<Credentials, Error> {
-        let Signed { key, chain, lease_end } =
-            self.role.sign_as_role_wants(&mut self.key_type).await?;
-        self.lease_end = lease_end;
+        let Signed { key, chain, lease_end, clock_lag } =
+            self.role.sign_as_role_wants(&mut self.key_type, |_| Ok(())).await?;
+        if let Some(leaf) = chain.first() {
+            let end = Timestamp::from_unix(leaf.not_after().unix() - i64::from(clock_lag));
+            self.end = Some(lease_end.map_or(end, |lease_end| lease_end.min(end)));
+            await_validity(leaf.not_before()).await;
+        }
         let listed = self.listed_issuers().await;
         let mut given = current.trust().given_certificates();
         let ours = chain.get(1..).unwrap_or_default();
@@ -193,7 +209,7 @@ impl Issuer for Requester {
     }
 
     fn revoked_at(&self) -> Option<Timestamp> {
-        self.lease_end
+        self.end
     }
 }
 
@@ -222,6 +238,10 @@ impl Requester {
     ) {
         let mut pool = CaPool::default();
         let mut held = pool.add(&self.roots);
+        // Beside a root of the mount's, an intermediate only stands in until its own root is there.
+        if held.iter().any(|ca| ca.is_root) {
+            held.retain(|ca| ca.is_root);
+        }
         held.extend(pool.add(extra));
         let mut own_issuer = pool.issuer(ours, true);
         own_issuer.is_in_use = true;
@@ -230,7 +250,8 @@ impl Requester {
             issuers.push(pool.issuer(&issuer.chain, issuer.has_key));
         }
         for ca in cas_to_add(self.trust, &held, &[], &Vec::from_iter(&issuers)) {
-            self.roots.extend(pool.certificate(ca.id).cloned());
+            let new = pool.certificate(ca.id).filter(|ca| !self.roots.contains(ca));
+            self.roots.extend(new.cloned());
         }
         let now = Timestamp::now();
         self.roots.retain(|root| root.not_after() > now);

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hyper::Method;
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
+use hyper::header::DATE;
+use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, SanType};
 use zeroize::Zeroizing;
 
 use super::client::Vault;
@@ -16,6 +17,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::hashicorp::api::escape_name;
+use crate::hashicorp::reply::ApiReply;
 use crate::hashicorp::wire::record;
 use crate::identity::certificate::Certificate;
 use crate::identity::chain::certificates_in;
@@ -43,18 +45,28 @@ pub(crate) struct Signed {
     pub(crate) chain: Vec<Certificate>,
     /// When Vault will revoke it, if the role has tied it to a lease.
     pub(crate) lease_end: Option<Timestamp>,
+    /// By how many seconds our clock is behind Vault's. The leaf ends that much sooner than it seems.
+    pub(crate) clock_lag: u32,
 }
 
 impl PkiRole {
-    /// Begins with `key_type`, and leaves there the type that the role has taken.
-    pub(crate) async fn sign_as_role_wants(&self, key_type: &mut KeyType) -> Result<Signed, Error> {
+    /// Begins with `key_type`, and leaves there the type that the role has taken. `allow` may object
+    /// to a type that the role asks for.
+    pub(crate) async fn sign_as_role_wants(
+        &self,
+        key_type: &mut KeyType,
+        allow: impl Fn(KeyType) -> Result<(), Error>,
+    ) -> Result<Signed, Error> {
         let mut tried = Vec::new();
         loop {
             tried.push(*key_type);
             let outcome = self.sign(*key_type).await;
             // Reading the role would need another right, but its refusal says what it wants.
             match outcome.as_ref().err().and_then(Complaint::of) {
-                Some(Complaint::WantsKey(wanted)) if !tried.contains(&wanted) => *key_type = wanted,
+                Some(Complaint::WantsKey(wanted)) if !tried.contains(&wanted) => {
+                    allow(wanted)?;
+                    *key_type = wanted;
+                }
                 _ => return outcome,
             }
         }
@@ -93,10 +105,27 @@ impl PkiRole {
         if let Some(ttl) = self.ttl {
             body.insert("ttl", format!("{}s", ttl.as_secs().max(1)));
         }
-        let request = self.vault.escaped(Method::POST, escape_name(&self.sign_path()));
-        let reply = request.json(&body).repeatable().timeout(CALL_TIMEOUT).send().await;
-        let Reply { data, mut warnings, lease_id } =
-            reply.map_err(|error| self.explain(error))?.json()?;
+        let mut reply = self.send(&body).await;
+        if let Some(Complaint::IssuerEnds(end)) = reply.as_ref().err().and_then(Complaint::of) {
+            let fix = "give the mount a new issuer, and make that its default";
+            let mount = printable(&self.mount);
+            if end <= Timestamp::now() {
+                let why = format!("the issuer of {mount} has expired at {end}");
+                return Err(Error::new(ErrorKind::Rejected, why).with_fix(fix).unprocessed());
+            }
+            tracing::warn!(
+                "the issuer of {mount} ends at {end}, and so will the certificate. Fix: {fix}"
+            );
+            body.remove("ttl");
+            body.insert("not_after", end.to_string());
+            reply = self.send(&body).await;
+        }
+        let reply = reply.map_err(|error| self.explain(error))?;
+        let date = reply.headers().get(DATE).and_then(|date| date.to_str().ok());
+        let lag = date.and_then(|date| httpdate::parse_http_date(date).ok());
+        let lag = lag.and_then(|date| date.duration_since(SystemTime::now()).ok());
+        let clock_lag = lag.map_or(0, |lag| u32::try_from(lag.as_secs()).unwrap_or(u32::MAX));
+        let Reply { data, mut warnings, lease_id } = reply.json()?;
         warnings.retain(|warning| !is_about_unused_names(warning));
         log_warnings(&warnings);
         let issuers = if data.ca_chain.is_empty() { vec![data.issuing_ca] } else { data.ca_chain };
@@ -108,7 +137,13 @@ impl PkiRole {
             ));
         }
         let lease_end = if lease_id.is_empty() { None } else { self.end_of_lease().await };
-        Ok(Signed { key, chain, lease_end })
+        Ok(Signed { key, chain, lease_end, clock_lag })
+    }
+
+    /// It is not repeated once Vault may have it, since each repeat could be another certificate.
+    async fn send(&self, body: &BTreeMap<&str, String>) -> Result<ApiReply, Error> {
+        let request = self.vault.escaped(Method::POST, escape_name(&self.sign_path()));
+        request.json(body).timeout(CALL_TIMEOUT).send().await
     }
 
     /// The path that a policy must allow.
@@ -168,10 +203,14 @@ fn signing_request(
     common_name: &str,
     names: Vec<String>,
 ) -> Result<(Zeroizing<String>, String), rcgen::Error> {
-    let (uris, names): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| name.contains("://"));
-    let mut params = CertificateParams::new(names)?;
-    for uri in uris {
-        params.subject_alt_names.push(rcgen::SanType::URI(uri.try_into()?));
+    let mut params = CertificateParams::default();
+    for name in names {
+        params.subject_alt_names.push(match name.parse() {
+            Ok(address) => SanType::IpAddress(address),
+            Err(_) if name.contains("://") => SanType::URI(name.try_into()?),
+            Err(_) if name.contains('@') => SanType::Rfc822Name(name.try_into()?),
+            Err(_) => SanType::DnsName(name.try_into()?),
+        });
     }
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
@@ -214,3 +253,6 @@ record! {
         "ca_chain" ca_chain: Vec<String>,
     }
 }
+
+/// How long a run waits for a certificate that a slow clock does not call valid yet.
+pub(crate) const LONGEST_CLOCK_WAIT: Duration = Duration::from_secs(300);

@@ -80,7 +80,7 @@ async fn a_provisioned_ca_file_keeps_its_roots() {
 #[tokio::test]
 async fn foreign_roots_stay_when_the_key_is_missing() {
     let (rig, foreign) = with_foreign_root().await;
-    fs::remove_file(rig.path("out/current/key.pem")).unwrap();
+    fs::remove_file(rig.path("out/.freshtls/cert.pem/current/key.pem")).unwrap();
     assert_a_run_mends(&rig, &foreign).await;
 }
 
@@ -122,7 +122,7 @@ async fn foreign_roots_stay_when_another_tools_files_are_not_whole() {
 #[tokio::test]
 async fn foreign_roots_stay_when_the_link_to_the_set_is_removed() {
     let (rig, foreign) = with_foreign_root().await;
-    fs::remove_file(rig.path("out/current")).unwrap();
+    fs::remove_file(rig.path("out/.freshtls/cert.pem/current")).unwrap();
     assert_a_run_mends(&rig, &foreign).await;
 }
 
@@ -139,12 +139,12 @@ async fn a_copy_that_has_lost_its_links_is_taken_over_and_loses_nothing() {
             .unwrap()
             .success()
     );
-    rig.write("out/previous/notes", "mine");
-    rig.write("out/.sets/notes", "mine");
+    rig.write("out/.freshtls/cert.pem/previous/notes", "mine");
+    rig.write("out/.freshtls/cert.pem/sets/notes", "mine");
     rig.once(&["--force"]).await.assert_code(0);
     assert_a_run_mends(&rig, &foreign).await;
-    let mut entries = fs::read_dir(rig.path("out")).unwrap();
-    assert!(entries.any(|it| it.as_ref().unwrap().file_name() != ".sets"
+    let mut entries = fs::read_dir(rig.path("out/.freshtls/cert.pem")).unwrap();
+    assert!(entries.any(|it| it.as_ref().unwrap().file_name() != "sets"
         && it.unwrap().path().join("notes").exists()));
 }
 

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use freshtls::Timestamp;
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::Signal;
 
@@ -63,12 +64,31 @@ async fn the_next_run_rolls_back_after_sigkill_before_the_verdict() {
 
 #[tokio::test]
 async fn three_runs_with_a_harmful_role_do_harm_once() {
-    assert_harm_is_done_once(&Rig::with_plain_files(DUE).await, &[]).await;
+    assert_harm_is_done_once(&Rig::with_plain_files(DUE).await).await;
 }
 
 #[tokio::test]
-async fn three_forced_runs_with_a_harmful_role_do_harm_once() {
-    assert_harm_is_done_once(&Rig::after_first_run().await, &["--force"]).await;
+async fn force_ends_the_pause_after_a_rollback() {
+    let rig = Rig::with_plain_files(DUE).await;
+    rig.vault.behaviour().is_role_harmful = true;
+    rig.once(&SHORT_VERDICT).await.assert_code(1);
+    rig.once(&[&["--force"], &SHORT_VERDICT[..]].concat()).await.assert_code(1);
+    let is_restored = |serial| serial == rig.first_serial();
+    let reloads: Vec<_> = rig.process.reloads().into_iter().map(is_restored).collect();
+    assert_eq!(reloads, [false, true, false, true]);
+}
+
+#[tokio::test]
+async fn a_renewal_that_waits_for_its_turn_is_healthy() {
+    let rig = Rig::after_first_run().await;
+    let served = rig.on_disk();
+    finish(&mut rig.renew(&["--write-only", "--force"])).await.assert_code(0);
+    // Slots of ten seconds, of which ours is half a round away.
+    let turn = format!("{}/100", (Timestamp::now().unix() / 10 + 50) % 100 + 1);
+    let mut service = Service::start(rig.renew(&["--turn", &turn])).await;
+    service.running.logged_line("the signal waits until").await;
+    assert_eq!((service.health().await, rig.process.serves()), (200, served));
+    assert_eq!(service.status().await["certificates"][0]["confirmed"], false);
 }
 
 #[tokio::test]
@@ -155,8 +175,8 @@ async fn assert_the_next_run_rolls_back(stop: Signal) {
     assert_eq!(rig.process.reloads(), [good.clone(), harmful, good], "{ended:?}");
 }
 
-async fn assert_harm_is_done_once(rig: &Rig, flags: &[&str]) {
-    let flags = [flags, &SHORT_VERDICT].concat();
+async fn assert_harm_is_done_once(rig: &Rig) {
+    let flags = SHORT_VERDICT;
     let good = rig.on_disk();
     let (signed, reloads) = (rig.vault.signed().len(), rig.process.reloads().len());
     rig.vault.behaviour().is_role_harmful = true;

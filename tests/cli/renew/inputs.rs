@@ -28,7 +28,7 @@ async fn a_mistake_in_the_file_names_its_line() {
 #[tokio::test]
 async fn a_command_that_needs_a_shell_is_a_usage_error_that_shows_the_way() {
     let rig = Rig::new().await;
-    for line in ["a; b", "a&&b", "a | b", "a >log", "kill -HUP $PID", "kill -HUP $(cat pid)"] {
+    for line in ["a; b", "a && b", "a | b", "a >log", "kill -HUP $PID", "kill -HUP $(cat pid)"] {
         rig.write("renew.toml", &table("a", &format!("out = 'out'\nexec = '{line}'")));
         for mut command in [rig.writing(&["--exec", line]), rig.bare(&["--config", "renew.toml"])] {
             let ended = finish(command.arg("--once")).await;

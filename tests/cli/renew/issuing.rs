@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::process::write_files;
 use super::rig::{DUE, Rig, Service};
-use crate::support::{finish, until};
+use crate::support::{finish, freshtls, until};
 
 #[tokio::test]
 async fn a_first_run_issues_and_has_the_process_serve_it_and_a_second_does_nothing() {
@@ -150,6 +150,40 @@ async fn a_renewal_that_depends_on_its_own_output_is_warned_of() {
     let ended = finish(&mut command).await;
     assert!(ended.code == 0 && ended.stderr.contains(WARNING), "{ended:?}");
     assert_eq!(rig.vault.signed(), [rig.process.serves()]);
+}
+
+#[tokio::test]
+async fn a_lifetime_that_was_shortened_is_taken_at_the_next_renewal() {
+    let rig = Rig::with_plain_files(DUE).await;
+    rig.vault.behaviour().next_lifetime = Some(300);
+    rig.once(&[]).await.assert_code(0);
+    assert_eq!(rig.vault.signed(), [rig.process.serves()]);
+}
+
+#[tokio::test]
+async fn a_clock_that_is_behind_vaults_costs_a_wait_and_no_certificate() {
+    let rig = Rig::with_plain_files(DUE).await;
+    rig.vault.behaviour().clock_lead = 33;
+    let ended = rig.once(&[]).await;
+    assert!(ended.code == 0 && ended.stderr.contains("clock is behind"), "{ended:?}");
+    assert_eq!(rig.vault.signed(), [rig.process.serves()]);
+
+    let pki = ["--vault-pki", "pki/web", "--common-name", "localhost"];
+    let mut call =
+        freshtls(&[&["call", "consul", "/v1/x", "--address", &rig.process.url][..], &pki].concat());
+    call.envs(rig.bare(&[]).as_std().get_envs().filter_map(|(name, value)| Some((name, value?))));
+    finish(&mut call).await.assert_code(0);
+    assert!(rig.process.has_answered(&rig.vault.last_signed()));
+}
+
+#[tokio::test]
+async fn a_certificate_whose_reply_is_lost_counts_towards_the_bound() {
+    let rig = Rig::new().await;
+    rig.vault.behaviour().loses_replies = true;
+    for _ in 0..12 {
+        rig.once(&[]).await.assert_code(1);
+    }
+    assert_eq!(rig.vault.signed().len(), 10);
 }
 
 fn seconds(time: &Value) -> i64 {

@@ -1,5 +1,6 @@
 //! `freshtls renew`, against stand-ins for Vault and for the process that it serves.
 
+mod access;
 mod damage;
 mod delivery;
 mod inputs;

@@ -4,7 +4,7 @@ use std::fs;
 
 use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn, Writer};
 
-use crate::support::{Running, finish, with_files};
+use crate::support::{Running, finish, until, with_files};
 
 #[tokio::test]
 async fn another_writers_files_are_signalled_only_when_whole_and_then_verified() {
@@ -35,6 +35,23 @@ async fn another_writers_files_are_signalled_only_when_whole_and_then_verified()
     assert_eq!(fs::read_to_string(dir.path().join("seen key;.pem")).unwrap(), next.key_pem());
     server.reconfigure(&next, &ca.root_pem());
     running.logged_line(&format!("serves serial {}", next.serial())).await;
+}
+
+#[tokio::test]
+async fn a_server_whose_pid_file_seems_older_after_a_step_of_the_clock_is_signalled() {
+    let ca = Authority::new("ca");
+    let dir = CertDir::new(Writer::Rename, &ca.issue(Leaf::server()), &ca.root_pem());
+    let pid_file = dir.path().join("pid");
+    let mut server = tokio::process::Command::new("sh");
+    server
+        .args(["-c", "trap 'exit 7' HUP; echo $$ > new; mv new pid; while sleep 0.1; do :; done"]);
+    let mut server = server.current_dir(dir.path()).kill_on_drop(true).spawn().unwrap();
+    until("it is ready", async || pid_file.exists()).await;
+    let written = std::time::SystemTime::now() - std::time::Duration::from_secs(8);
+    fs::File::open(&pid_file).unwrap().set_modified(written).unwrap();
+    let mut renew = with_files(&["renew", "--once", "--pid-file", "pid"], &dir);
+    finish(renew.current_dir(dir.path())).await.assert_code(0);
+    assert_eq!(server.wait().await.unwrap().code(), Some(7));
 }
 
 #[tokio::test]

@@ -68,6 +68,15 @@ impl Rig {
         fs::write(self.path(name), content).unwrap();
     }
 
+    pub(super) fn names_in(&self, directory: &str) -> Vec<String> {
+        let mut names = Vec::new();
+        for entry in fs::read_dir(self.path(directory)).unwrap() {
+            names.push(entry.unwrap().file_name().into_string().unwrap());
+        }
+        names.sort();
+        names
+    }
+
     /// The serial in `out/cert.pem`, or an empty string.
     pub(super) fn on_disk(&self) -> String {
         serial_of(&self.read("out/cert.pem")).unwrap_or_default()

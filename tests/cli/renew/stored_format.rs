@@ -1,6 +1,6 @@
-//! The directory and the config of the first release keep working.
+//! The directories and the config of earlier releases keep working.
 //!
-//! The layout here is the one that it wrote. It must not follow later changes of the format.
+//! The layout here is the one that they wrote. It must not follow later changes of the format.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -35,7 +35,7 @@ async fn an_earlier_releases_directory_is_renewed_in_place() {
     once(&rig, &["--force"]).await.assert_code(0);
     assert_eq!(rig.vault.signed(), [rig.on_disk()]);
     assert_eq!(rig.process.reloads(), [rig.on_disk()]);
-    assert_eq!(rig.read("out/previous/cert.pem"), rig.first.cert);
+    assert_eq!(rig.read("out/.freshtls/cert.pem/previous/cert.pem"), rig.first.cert);
 }
 
 #[tokio::test]
@@ -45,7 +45,7 @@ async fn a_dangling_signalled_link_costs_no_signal_if_the_process_serves_the_fil
     write_config(&rig, true);
     once(&rig, &[]).await.assert_code(0);
     assert_untouched(&rig);
-    assert_eq!(rig.read("out/.signalled/cert.pem"), rig.first.cert);
+    assert_eq!(rig.read("out/.freshtls/cert.pem/confirmed/cert.pem"), rig.first.cert);
 }
 
 /// That release removed the set of the last signal once two more were written and not signalled.
@@ -64,13 +64,56 @@ async fn a_dangling_signalled_link_gets_the_process_the_one_signal_that_it_is_ow
     }
 }
 
+#[tokio::test]
+async fn the_signal_of_a_rollback_that_version_2_still_owed_is_sent() {
+    let rig = Rig::new().await;
+    write_directory(&rig, &rig.first, CURRENT);
+    write_config(&rig, true);
+    let to = set_id(&rig);
+    let memory = format!(
+        r#"{{"watch":null,"rollback":{{"to":"{to}","was_tried":false}},"pauses":[],"removed_roots":[],
+        "issuances":[[],[]],"replace":null,"revoked":null,"unsignalled":null,"refused_logins":[],"limited_token":null}}"#
+    );
+    rig.write("out/.memory.json", &memory);
+    rig.write("out/.busy", "");
+    once(&rig, &[]).await.assert_code(0);
+    assert_eq!((rig.vault.signed().len(), rig.process.reloads()), (0, vec![rig.first_serial()]));
+    assert_eq!(rig.names_in("out"), [".freshtls", "ca.pem", "cert.pem", "key.pem"]);
+}
+
+#[tokio::test]
+async fn a_directory_that_an_earlier_release_still_runs_in_is_not_moved() {
+    let rig = Rig::new().await;
+    write_directory(&rig, &rig.first, CURRENT);
+    write_config(&rig, true);
+    let lock = fs::File::open(rig.path("out/.lock")).unwrap();
+    lock.lock().unwrap();
+    let ended = once(&rig, &["--force"]).await;
+    assert!(ended.code == 1 && ended.stderr.contains("an earlier version"), "{ended:?}");
+    assert_eq!(rig.path("out/cert.pem").read_link().unwrap().to_str(), Some("current/cert.pem"));
+}
+
+/// The SHA-256 of those of the three files.
+fn set_id(rig: &Rig) -> String {
+    let mut sums = Vec::new();
+    for name in FILE_NAMES {
+        sums.extend(digest(&SHA256, rig.read(&format!("out/{name}")).as_bytes()).as_ref());
+    }
+    sha256(&sums)
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    let mut hex = String::new();
+    for byte in digest(&SHA256, bytes).as_ref() {
+        hex += &format!("{byte:02x}");
+    }
+    hex
+}
+
 fn write_directory(rig: &Rig, current: &Pair, signalled: &str) {
     let out = rig.path("out");
     let (_, root) = parse_x509_pem(rig.vault.root_pem().as_bytes()).unwrap();
-    let mut fingerprint = String::new();
-    for byte in digest(&SHA256, &root.contents).as_ref() {
-        fingerprint += &format!("{byte:02x}");
-    }
+    let fingerprint = sha256(&root.contents);
     for (set, pair, age) in [(PREVIOUS, &rig.vault.pair(2400), 2400), (CURRENT, current, 0)] {
         write_files(&out.join(set), pair, rig.vault.root_pem());
         fs::set_permissions(out.join(set).join("key.pem"), Permissions::from_mode(0o600)).unwrap();
@@ -119,7 +162,8 @@ async fn once(rig: &Rig, flags: &[&str]) -> Ended {
 #[track_caller]
 fn assert_untouched(rig: &Rig) {
     assert_eq!((rig.vault.signed().len(), rig.process.attempts()), (0, 0));
-    assert_eq!(rig.path("out/current").read_link().unwrap().to_str(), Some(CURRENT));
+    assert_eq!(rig.names_in("out"), [".freshtls", "ca.pem", "cert.pem", "key.pem"]);
+    assert!(rig.read("out/.freshtls/cert.pem/current/renew.json").contains("own_roots"));
     assert_eq!(rig.on_disk(), rig.first_serial());
 }
 

@@ -27,6 +27,10 @@ pub(super) struct Behaviour {
     pub(super) is_old: bool,
     /// The role has lost `server_flag`, so no client accepts a server that has its leaves.
     pub(super) is_role_harmful: bool,
+    /// By how many seconds its clock is ahead of the host's.
+    pub(super) clock_lead: i64,
+    /// A load balancer in front of it answers 504 once it has signed.
+    pub(super) loses_replies: bool,
     /// In seconds, for one leaf.
     pub(super) next_lifetime: Option<i64>,
 }
@@ -131,6 +135,9 @@ impl Mount {
             }
             ["pki", "sign", "web"] => {
                 let leaf = self.sign(&serde_json::from_slice(&seen.body).unwrap(), &mut behaviour);
+                if behaviour.loses_replies {
+                    return Answer::error(504, "upstream timed out");
+                }
                 data(json!({"certificate": leaf, "issuing_ca": self.root_pem}))
             }
             _ => refuse(404, "unsupported path"),
@@ -145,7 +152,12 @@ impl Mount {
         }
         let asked = field("ttl").trim_end_matches('s').parse().ok();
         let lifetime = behaviour.next_lifetime.take().or(asked).unwrap_or(3600);
-        let mut params = params(field("common_name"), names, -30, lifetime);
+        let mut params = params(
+            field("common_name"),
+            names,
+            behaviour.clock_lead - 30,
+            behaviour.clock_lead + lifetime,
+        );
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         if !behaviour.is_role_harmful {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);

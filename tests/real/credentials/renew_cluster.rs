@@ -27,7 +27,7 @@ fn renew(
         .args(["--vault-login", "approle", "--verify-timeout", "3s", "--try-on", &vault.url()])
         .args(more);
     command.arg("--vault-role-id-file").arg(&ids[0]).arg("--vault-secret-id-file").arg(&ids[1]);
-    command.arg("--out").arg(identity.dir());
+    command.arg("--out").arg(identity.dir()).args(["--key-mode", "0600"]);
     command.env("VAULT_ADDR", vault.url()).env("VAULT_CACERT", identity.ca());
     Running::start(
         command.env("VAULT_CLIENT_CERT", identity.cert()).env("VAULT_CLIENT_KEY", identity.key()),

@@ -115,7 +115,7 @@ async fn a_good_certificate_is_kept_and_any_difference_brings_another() {
     serials.push(rig.once("", 0, "other names").await);
     serials.push(rig.once("--key-type p384", 0, "type of key").await);
     rig.vault
-        .post("pki/roles/ec", json!({"allow_any_name": true, "ttl": "20s", "key_type": "ed25519"}))
+        .post("pki/roles/ec", json!({"allow_any_name": true, "ttl": "20s", "key_type": "rsa"}))
         .await;
     serials.push(rig.once("", 0, "type of key").await);
 
@@ -196,7 +196,7 @@ async fn a_kill_at_any_point_leaves_a_usable_set() {
         serials.push(rig.serial().await);
     }
     serials.push(rig.once("--force", 0, "wrote serial").await);
-    assert!(fs::read_dir(rig.path("out/.sets")).unwrap().count() <= 3);
+    assert!(fs::read_dir(rig.path("out/.freshtls/cert.pem/sets")).unwrap().count() <= 3);
     serials.sort();
     serials.dedup();
     println!("{} of 150 runs got as far as the swap", serials.len() - 2);

@@ -185,3 +185,15 @@ async fn a_wrapped_secret_is_named_as_wrapped() {
     let said = rig.once(&format!("{WEB} {APPROLE}"), 1, &["wrapped", "vault unwrap"]).await;
     assert!(!said.contains(wrapped));
 }
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn a_good_secret_is_not_held_back_after_a_mistake_in_the_address() {
+    let rig = Rig::new().await;
+    rig.allow_approle(json!({})).await;
+    let flags = format!("{WEB} {APPROLE} --once");
+    let mut mistaken = rig.renew(&flags);
+    mistaken.env("VAULT_ADDR", rig.vault.url().replace("https", "http"));
+    ends_with(&mut mistaken, 1, &["HTTP request to an HTTPS server"]).await;
+    ends_with(&mut rig.renew(&flags), 0, &["wrote serial"]).await;
+}

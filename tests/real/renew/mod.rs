@@ -8,5 +8,7 @@ mod own_client;
 mod replacing;
 mod requests;
 pub(crate) mod rig;
+mod roles;
 mod roots;
+mod servers;
 mod trust;

@@ -96,6 +96,17 @@ async fn a_new_intermediate_under_a_trusted_offline_root_is_used_at_once() {
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
 async fn an_intermediate_that_comes_just_before_its_root_does_not_take_its_place() {
+    assert_eq!(roots_after_a_late_import(1).await, ["CN=first", "CN=second"]);
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn a_root_that_comes_long_after_its_intermediate_is_still_added() {
+    assert_eq!(roots_after_a_late_import(3600).await, ["CN=first", "CN=second", "CN=two"]);
+}
+
+/// The intermediate seems `age` seconds old when a run first sees it.
+async fn roots_after_a_late_import(age: u32) -> Vec<String> {
     let rig = rig_with_mount().await;
     switch_to_new_intermediate(&rig, "one", Root::Imported).await;
     rig.once(FLAGS, 0, &[]).await;
@@ -104,12 +115,13 @@ async fn an_intermediate_that_comes_just_before_its_root_does_not_take_its_place
     let request = json!({"common_name": "two", "key_type": "ec"});
     let made = rig.vault.post("int/intermediate/generate/internal", request).await;
     let csr = &made["data"]["csr"];
-    let request = json!({"csr": csr, "common_name": "two", "ttl": "1h", "not_before_duration": 1});
+    let request =
+        json!({"csr": csr, "common_name": "two", "ttl": "1h", "not_before_duration": age});
     let signed = rig.vault.post("pki/root/sign-intermediate", request).await;
     let certificate = &signed["data"]["certificate"];
     rig.vault.post("int/intermediate/set-signed", json!({"certificate": certificate})).await;
     rig.once(FLAGS, 0, &[]).await;
     rig.vault.post("int/issuers/import/cert", json!({"pem_bundle": root})).await;
     rig.once(FLAGS, 0, &[]).await;
-    assert_eq!(rig.roots("out").await, ["CN=first", "CN=second"]);
+    rig.roots("out").await
 }

@@ -2,6 +2,7 @@
 
 use super::facts::{Earlier, RoleAccess, Slot};
 use super::time::Time;
+use crate::error::call::Error;
 use crate::hashicorp::vault::anchors::Ca;
 use crate::util::digest::Digest;
 
@@ -28,6 +29,7 @@ pub(crate) enum Action {
         leaf: LeafSource,
         roots: Vec<Ca>,
         own_roots: Vec<Digest>,
+        stand_ins: Vec<Digest>,
     },
     Signal,
     /// Mark the current set as the one to come back to.
@@ -58,6 +60,7 @@ pub(crate) enum Reason {
     Revoked,
     Names,
     KeyType,
+    Usage,
     Due,
     IssuerChanged,
 }
@@ -104,7 +107,9 @@ pub(crate) enum Problem {
 pub(crate) enum Hold {
     /// One like it did harm, and it is not written before this time.
     Paused(Time),
-    /// It would end no later than the leaf in use.
+    /// This host's clock is behind Vault's, and calls it valid only from this time.
+    NotYetValid(Time),
+    /// Its issuer or its lease ends, so it would end with the leaf in use.
     EndsNoLater,
     Refused(usize),
     NoVerdict(usize),
@@ -142,6 +147,15 @@ pub(crate) enum Need {
     Listener(usize),
     /// No look has shown what they all serve.
     SilentListener,
+}
+
+impl Outcome {
+    pub(crate) fn of(result: &Result<(), Error>) -> Self {
+        let Err(error) = result else { return Self::Done };
+        // A load balancer may answer 5xx after Vault has acted.
+        let is_refusal = error.status().is_some_and(|status| status < 500);
+        if is_refusal || !error.may_have_been_processed() { Self::NotDone } else { Self::Failed }
+    }
 }
 
 impl Action {

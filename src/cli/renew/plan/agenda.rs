@@ -35,8 +35,13 @@ impl<'a> Agenda<'a> {
         let interval = Duration::from_millis((lifetime / 10).clamp(1_000, 60_000) as u64);
         let mut memory = memory.clone();
         memory.advance_to(now, interval * ISSUANCE_BURST);
-        let revoked = seen.poll.as_ref().and_then(|poll| poll.revoked);
-        memory.stored.revoked = revoked.or(memory.stored.revoked);
+        let revoked = &mut memory.stored.revoked;
+        revoked.extend(seen.poll.iter().flat_map(|poll| &poll.revoked));
+        revoked.sort();
+        revoked.dedup();
+        if revoked.len() > MAX_REVOKED {
+            revoked.retain(|id| seen.sets().any(|set| set.leaf.iter().any(|leaf| leaf.id == *id)));
+        }
         Self {
             spec,
             seen,
@@ -137,3 +142,5 @@ pub(super) const FRESH: Duration = Duration::from_secs(5);
 const LONGEST_RETRY_GAP: Duration = Duration::from_secs(10);
 /// So many leaves may be issued in as many intervals. After that there is one in each.
 pub(super) const ISSUANCE_BURST: u32 = 10;
+/// Those that are not on disk are kept for a while, in case a file is only damaged.
+const MAX_REVOKED: usize = 8;

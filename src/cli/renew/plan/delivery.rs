@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::action::{Action, ListenerFault, Outcome, Problem, Task};
-use super::agenda::Agenda;
-use super::facts::{Condition, Earlier, Leaf, ListenerSnapshot, ListenerState};
-use super::memory::{Pause, RemovedRoot, Rollback, Signals, Watch};
+use super::agenda::{Agenda, FRESH};
+use super::facts::{Condition, Earlier, Leaf, ListenerSnapshot, RoleAccess, SetFacts};
+use super::memory::Pause;
+use super::stage::{Event, Stage};
 use super::time::Time;
 use crate::hashicorp::vault::anchors::{Ca, has_any};
 
@@ -14,14 +15,16 @@ impl<'a> Agenda<'a> {
         let seen = self.seen;
         // A process must never be told to read files that are torn.
         let Some(leaf) = seen.current.usable_leaf(self.now) else { return };
-        let id = seen.current.id;
-        self.memory.run.signals.take_if(|signals| signals.set != id);
-        self.memory.stored.rollback.take_if(|rollback| rollback.to != id || !self.spec.signals);
-        if self.memory.stored.rollback.is_some_and(|rollback| !rollback.was_tried) {
+        if self.memory.stored.delivery.set != Some(seen.current.id) {
+            self.memory.run.signals = None;
+        }
+        self.note(Event::Files { set: seen.current.id, is_confirmed: seen.is_confirmed });
+        if let Stage::RollingBack { was_tried: false, .. } = self.stage() {
             self.is_delivering = true;
             return self.start(Action::Signal);
         }
         if self.spec.listeners.is_empty() {
+            self.note(Event::Verdict);
             if self.needs_signal(leaf) {
                 self.is_delivering = true;
                 self.wants_another_signal = seen.is_confirmed;
@@ -36,8 +39,9 @@ impl<'a> Agenda<'a> {
         // A retry that fails when the first try's time is up leaves nothing to watch.
         if let Some(failure) = self.memory.failure(Task::Signal)
             && !failure.first_at.is_within(self.spec.verify_timeout, failure.at)
+            && self.stage().since() == Some(failure.first_at)
         {
-            self.memory.stored.watch.take_if(|watch| watch.at == failure.first_at);
+            self.note(Event::Verdict);
         }
         let Some(look) = self.current_look() else {
             self.is_delivering = true;
@@ -89,19 +93,19 @@ impl<'a> Agenda<'a> {
     }
 
     pub(super) fn before_signalling(&mut self) {
-        let set = self.seen.current.id;
-        let look = self.current_look();
-        let first = Signals { set, is_told: false, count: 0, at: self.now };
-        self.memory.run.signals.get_or_insert(first);
+        let Some(look) = self.current_look() else { return };
         // What a rollback's signal leaves is no worse than what it found.
-        let Some(look) = look.filter(|_| self.memory.stored.rollback.is_none()) else { return };
+        if let Stage::RollingBack { .. } = self.stage() {
+            return;
+        }
         let mut before = Vec::new();
         for (index, listener) in look.listeners.iter().enumerate() {
             // Harm that has not been undone stays harm.
             let earlier = self.condition_before(index).unwrap_or(Condition::Silent);
             before.push((self.spec.listeners[index], listener.condition.max(earlier)));
         }
-        self.memory.stored.watch = Some(Watch { set, at: self.now, before });
+        self.memory.stored.delivery.baseline = before;
+        self.note(Event::Signalling { at: self.now });
     }
 
     pub(super) fn before_rolling_back(&mut self, to: Earlier) {
@@ -114,20 +118,17 @@ impl<'a> Agenda<'a> {
         let stored = &mut self.memory.stored;
         stored.pauses.retain(|pause| pause.leaf_kind != harmful.kind || pause.roots != roots);
         stored.pauses.push(Pause { leaf_kind: harmful.kind, roots, since: self.now, until });
-        stored.rollback = Some(Rollback { to: target.id, was_tried: false });
+        self.note(Event::RollingBack { to: target.id });
     }
 
     /// Whether only a signal, and no look, can show that the process has the files.
     fn needs_signal(&self, leaf: &Leaf) -> bool {
-        let stored = &self.memory.stored;
+        let stage = self.stage();
         let is_blind = self.spec.signals && self.spec.listeners.is_empty();
-        if stored.rollback.is_some()
-            || (is_blind && stored.unsignalled == Some(self.seen.current.id))
-        {
+        if matches!(stage, Stage::RollingBack { .. }) || (is_blind && stage == Stage::Untold) {
             return true;
         }
-        let is_told = self.memory.run.signals.is_some_and(|signals| signals.is_told);
-        if !self.spec.signals || self.seen.is_confirmed || is_told {
+        if !self.spec.signals || self.seen.is_confirmed || stage.is_told() {
             return false;
         }
         // A listener need not show which CA file it has.
@@ -140,21 +141,21 @@ impl<'a> Agenda<'a> {
 
     /// Old workers of a server can answer for a moment, so one good look is not enough.
     fn confirm(&mut self, look: &ListenerSnapshot) {
-        if self.seen.is_confirmed && self.memory.stored.watch.is_none() {
+        if self.seen.is_confirmed && self.memory.stored.delivery.baseline.is_empty() {
             return;
         }
         if self.memory.run.tally.good_in_a_row < LOOKS_FOR_A_VERDICT {
             self.is_delivering = true;
             return self.look_after(Some(look.at));
         }
-        self.memory.stored.watch = None;
+        self.note(Event::Verdict);
         if !self.seen.is_confirmed {
             self.attempt(Action::Confirm);
         }
     }
 
     fn judge_harm(&mut self, index: usize, leaf: &Leaf, look: &ListenerSnapshot) {
-        if self.watch().is_none() {
+        if !self.is_judging() {
             // Other files did this harm, and these may undo it.
             return self.pursue(index, ListenerFault::Harmed, leaf, look);
         }
@@ -165,8 +166,11 @@ impl<'a> Agenda<'a> {
         for (which, set) in self.seen.earlier() {
             let Some(set) = set.filter(|set| set.id != self.seen.current.id) else { continue };
             // Before a set that was confirmed there is nothing better.
-            if self.spec.writes && !self.seen.is_confirmed && set.usable_leaf(self.now).is_some() {
-                self.attempt(Action::RollBack(which));
+            if self.spec.writes && !self.seen.is_confirmed && self.may_restore(set, leaf) {
+                // Its leaf may have been revoked since it was replaced.
+                let is_fresh = self.seen.poll.iter().any(|poll| poll.at.is_within(FRESH, self.now));
+                let first = (!is_fresh).then_some(Action::Poll(RoleAccess::None));
+                self.attempt_after(first, Action::RollBack(which));
                 return;
             }
         }
@@ -174,18 +178,44 @@ impl<'a> Agenda<'a> {
         self.pursue(index, ListenerFault::Harmed, leaf, look);
     }
 
+    /// What was withdrawn stays so: a revoked leaf, and a root that has left the CA file. A file
+    /// that does not even cover our own `leaf` is a mistake, and withdraws nothing.
+    fn may_restore(&self, set: &SetFacts, leaf: &Leaf) -> bool {
+        let roots = &self.seen.current.roots;
+        let has_left = |root: &Ca| !roots.contains(root) && self.now < root.not_after.into();
+        let widens_trust = set.roots.iter().any(has_left) && has_any(roots, &leaf.anchors);
+        !widens_trust && set.usable_leaf(self.now).is_some_and(|leaf| !self.is_revoked(leaf))
+    }
+
+    /// Whether the process is still seen to work with the confirmed files, or already with the new.
+    pub(super) fn is_served_meanwhile(&self) -> bool {
+        let seen = self.seen;
+        let is_good = |leaf: &&Leaf| self.now < leaf.ends && !self.is_revoked(leaf);
+        let confirmed = seen.confirmed.as_ref().and_then(|set| set.usable_leaf(self.now));
+        let Some(confirmed) = confirmed.filter(is_good) else { return false };
+        let ids = [Some(confirmed.id), seen.current.leaf.as_ref().map(|leaf| leaf.id)];
+        let listeners = seen.look.as_ref().map_or(&[][..], |look| &look.listeners);
+        for (index, listener) in listeners.iter().enumerate() {
+            let is_worse = self.condition_before(index).is_some_and(|it| listener.condition < it);
+            if is_worse || listener.served.as_ref().is_none_or(|it| !ids.contains(&Some(it.leaf))) {
+                return false;
+            }
+        }
+        listeners.len() == self.spec.listeners.len()
+    }
+
     /// A listener is not where it should be.
     fn pursue(&mut self, index: usize, fault: ListenerFault, leaf: &Leaf, look: &ListenerSnapshot) {
         let has_failed = self.memory.failure(Task::Signal).is_some();
         let signals = self.memory.run.signals;
-        if (self.watch().is_some() || signals.is_some()) && self.is_awaited(look) && !has_failed {
+        if (self.is_judging() || signals.is_some()) && self.is_awaited(look) && !has_failed {
             return self.look_after(Some(look.at));
         }
         let count = signals.map_or(0, |signals| signals.count);
-        let was_signalled = count > 0 || (self.watch().is_some() && !has_failed);
+        let was_signalled = count > 0 || (self.is_judging() && !has_failed);
         // The verdict is in. If the listener fails from now on, that is not the doing of these files.
         if fault != ListenerFault::Harmed && !self.is_awaited(look) {
-            self.memory.stored.watch = None;
+            self.note(Event::Verdict);
         }
         let is_about_cas = matches!(fault, ListenerFault::LacksCa(_) | ListenerFault::KeepsCa(_));
         if is_about_cas && was_signalled && !self.seen.is_confirmed {
@@ -288,23 +318,27 @@ impl<'a> Agenda<'a> {
         }
     }
 
-    /// The watch over the current set.
-    fn watch(&self) -> Option<&Watch> {
-        self.memory.stored.watch.as_ref().filter(|watch| watch.set == self.seen.current.id)
+    pub(super) fn note(&mut self, event: Event) {
+        self.memory.stored.delivery.note(event);
+    }
+
+    fn stage(&self) -> Stage {
+        self.memory.stored.delivery.stage
+    }
+
+    /// Whether harm that shows now is the doing of the current set.
+    fn is_judging(&self) -> bool {
+        matches!(self.stage(), Stage::Awaited { .. })
     }
 
     /// Whether the process still had time to reload when `look` was taken.
     fn is_awaited(&self, look: &ListenerSnapshot) -> bool {
-        self.memory
-            .stored
-            .watch
-            .as_ref()
-            .is_some_and(|it| look.at < it.at + self.spec.verify_timeout)
+        self.stage().since().is_some_and(|since| look.at < since + self.spec.verify_timeout)
     }
 
-    fn condition_before(&self, index: usize) -> Option<Condition> {
-        let before = &self.memory.stored.watch.as_ref()?.before;
-        let (_, condition) = before.iter().find(|(url, _)| *url == self.spec.listeners[index])?;
+    pub(super) fn condition_before(&self, index: usize) -> Option<Condition> {
+        let baseline = &self.memory.stored.delivery.baseline;
+        let (_, condition) = baseline.iter().find(|(url, _)| *url == self.spec.listeners[index])?;
         Some(*condition)
     }
 
@@ -315,86 +349,6 @@ impl<'a> Agenda<'a> {
         let served =
             listeners.iter().filter_map(|it| it.served.as_ref()).map(|it| it.expires).min();
         served.unwrap_or(confirmed.unwrap_or(leaf).expires)
-    }
-
-    fn worst_fault(&self, look: &ListenerSnapshot, leaf: &Leaf) -> Option<(usize, ListenerFault)> {
-        let mut worst: Option<(u8, usize, ListenerFault)> = None;
-        for (index, listener) in look.listeners.iter().enumerate() {
-            // An old leaf that has run out meanwhile is not the doing of the new files.
-            let has_run_out = listener.served.as_ref().is_some_and(|it| it.expires <= self.now);
-            let before = self.condition_before(index);
-            let is_worse = before.is_some_and(|before| listener.condition < before) && !has_run_out;
-            let (rank, fault) = if is_worse {
-                (4, ListenerFault::Harmed)
-            } else if let Some(fault) = self.chain_fault(listener, leaf) {
-                (3, fault)
-            } else if listener.served.is_none() {
-                (2, ListenerFault::Silent)
-            } else if listener.served.as_ref().is_some_and(|served| served.is_unfit) {
-                (2, ListenerFault::UnfitLeaf)
-            } else if let Some(fault) = self.ca_fault(listener) {
-                (1, fault)
-            } else {
-                continue;
-            };
-            if worst.is_none_or(|(worst, ..)| rank > worst) {
-                worst = Some((rank, index, fault));
-            }
-        }
-        worst.map(|(_, index, fault)| (index, fault))
-    }
-
-    fn chain_fault(&self, listener: &ListenerState, leaf: &Leaf) -> Option<ListenerFault> {
-        let served = listener.served.as_ref()?;
-        if served.leaf != leaf.id {
-            return Some(ListenerFault::OldLeaf);
-        }
-        (!served.has_intermediates).then_some(ListenerFault::NoIntermediates)
-    }
-
-    fn ca_fault(&self, listener: &ListenerState) -> Option<ListenerFault> {
-        let mut lacking = None;
-        let mut lists_ours = false;
-        for root in &self.seen.current.roots {
-            if listener.listed_cas.contains(&root.subject) {
-                lists_ours = true;
-            } else {
-                lacking.get_or_insert(ListenerFault::LacksCa(root.id));
-            }
-        }
-        let removed = &self.memory.stored.removed_roots;
-        let kept = removed.iter().find(|root| listener.listed_cas.contains(&root.subject));
-        // If it lists none of ours, its clients have another CA file.
-        lacking.filter(|_| lists_ours).or(kept.map(|root| ListenerFault::KeepsCa(root.subject)))
-    }
-
-    /// A root that has left the file is remembered until each listener is seen without it.
-    fn track_removed_roots(&mut self, look: &ListenerSnapshot) {
-        let seen = self.seen;
-        let now = self.now;
-        let removed = &mut self.memory.stored.removed_roots;
-        for (_, set) in seen.earlier() {
-            let Some(set) = set else { continue };
-            for root in &set.roots {
-                let is_gone = !seen.current.roots.contains(root);
-                if is_gone && !removed.iter().any(|known| known.subject == root.subject) {
-                    removed.push(RemovedRoot {
-                        subject: root.subject,
-                        expires: root.not_after.into(),
-                    });
-                }
-            }
-        }
-        removed.retain(|root| {
-            // A handshake that we break off shows no list.
-            let may_list = |listener: &ListenerState| {
-                listener.condition < Condition::Refusing
-                    || listener.listed_cas.contains(&root.subject)
-            };
-            now < root.expires
-                && seen.current.roots.iter().all(|kept| kept.subject != root.subject)
-                && look.listeners.iter().any(may_list)
-        });
     }
 }
 

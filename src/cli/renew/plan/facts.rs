@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use super::time::{Time, Turn};
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::vault::anchors::{Ca, Issuer, TrustLevel};
 use crate::util::digest::Digest;
 
@@ -59,6 +61,8 @@ pub(crate) struct SetFacts {
     pub(crate) ca_file: FileState,
     /// The roots that Vault or `--ca` has given us, and that we may therefore take out.
     pub(crate) own_roots: Vec<Digest>,
+    /// The intermediates that are there only because Vault did not have their roots.
+    pub(crate) stand_ins: Vec<Digest>,
     pub(crate) roots_changed_at: Option<Time>,
 }
 
@@ -78,7 +82,7 @@ pub(crate) struct Leaf {
     pub(crate) issued_at: Time,
     /// The earliest end on its path.
     pub(crate) expires: Time,
-    /// The same, or the end of its lease if that comes first.
+    /// When it stops working, by our clock. Its lease may end first, or our clock may be behind.
     pub(crate) ends: Time,
     /// From 0 to 1, and the same in each run.
     pub(crate) spread: f64,
@@ -92,6 +96,7 @@ pub(crate) struct Leaf {
     pub(crate) default_issuer: Option<Digest>,
     pub(crate) has_wanted_names: bool,
     pub(crate) has_wanted_key: bool,
+    pub(crate) is_for_clients: bool,
 }
 
 /// What Vault and `--ca` have said. Each part may have failed by itself.
@@ -99,17 +104,19 @@ pub(crate) struct Leaf {
 pub(crate) struct Poll {
     pub(crate) at: Time,
     pub(crate) issuers: Vec<Issuer>,
-    /// So a CA that is not among them has been dropped.
-    pub(crate) has_all_issuers: bool,
+    /// Why some of the issuers, or all, could not be read.
+    pub(crate) list_error: Option<Error>,
     pub(crate) role: RoleState,
-    /// The leaf that was on disk, if Vault has revoked it.
-    pub(crate) revoked: Option<Digest>,
+    /// Those of the leaves on disk that Vault has revoked.
+    pub(crate) revoked: Vec<Digest>,
+    /// The leaf that was on disk, if the role now gives a usage that it lacks.
+    pub(crate) lacks_usage: Option<Digest>,
     /// The leaf that was on disk, if the role no longer allows its type of key.
     pub(crate) wrong_key: Option<Digest>,
     /// Those of `--ca`, which are none without that flag.
     pub(crate) extra_roots: Option<Vec<Ca>>,
-    /// A part has failed in a way that may pass soon.
-    pub(crate) is_worth_repeating: bool,
+    /// Of all its parts.
+    pub(crate) errors: Vec<Error>,
 }
 
 /// Unless the role was read, the mount's default issuer is taken to be the one in use.
@@ -161,6 +168,8 @@ pub(crate) struct PeerVerdict {
     /// It is the Vault that we call with this certificate.
     pub(crate) is_vault: bool,
     pub(crate) verdict: Verdict,
+    /// It has just refused the candidate, and accepted the leaf on disk.
+    pub(crate) takes_current: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -227,6 +236,10 @@ impl Observed {
         self.candidates[slot as usize].as_ref()
     }
 
+    pub(crate) fn sets(&self) -> impl Iterator<Item = &SetFacts> {
+        [&self.current].into_iter().chain(&self.confirmed).chain(&self.previous)
+    }
+
     /// The sets before the current one, the better first.
     pub(crate) fn earlier(&self) -> [(Earlier, Option<&SetFacts>); 2] {
         [(Earlier::Confirmed, self.confirmed.as_ref()), (Earlier::Previous, self.previous.as_ref())]
@@ -272,10 +285,40 @@ impl Leaf {
 }
 
 impl Poll {
+    /// Whether a CA that is not among the issuers has been dropped. A mount with no issuer is a
+    /// Vault before 1.11, or is being set up again.
+    pub(crate) fn has_all_issuers(&self) -> bool {
+        self.list_error.is_none() && !self.issuers.is_empty()
+    }
+
+    /// Any failure but a definite answer of Vault's may pass soon.
+    pub(crate) fn is_worth_repeating(&self) -> bool {
+        self.errors.iter().any(|error| error.is_transient() || error.status().is_none())
+    }
+
+    /// Our own files were at fault, so new ones are a reason to ask again.
+    pub(crate) fn has_failed_locally(&self) -> bool {
+        let kinds = [ErrorKind::Load, ErrorKind::ServerUntrusted, ErrorKind::CertificateRefused];
+        self.errors.iter().any(|error| kinds.contains(&error.kind()))
+    }
+
     /// The issuer that signs for the role, as far as is known.
     pub(crate) fn signer(&self) -> Option<Digest> {
         let issuer = self.issuers.iter().find(|issuer| issuer.is_in_use)?;
         issuer.chain.first().map(|ca| ca.id)
+    }
+}
+
+impl Condition {
+    /// `verdict` is on the current set or else on the one before, since a listener that does not
+    /// know the new files' CA yet still works for everybody else.
+    pub(crate) fn of(verdict: Verdict, is_verified: bool, has_shown_chain: bool) -> Self {
+        match verdict {
+            Verdict::Accepts => Self::Working,
+            Verdict::Refuses | Verdict::Unknown if is_verified => Self::Refusing,
+            Verdict::Refuses | Verdict::Unknown if has_shown_chain => Self::Unverified,
+            Verdict::Refuses | Verdict::Unknown => Self::Silent,
+        }
     }
 }
 

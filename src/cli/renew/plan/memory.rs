@@ -5,7 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::action::{Action, Outcome, Task};
-use super::facts::{Condition, Leaf};
+use super::facts::Leaf;
+use super::stage::{Delivery, Event};
 use super::time::Time;
 use crate::hashicorp::vault::anchors::Ca;
 use crate::util::digest::Digest;
@@ -20,9 +21,7 @@ pub(crate) struct Memory {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Stored {
-    /// A signal whose verdict is not in, or was that it did harm.
-    pub(crate) watch: Option<Watch>,
-    pub(crate) rollback: Option<Rollback>,
+    pub(crate) delivery: Delivery,
     pub(crate) pauses: Vec<Pause>,
     /// Roots that we have taken out, and that a listener may still accept.
     pub(crate) removed_roots: Vec<RemovedRoot>,
@@ -31,26 +30,8 @@ pub(crate) struct Stored {
     pub(crate) issuances: [Vec<Time>; 2],
     /// A leaf that `--force` has asked a running `renew` to replace.
     pub(crate) replace: Option<Digest>,
-    /// A leaf that Vault has revoked. It stays so while Vault does not answer.
-    pub(crate) revoked: Option<Digest>,
-    /// A set that was confirmed by a run that had no process to tell.
-    pub(crate) unsignalled: Option<Digest>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-pub(crate) struct Watch {
-    pub(crate) set: Digest,
-    pub(crate) at: Time,
-    /// How each listener did before.
-    pub(crate) before: Vec<(Digest, Condition)>,
-}
-
-/// Files were put back, and the process has not been told.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub(crate) struct Rollback {
-    pub(crate) to: Digest,
-    /// Only the first try goes to a silent process, which may be starting by the second.
-    pub(crate) was_tried: bool,
+    /// Leaves of ours that Vault has revoked. They stay so while Vault does not answer.
+    pub(crate) revoked: Vec<Digest>,
 }
 
 /// A set that did harm. Another kind of leaf, or other roots, may be tried at once.
@@ -96,9 +77,6 @@ pub(crate) struct Failure {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Signals {
-    pub(crate) set: Digest,
-    /// At least one has been sent.
-    pub(crate) is_told: bool,
     /// How many were sent since the files changed, or since SIGHUP.
     pub(crate) count: u32,
     /// When the latest attempt ended.
@@ -153,10 +131,11 @@ impl Memory {
         }
     }
 
-    /// `--force`, which the bound on issuances does not hold up.
+    /// `--force`, which neither a pause nor the bound on issuances holds up.
     pub(crate) fn force(&mut self, leaf: Option<&Leaf>) {
         self.run.forced = leaf.map(|leaf| leaf.id);
         self.stored.issuances = Default::default();
+        self.stored.pauses.clear();
     }
 
     pub(crate) fn failure(&self, task: Task) -> Option<Failure> {
@@ -191,9 +170,7 @@ impl Memory {
                 at.is_within(issuance_window, now)
             });
         }
-        if let Some(watch) = &mut stored.watch {
-            watch.at = watch.at.min(now);
-        }
+        stored.delivery.note(Event::Clock { now });
         if let Some(signals) = &mut run.signals {
             signals.at = signals.at.min(now);
         }
@@ -206,29 +183,13 @@ impl Memory {
 
     fn record_signal(&mut self, outcome: Outcome, now: Time) {
         self.run.tally = Tally::default();
-        if let Some(signals) = &mut self.run.signals {
-            signals.at = now;
-            if outcome == Outcome::Done {
-                signals.is_told = true;
-                signals.count += 1;
-            }
-        }
-        let is_told = self.run.signals.is_some_and(|signals| signals.is_told);
-        if outcome == Outcome::NotDone && !is_told {
-            self.stored.watch = None;
-        }
+        let signals = self.run.signals.get_or_insert(Signals { count: 0, at: now });
+        signals.at = now;
+        signals.count += u32::from(outcome == Outcome::Done);
         // The time for a reload runs from the end of the command. One that keeps failing gets it only
         // once, or whatever befell the process from then on would count as harm.
-        let first_failure = self.failure(Task::Signal).map(|failure| failure.first_at);
-        if let Some(watch) = &mut self.stored.watch {
-            watch.at = first_failure.unwrap_or(now);
-        }
-        if outcome == Outcome::Done {
-            self.stored.rollback = None;
-            self.stored.unsignalled = None;
-        } else if let Some(rollback) = &mut self.stored.rollback {
-            rollback.was_tried = true;
-        }
+        let since = self.failure(Task::Signal).map_or(now, |failure| failure.first_at);
+        self.stored.delivery.note(Event::Signalled { outcome, since });
     }
 }
 

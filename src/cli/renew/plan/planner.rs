@@ -6,6 +6,7 @@ use super::action::{Action, Need, Problem};
 use super::agenda::Agenda;
 use super::facts::{Observed, Slot, Spec};
 use super::memory::Memory;
+use super::stage::Event;
 use super::time::Time;
 use crate::util::digest::Digest;
 
@@ -29,6 +30,8 @@ pub(crate) enum State {
     Unusable,
     /// The process is not known to use them.
     Unconfirmed,
+    /// The same, but it still uses the earlier files, which are good.
+    Renewing,
     /// It uses them. With `--write-only` they are in place.
     Confirmed,
 }
@@ -71,6 +74,8 @@ fn finish(mut agenda: Agenda<'_>) -> Plan {
             let is_delivered = seen.is_confirmed && !agenda.is_delivering;
             if !seen.needs_adoption && (is_delivered || !spec.delivers) {
                 State::Confirmed
+            } else if agenda.is_served_meanwhile() {
+                State::Renewing
             } else {
                 State::Unconfirmed
             }
@@ -82,7 +87,7 @@ fn finish(mut agenda: Agenda<'_>) -> Plan {
         Action::Issue { slot, .. } => agenda.memory.stored.issuances[slot as usize].push(now),
         Action::Signal => agenda.before_signalling(),
         Action::Confirm if !spec.signals && spec.listeners.is_empty() => {
-            agenda.memory.stored.unsignalled = Some(seen.current.id);
+            agenda.note(Event::ConfirmingUntold);
         }
         Action::RollBack(to) => agenda.before_rolling_back(to),
         _ => {}

@@ -15,15 +15,18 @@ impl Agenda<'_> {
         let current = &self.seen.current;
         let mut roots = current.roots.clone();
         let mut issuers = Vec::new();
+        let named = self.named_cas();
+        roots.extend_from_slice(named);
         if let Some(poll) = &self.seen.poll {
-            roots.extend_from_slice(poll.extra_roots.as_deref().unwrap_or_default());
             issuers.extend(poll.issuers.iter().filter(|_| self.is_our_mount(candidate)));
         }
         issuers.extend(candidate.map(|candidate| &candidate.issuer));
         let ours = current.leaf.as_ref().map_or(&[][..], |leaf| &leaf.anchors);
-        let level = self.spec.trust.or(self.cautious_level(&roots, ours, &issuers));
-        let added = cas_to_add(level, &roots, ours, &issuers);
-        roots.extend(added);
+        // An intermediate that only stands in for its root must not keep that root out.
+        let mut held = roots.clone();
+        held.retain(|ca| !current.stand_ins.contains(&ca.id) || has(named, ca.id));
+        let cautious = self.cautious_level(&held, ours, &issuers).filter(|_| held == roots);
+        roots.extend(cas_to_add(self.spec.trust.or(cautious), &held, ours, &issuers));
         roots.retain(|root| Time::from(root.not_after).0 > self.now.0);
         roots.sort_by_key(|root| root.id);
         roots.dedup();
@@ -42,7 +45,7 @@ impl Agenda<'_> {
         let poll = seen
             .poll
             .as_ref()
-            .filter(|poll| poll.has_all_issuers && self.is_our_mount(candidate))?;
+            .filter(|poll| poll.has_all_issuers() && self.is_our_mount(candidate))?;
         poll.extra_roots.as_ref()?;
         let wanted = roots.len();
         for root in &seen.current.roots {
@@ -95,6 +98,24 @@ impl Agenda<'_> {
         own
     }
 
+    /// Those of `roots` that are intermediates, in a file whose trust was seen to end at roots.
+    pub(super) fn stand_ins_among(&self, roots: &[Ca]) -> Vec<Digest> {
+        let current = &self.seen.current;
+        let ours = current.leaf.as_ref().map_or(&[][..], |leaf| &leaf.anchors);
+        let is_wide = self.spec.trust != Some(TrustLevel::Issuer)
+            && (has_any(&current.roots, ours) || !current.stand_ins.is_empty())
+            && current.roots.iter().all(|ca| ca.is_root || current.stand_ins.contains(&ca.id));
+        let mut stand_ins = Vec::new();
+        for ca in roots.iter().filter(|ca| !ca.is_root) {
+            // Whoever names an intermediate with `--ca` wants the trust to end there.
+            let is_named = has(self.named_cas(), ca.id);
+            if (is_wide || current.stand_ins.contains(&ca.id)) && !is_named {
+                stand_ins.push(ca.id);
+            }
+        }
+        stand_ins
+    }
+
     /// Anybody may list a mount's issuers, so one that was named by mistake must first have signed
     /// for us, or share a CA with what we hold.
     fn is_our_mount(&self, candidate: Option<&Candidate>) -> bool {
@@ -108,6 +129,11 @@ impl Agenda<'_> {
         candidate.is_some() || self.seen.poll.iter().flat_map(|poll| &poll.issuers).any(is_known)
     }
 
+    /// Those of `--ca`, as far as they are known.
+    fn named_cas(&self) -> &[Ca] {
+        self.seen.poll.as_ref().and_then(|poll| poll.extra_roots.as_deref()).unwrap_or_default()
+    }
+
     /// Whether Vault or `--ca` has this CA now.
     fn is_given(&self, id: Digest) -> bool {
         let Some(poll) = &self.seen.poll else { return false };
@@ -116,7 +142,7 @@ impl Agenda<'_> {
                 return true;
             }
         }
-        poll.extra_roots.as_ref().is_some_and(|extra| has(extra, id))
+        has(self.named_cas(), id)
     }
 
     /// Where nothing that we hold shows the level, and it may have been narrow, it is narrow.

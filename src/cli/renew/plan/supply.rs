@@ -7,6 +7,7 @@ use super::agenda::{Agenda, FRESH, ISSUANCE_BURST};
 use super::facts::{Candidate, FileState, Leaf, RoleAccess, RoleState, Slot, Trial, Verdict};
 use super::time::Time;
 use crate::hashicorp::vault::anchors::{Ca, has, has_any};
+use crate::hashicorp::vault::signing::LONGEST_CLOCK_WAIT;
 use crate::util::digest::Digest;
 
 /// How far a slot has got with replacing the leaf.
@@ -23,7 +24,7 @@ impl<'a> Agenda<'a> {
         let reason = self.reissue_reason();
         let access = if reason.is_some() { RoleAccess::None } else { RoleAccess::Free };
         let Some(poll) = &seen.poll else { return self.start(Action::Poll(access)) };
-        let gap = if poll.is_worth_repeating { self.retry_gap() } else { self.poll_gap() };
+        let gap = if poll.is_worth_repeating() { self.retry_gap() } else { self.poll_gap() };
         if reason != Some(Reason::IssuerChanged) {
             self.refresh(poll.at, gap, Action::Poll(access));
         } else if poll.role == RoleState::NotAsked {
@@ -45,32 +46,29 @@ impl<'a> Agenda<'a> {
         if self.advance(Slot::Preferred, None, reason) == Progress::UnderWay {
             return;
         }
-        match valid {
-            Some(leaf) if reason != Reason::IssuerChanged => {
-                if let Some(issuer) = self.stopgap_issuer(leaf, preferred) {
-                    self.advance(Slot::Stopgap, Some(issuer), reason);
-                }
+        if let Some(leaf) = seen.current.leaf.as_ref().filter(|_| reason != Reason::IssuerChanged)
+            && let Some(issuer) = self.stopgap_issuer(leaf, preferred)
+        {
+            self.advance(Slot::Stopgap, Some(issuer), reason);
+        }
+        // That leaf may be what we call Vault with.
+        let confirmed = seen.confirmed.as_ref().and_then(|set| set.valid_leaf(self.now));
+        if let Some(leaf) = confirmed.filter(|leaf| valid.is_none() && !self.is_revoked(leaf)) {
+            let roots = self.roots_with_additions(None);
+            if has_any(&roots, &leaf.anchors) {
+                self.attempt(self.install(LeafSource::Confirmed, roots));
             }
-            Some(_) => {}
-            // That leaf may be what we call Vault with.
-            None if seen.confirmed.as_ref().is_some_and(|it| it.valid_leaf(self.now).is_some()) => {
-                let roots = self.roots_with_additions(None);
-                if !roots.is_empty() {
-                    self.attempt(self.install(LeafSource::Confirmed, roots));
-                }
-            }
-            None => {}
         }
     }
 
     pub(super) fn is_revoked(&self, leaf: &Leaf) -> bool {
-        self.memory.stored.revoked == Some(leaf.id)
+        self.memory.stored.revoked.contains(&leaf.id)
     }
 
     fn reissue_reason(&self) -> Option<Reason> {
         let Some(leaf) = &self.seen.current.leaf else { return Some(Reason::NoCertificate) };
         let is_this = |id: Option<Digest>| id == Some(leaf.id);
-        let wrong_key = self.seen.poll.as_ref().and_then(|poll| poll.wrong_key);
+        let poll = self.seen.poll.as_ref();
         if !leaf.is_valid(self.now) {
             Some(Reason::NotValid)
         } else if is_this(self.memory.run.forced) || is_this(self.memory.stored.replace) {
@@ -79,8 +77,10 @@ impl<'a> Agenda<'a> {
             Some(Reason::Revoked)
         } else if !leaf.has_wanted_names {
             Some(Reason::Names)
-        } else if !leaf.has_wanted_key || is_this(wrong_key) {
+        } else if !leaf.has_wanted_key || is_this(poll.and_then(|poll| poll.wrong_key)) {
             Some(Reason::KeyType)
+        } else if is_this(poll.and_then(|poll| poll.lacks_usage)) {
+            Some(Reason::Usage)
         } else if leaf.due(self.spec) <= self.now {
             Some(Reason::Due)
         } else if self.has_other_issuer(leaf) {
@@ -121,22 +121,21 @@ impl<'a> Agenda<'a> {
         let issue = Action::Issue { slot, issuer, reason };
         let Some(candidate) = self.usable_candidate(slot) else { return self.issue(slot, issue) };
         self.wake_at(candidate.leaf.due(self.spec));
+        if self.now < candidate.leaf.valid_from {
+            self.await_validity(slot, candidate.leaf.valid_from);
+            return Progress::UnderWay;
+        }
         let current = &self.seen.current;
         let Some(leaf) = current.valid_leaf(self.now) else {
-            // There is nothing left that a trial could protect.
-            let roots = self.roots_with_additions(Some(candidate));
-            if !has_any(&roots, &candidate.leaf.anchors) {
-                self.report(Problem::Held(slot, Hold::Untrusted));
-                return Progress::Stuck;
-            }
-            self.attempt(self.install(LeafSource::Candidate(slot), roots));
-            return Progress::UnderWay;
+            return self.replace_invalid(slot, candidate);
         };
 
+        let ends_with_it =
+            candidate.leaf.ends <= leaf.ends && leaf.ends - candidate.leaf.ends <= ROUNDING_OF_ENDS;
         let hold = if let Some(until) = self.memory.pause_of(&candidate.leaf, &current.roots) {
             self.wake_at(until);
             Hold::Paused(until)
-        } else if reason == Reason::Due && candidate.leaf.ends <= leaf.ends {
+        } else if reason == Reason::Due && ends_with_it {
             Hold::EndsNoLater
         } else if let Some(trial) = &candidate.trial {
             let Some(hold) = self.hold(candidate, trial, leaf) else {
@@ -168,6 +167,38 @@ impl<'a> Agenda<'a> {
         Progress::Stuck
     }
 
+    /// Our clock is behind Vault's. The next leaf would be no better, so this one is kept.
+    fn await_validity(&mut self, slot: Slot, valid_from: Time) {
+        self.report(Problem::Held(slot, Hold::NotYetValid(valid_from)));
+        self.wake_at(valid_from);
+        if self.spec.is_once && valid_from - self.now <= LONGEST_CLOCK_WAIT {
+            self.block_until(valid_from);
+        }
+    }
+
+    /// The leaf on disk is damaged, or not valid by our clock. If that clock is wrong, the peers
+    /// still accept the leaf, and it must not make way for one that they refuse.
+    fn replace_invalid(&mut self, slot: Slot, candidate: &Candidate) -> Progress {
+        let roots = self.roots_with_additions(Some(candidate));
+        if !has_any(&roots, &candidate.leaf.anchors) {
+            self.report(Problem::Held(slot, Hold::Untrusted));
+            return Progress::Stuck;
+        }
+        if self.seen.current.leaf.is_some() {
+            let Some(trial) = &candidate.trial else {
+                self.start(Action::Try(slot));
+                return Progress::UnderWay;
+            };
+            if let Some(peer) = trial.verdicts.iter().position(|peer| peer.takes_current) {
+                self.report(Problem::Held(slot, Hold::Refused(peer)));
+                self.refresh(trial.at, self.retry_gap(), Action::Try(slot));
+                return Progress::Stuck;
+            }
+        }
+        self.attempt(self.install(LeafSource::Candidate(slot), roots));
+        Progress::UnderWay
+    }
+
     fn issue(&mut self, slot: Slot, action: Action) -> Progress {
         if let Some(at) = self.next_issuance(slot) {
             self.report(Problem::TooManyIssuances);
@@ -187,8 +218,7 @@ impl<'a> Agenda<'a> {
     fn usable_candidate(&self, slot: Slot) -> Option<&'a Candidate> {
         let candidate = self.seen.candidate(slot)?;
         let leaf = &candidate.leaf;
-        let is_outdated = !leaf.is_valid(self.now)
-            || candidate.at < self.memory.run.pause_ended_at
+        let is_outdated = candidate.at < self.memory.run.pause_ended_at
             || leaf.due(self.spec) <= self.now
             || (slot == Slot::Preferred && self.has_other_issuer(leaf));
         (!is_outdated).then_some(candidate)
@@ -252,8 +282,15 @@ impl<'a> Agenda<'a> {
     }
 
     fn install(&self, leaf: LeafSource, roots: Vec<Ca>) -> Action {
-        Action::Install { leaf, own_roots: self.own_among(&roots), roots }
+        Action::Install {
+            leaf,
+            own_roots: self.own_among(&roots),
+            stand_ins: self.stand_ins_among(&roots),
+            roots,
+        }
     }
 }
 
 const LONGEST_REISSUE_GAP: Duration = Duration::from_secs(600);
+/// The end of a lease is worked out from two times in whole seconds.
+const ROUNDING_OF_ENDS: Duration = Duration::from_secs(2);

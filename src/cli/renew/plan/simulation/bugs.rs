@@ -1,85 +1,99 @@
-//! One planted bug for each invariant, which shows that the simulation would catch it.
+//! Planted bugs, which show that the simulation would catch them.
 
-use crate::cli::renew::plan::action::Action;
-use crate::cli::renew::plan::facts::{Slot, Verdict};
-use crate::cli::renew::plan::planner::{Plan, State, plan};
-use crate::cli::renew::plan::simulation::host::Host;
-use crate::cli::renew::plan::time::Time;
+use super::rules::Rule;
+use crate::cli::renew::plan::facts::{Condition, Observed, Spec, Verdict};
+use crate::cli::renew::plan::memory::Memory;
+use crate::cli::renew::plan::planner::State;
 use crate::hashicorp::vault::anchors::TrustLevel;
 
-/// In the order of the invariants.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Bug {
-    OverlooksForeignFiles = 1,
+    OverlooksForeignFiles,
     TakesACutFileForEmpty,
+    TakesAPartialListForWhole,
     ForgetsVaultsChain,
     AlwaysTrustsTheRoot,
     IgnoresRefusals,
     SignalsAfterAnOldLook,
     IsHealthyOnceWritten,
     TakesFailureForASignal,
+    NeedsAllListenersUp,
     ForgetsThePause,
+    TakesALostReplyForARefusal,
     HasNoStopgap,
+    ForgetsRevocations,
 }
 
-pub(super) const BUGS: [Bug; 10] = [
-    Bug::OverlooksForeignFiles,
-    Bug::TakesACutFileForEmpty,
-    Bug::ForgetsVaultsChain,
-    Bug::AlwaysTrustsTheRoot,
-    Bug::IgnoresRefusals,
-    Bug::SignalsAfterAnOldLook,
-    Bug::IsHealthyOnceWritten,
-    Bug::TakesFailureForASignal,
-    Bug::ForgetsThePause,
-    Bug::HasNoStopgap,
+/// Each with the rule that it breaks.
+pub(super) const BUGS: [(Bug, Rule); 14] = [
+    (Bug::OverlooksForeignFiles, Rule::TakesOverTheNamesFirst),
+    (Bug::TakesACutFileForEmpty, Rule::RemovesNoRootOnAGuess),
+    (Bug::TakesAPartialListForWhole, Rule::RemovesNoRootOnAGuess),
+    (Bug::ForgetsVaultsChain, Rule::KeepsRootsThatAChainNeeds),
+    (Bug::AlwaysTrustsTheRoot, Rule::KeepsTrustNarrow),
+    (Bug::IgnoresRefusals, Rule::WritesNoRefusedLeaf),
+    (Bug::SignalsAfterAnOldLook, Rule::SignalsAfterAFreshLook),
+    (Bug::IsHealthyOnceWritten, Rule::IsHealthyWhenServed),
+    (Bug::TakesFailureForASignal, Rule::TakesNoFailureForASignal),
+    (Bug::NeedsAllListenersUp, Rule::KeepsSignalling),
+    (Bug::ForgetsThePause, Rule::PausesAfterHarm),
+    (Bug::TakesALostReplyForARefusal, Rule::BoundsIssuances),
+    (Bug::HasNoStopgap, Rule::LetsNothingExpire),
+    (Bug::ForgetsRevocations, Rule::RestoresNoRevokedLeaf),
 ];
 
-/// The real planner, with what it is told or what it answers spoilt by `bug`.
-pub(super) fn plan_with(bug: Option<Bug>, host: &Host, now: Time) -> Plan {
-    let Some(bug) = bug else { return plan(&host.spec, &host.seen, &host.memory, now) };
-    let mut spec = host.spec.clone();
-    let mut seen = host.seen.clone();
-    let mut memory = host.memory.clone();
-    match bug {
-        Bug::OverlooksForeignFiles => seen.needs_adoption = false,
-        Bug::TakesACutFileForEmpty => {
-            if let Some(poll) = &mut seen.poll {
+impl Bug {
+    pub(super) fn spoil_facts(self, spec: &Spec, seen: &Observed) -> (Spec, Observed) {
+        let mut spec = spec.clone();
+        let mut seen = seen.clone();
+        match (self, &mut seen.poll) {
+            (Self::OverlooksForeignFiles, _) => seen.needs_adoption = false,
+            (Self::TakesACutFileForEmpty, Some(poll)) => {
                 poll.extra_roots.get_or_insert_default();
             }
-        }
-        Bug::ForgetsVaultsChain => {
-            if let Some(survey) = seen.survey.as_mut().filter(|it| !it.anchors.contains(&None)) {
-                survey.anchors.clear();
-            }
-        }
-        Bug::AlwaysTrustsTheRoot => spec.trust = Some(TrustLevel::Root),
-        Bug::IgnoresRefusals => {
-            for trial in seen.candidates.iter_mut().flatten().filter_map(|it| it.trial.as_mut()) {
-                for peer in &mut trial.verdicts {
-                    peer.verdict = Verdict::Accepts;
+            (Self::TakesAPartialListForWhole, Some(poll)) => poll.list_error = None,
+            (Self::ForgetsRevocations, Some(poll)) if !seen.is_confirmed => poll.revoked.clear(),
+            (Self::ForgetsVaultsChain, _) => {
+                if let Some(survey) = seen.survey.as_mut().filter(|it| !it.anchors.contains(&None))
+                {
+                    survey.anchors.clear();
                 }
             }
-        }
-        Bug::SignalsAfterAnOldLook => memory.run.has_just_looked = true,
-        Bug::TakesFailureForASignal => {
-            if let Some(signals) = &mut memory.run.signals {
-                signals.is_told = true;
+            (Self::AlwaysTrustsTheRoot, _) => spec.trust = Some(TrustLevel::Root),
+            (Self::IgnoresRefusals, _) => {
+                for trial in seen.candidates.iter_mut().flatten().filter_map(|it| it.trial.as_mut())
+                {
+                    for peer in &mut trial.verdicts {
+                        peer.verdict = Verdict::Accepts;
+                    }
+                }
             }
+            (Self::NeedsAllListenersUp, _) => {
+                if let Some(look) = &mut seen.look
+                    && let Some(silent) =
+                        look.listeners.iter().find(|it| it.condition == Condition::Silent).cloned()
+                {
+                    look.listeners.fill(silent);
+                }
+            }
+            _ => {}
         }
-        Bug::ForgetsThePause => memory.stored.pauses.clear(),
-        Bug::HasNoStopgap => seen.candidates[Slot::Stopgap as usize] = None,
-        Bug::IsHealthyOnceWritten => {}
+        (spec, seen)
     }
-    let mut plan = plan(&spec, &seen, &memory, now);
-    match (bug, &plan.action) {
-        (Bug::IsHealthyOnceWritten, _) if plan.state == State::Unconfirmed => {
-            plan.state = State::Confirmed
+
+    pub(super) fn spoil_memory(self, memory: &mut Memory) {
+        match self {
+            Self::SignalsAfterAnOldLook => memory.run.has_just_looked = true,
+            Self::ForgetsThePause => memory.stored.pauses.clear(),
+            Self::ForgetsRevocations => memory.stored.revoked.clear(),
+            _ => {}
         }
-        (Bug::HasNoStopgap, Action::Issue { slot: Slot::Stopgap, .. }) => {
-            plan.action = Action::Wait { until: Time(now.0 + 1_000), is_busy: false };
-        }
-        _ => {}
     }
-    plan
+
+    pub(super) fn spoil_state(self, state: State) -> State {
+        match (self, state) {
+            (Self::IsHealthyOnceWritten, State::Unconfirmed) => State::Confirmed,
+            _ => state,
+        }
+    }
 }

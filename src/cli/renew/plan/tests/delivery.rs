@@ -8,6 +8,7 @@ use crate::cli::renew::plan::facts::Condition::{Refusing, Unverified, Working};
 use crate::cli::renew::plan::facts::{Earlier, ListenerSnapshot, ListenerState};
 use crate::cli::renew::plan::memory::ThisRun;
 use crate::cli::renew::plan::planner::State;
+use crate::cli::renew::plan::stage::{Event, Stage};
 use crate::cli::renew::plan::tests::scene::{
     NEW, OLD, Scene, at, block_until, id, leaf, rest_until, root, serving, silent,
 };
@@ -39,7 +40,7 @@ fn three_good_looks_confirm_and_end_the_watch() {
     let (mut scene, _, new) = signalled();
     assert_eq!(scene.plan().action, block_until(100.2));
     assert_eq!(scene.look_until_action(&[new], Done), Action::Confirm);
-    assert_eq!((scene.now, &scene.memory.stored.watch), (at(100.6), &None));
+    assert_eq!((scene.now, scene.stage()), (at(100.6), Stage::Judged));
     scene.seen.is_confirmed = true;
     scene.memory.run = ThisRun::default();
     assert_eq!((scene.plan().action, scene.plan().state), (rest_until(160.0), State::Confirmed));
@@ -101,7 +102,7 @@ fn a_single_run_retries_a_failed_command_only_for_the_time_of_a_verification() {
             tries.push((scene.now - at(100.0)).as_millis());
             assert_eq!(scene.plan().problems, [Problem::Failed(Task::Signal)]);
         }
-        assert_eq!((tries, scene.memory.stored.watch.is_some()), (wanted, outcome == Failed));
+        assert_eq!((tries, scene.stage() != Stage::Owed), (wanted, outcome == Failed));
     }
 }
 
@@ -149,9 +150,12 @@ fn harm_is_taken_back_when_its_time_is_up_even_by_a_later_run() {
         assert_eq!(scene.step(NotDone), Action::Signal, "the first try needs no look");
         assert!(matches!(scene.look_until_action(&[silent()], Done), Action::Wait { .. }));
         while scene.look_until_action(std::slice::from_ref(&old), Done) != Action::Signal {}
-        assert_eq!(scene.memory.stored.rollback, None);
+        assert_eq!(scene.stage(), Stage::Restored { since: scene.now });
         scene.look_until_action(&[old], Done);
-        assert_eq!((scene.plan().state, &scene.memory.stored.watch), (State::Confirmed, &None));
+        assert_eq!(
+            (scene.plan().state, scene.plan().memory.stored.delivery.baseline),
+            (State::Confirmed, vec![])
+        );
     }
 }
 
@@ -247,6 +251,8 @@ fn a_listener_with_old_client_cas_is_the_way_back_and_is_reported_until_it_has_t
     assert!(scene.plan().memory.stored.removed_roots.is_empty());
     scene.seen.current.roots.pop();
     scene.memory.stored.removed_roots[0].expires = scene.now;
+    assert_eq!(scene.plan().problems, keeps, "with only an expired root, it refuses everybody");
+    scene.look(&[listing(new, &[OLD, NEW])]);
     assert_eq!(scene.plan().state, State::Confirmed);
 }
 
@@ -290,7 +296,7 @@ fn a_later_run_gives_a_signal_its_time_and_then_takes_it_as_sent() {
 #[test]
 fn a_second_signal_yields_to_a_renewal_even_when_the_watch_is_over() {
     let (mut scene, old, _) = signalled();
-    scene.memory.stored.watch = None;
+    scene.memory.stored.delivery.note(Event::Verdict);
     scene.leaf().has_wanted_names = false;
     assert!(matches!(scene.look_until_action(&[old], Done), Action::Issue { .. }));
 }

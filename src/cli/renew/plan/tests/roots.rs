@@ -4,7 +4,7 @@ use crate::cli::renew::plan::action::{Action, Need, Problem};
 use crate::cli::renew::plan::facts::{Condition, FileState, Survey};
 use crate::cli::renew::plan::memory::Pause;
 use crate::cli::renew::plan::tests::scene::{
-    NEW, OLD, Scene, at, id, intermediate, issuer, leaf, rest_until, root, serving, silent,
+    NEW, OLD, Scene, at, id, intermediate, issuer, leaf, rest_until, root, serving, silent, timeout,
 };
 use crate::hashicorp::vault::anchors::{Ca, Issuer, TrustLevel};
 
@@ -106,7 +106,7 @@ fn a_root_becomes_ours_when_we_add_it_or_vault_has_it() {
     let mut scene = Scene::at(4300.0);
     scene.seen.current.roots.extend([root(7), root(8)]);
     scene.seen.current.own_roots = vec![id(8)];
-    scene.poll().has_all_issuers = false;
+    scene.poll().list_error = Some(timeout());
     scene.poll().issuers[0].is_in_use = false;
     scene.offer(NEW, &[]);
     let Action::Install { own_roots, .. } = scene.plan().action else { panic!() };

@@ -9,7 +9,10 @@ use crate::cli::renew::plan::facts::{
 };
 use crate::cli::renew::plan::memory::Memory;
 use crate::cli::renew::plan::planner::{Plan, plan};
+use crate::cli::renew::plan::stage::Stage;
 use crate::cli::renew::plan::time::Time;
+use crate::error::call::Error;
+use crate::error::kind::ErrorKind;
 use crate::hashicorp::vault::anchors::{Ca, Issuer};
 use crate::util::digest::Digest;
 use crate::util::time::Timestamp;
@@ -77,6 +80,7 @@ pub(super) fn leaf(number: u64, ca: u64, issued_at: Time) -> Leaf {
         default_issuer: None,
         has_wanted_names: true,
         has_wanted_key: true,
+        is_for_clients: true,
     }
 }
 
@@ -118,17 +122,19 @@ impl Scene {
             roots: vec![root(OLD)],
             ca_file: FileState::Good,
             own_roots: vec![id(OLD)],
+            stand_ins: Vec::new(),
             roots_changed_at: None,
         };
         let poll = Poll {
             at: at(seconds),
             issuers: vec![issuer(&[root(OLD)], true)],
-            has_all_issuers: true,
+            list_error: None,
             role: RoleState::Read,
-            revoked: None,
+            revoked: Vec::new(),
+            lacks_usage: None,
             wrong_key: None,
             extra_roots: Some(Vec::new()),
-            is_worth_repeating: false,
+            errors: Vec::new(),
         };
         let seen = Observed {
             needs_adoption: false,
@@ -187,6 +193,10 @@ impl Scene {
             Some(ListenerSnapshot { at: self.now, took: Duration::ZERO, set, listeners });
     }
 
+    pub(super) fn stage(&self) -> Stage {
+        self.memory.stored.delivery.stage
+    }
+
     pub(super) fn poll(&mut self) -> &mut Poll {
         self.seen.poll.as_mut().unwrap()
     }
@@ -213,8 +223,11 @@ impl Scene {
 
     /// A leaf from `ca` that has just been tried. Each verdict says whether it is Vault's.
     pub(super) fn offer(&mut self, ca: u64, verdicts: &[(bool, Verdict)]) -> &mut Candidate {
-        let verdicts =
-            verdicts.iter().map(|&(is_vault, verdict)| PeerVerdict { is_vault, verdict });
+        let verdicts = verdicts.iter().map(|&(is_vault, verdict)| PeerVerdict {
+            is_vault,
+            verdict,
+            takes_current: false,
+        });
         self.seen.candidates[Slot::Preferred as usize].insert(Candidate {
             at: self.now,
             leaf: leaf(11, ca, self.now),
@@ -222,6 +235,10 @@ impl Scene {
             trial: Some(Trial { at: self.now, verdicts: verdicts.collect() }),
         })
     }
+}
+
+pub(super) fn timeout() -> Error {
+    Error::new(ErrorKind::TimedOut, "")
 }
 
 pub(super) fn rest_until(seconds: f64) -> Action {

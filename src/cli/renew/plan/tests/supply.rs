@@ -6,7 +6,7 @@ use crate::cli::renew::plan::facts::{Condition, FileState, RoleAccess, RoleState
 use crate::cli::renew::plan::memory::Pause;
 use crate::cli::renew::plan::planner::State;
 use crate::cli::renew::plan::tests::scene::{
-    NEW, OLD, Scene, at, id, intermediate, issuer, rest_until, root, serving, silent,
+    NEW, OLD, Scene, at, block_until, id, intermediate, issuer, rest_until, root, serving, silent,
 };
 
 fn reason(scene: &Scene) -> Option<Reason> {
@@ -39,7 +39,7 @@ fn each_difference_is_a_reason_to_issue() {
         (|it| it.leaf().valid_from = at(11.0), Some(Reason::NotValid)),
         (|it| it.memory.force(it.seen.current.leaf.as_ref()), Some(Reason::Forced)),
         (|it| it.memory.stored.replace = Some(id(10)), Some(Reason::Forced)),
-        (|it| it.poll().revoked = Some(id(10)), Some(Reason::Revoked)),
+        (|it| it.poll().revoked = vec![id(10)], Some(Reason::Revoked)),
         (|it| it.leaf().has_wanted_names = false, Some(Reason::Names)),
         (|it| it.leaf().has_wanted_key = false, Some(Reason::KeyType)),
         (|it| it.poll().wrong_key = Some(id(10)), Some(Reason::KeyType)),
@@ -56,7 +56,7 @@ fn each_difference_is_a_reason_to_issue() {
 fn a_leaf_whose_lease_has_ended_or_that_is_revoked_is_not_usable() {
     let mut scene = Scene::at(10.0);
     assert_eq!(scene.plan().state, State::Confirmed);
-    scene.poll().revoked = Some(id(10));
+    scene.poll().revoked = vec![id(10)];
     assert_eq!(scene.plan().state, State::Unusable);
     let mut scene = Scene::at(10.0);
     scene.leaf().ends = at(10.0);
@@ -165,6 +165,11 @@ fn a_leaf_that_would_end_no_later_is_not_worth_a_reload() {
     let mut scene = Scene::at(4300.0);
     scene.offer(OLD, &[]).leaf.ends = at(6000.0);
     assert_eq!(hold(&scene), Some(Hold::EndsNoLater));
+    scene.offer(OLD, &[]).leaf.ends = at(5998.0);
+    assert_eq!(hold(&scene), Some(Hold::EndsNoLater));
+    scene.offer(OLD, &[]).leaf.ends = at(5997.0);
+    assert_eq!(hold(&scene), None, "the role's lifetime has been shortened");
+    scene.offer(OLD, &[]).leaf.ends = at(6000.0);
     scene.leaf().has_wanted_names = false;
     assert_eq!(hold(&scene), None);
 }
@@ -219,8 +224,20 @@ fn a_candidate_that_is_due_or_from_a_former_default_is_replaced() {
     assert_eq!(reason(&scene), Some(Reason::Due));
     scene.offer(OLD, &[]).leaf.issued_at = at(-20_000.0);
     assert_eq!(reason(&scene), Some(Reason::Due));
-    scene.offer(OLD, &[]).leaf.valid_from = at(4301.0);
-    assert_eq!(reason(&scene), Some(Reason::Due));
+}
+
+#[test]
+fn a_leaf_that_a_slow_clock_calls_early_is_awaited_and_a_single_run_waits_five_minutes_at_most() {
+    let mut scene = Scene::at(4300.0);
+    scene.offer(OLD, &[]).leaf.valid_from = at(4305.0);
+    assert_eq!(hold(&scene), Some(Hold::NotYetValid(at(4305.0))));
+    assert_eq!(scene.plan().action, rest_until(4305.0));
+    scene.spec.is_once = true;
+    assert_eq!(scene.plan().action, block_until(4305.0));
+    scene.now = at(4305.0);
+    assert_eq!(scene.plan().problems, []);
+    scene.offer(OLD, &[]).leaf.valid_from = at(4606.0);
+    assert_eq!(scene.plan().new_work, []);
 }
 
 #[test]
@@ -316,8 +333,8 @@ fn another_writers_files_are_only_reported_when_they_are_torn() {
 #[test]
 fn a_revoked_leaf_stays_so_while_vault_does_not_answer() {
     let mut scene = Scene::at(10.0);
-    scene.poll().revoked = Some(id(10));
+    scene.poll().revoked = vec![id(10)];
     scene.memory.stored = scene.plan().memory.stored;
-    scene.poll().revoked = None;
+    scene.poll().revoked.clear();
     assert_eq!((scene.plan().state, reason(&scene)), (State::Unusable, Some(Reason::Revoked)));
 }

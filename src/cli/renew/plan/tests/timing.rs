@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use crate::cli::renew::plan::action::{Action, Outcome, Problem, Task};
 use crate::cli::renew::plan::facts::{RoleAccess, Slot};
 use crate::cli::renew::plan::memory::Pause;
-use crate::cli::renew::plan::tests::scene::{OLD, Scene, at, id, rest_until};
+use crate::cli::renew::plan::tests::scene::{OLD, Scene, at, id, rest_until, timeout};
 use crate::cli::renew::plan::time::{Time, Turn};
 use crate::util::time::Timestamp;
 
@@ -51,7 +51,7 @@ fn polls_come_ten_times_in_a_lifetime_and_sooner_after_a_failure() {
     assert_eq!(scene.plan().action, rest_until(60.0));
     scene.spec.spread = 0.5;
     assert_eq!(scene.plan().action, rest_until(45.0));
-    scene.poll().is_worth_repeating = true;
+    scene.poll().errors.push(timeout());
     assert_eq!(scene.plan().action, rest_until(7.5));
     scene.leaf().ends = at(40.0);
     assert_eq!(scene.step(Outcome::Done), rest_until(3.0));
