@@ -56,7 +56,9 @@ async fn a_rule_that_forbids_the_query_keeps_consul_from_listing_keys() {
         consul.put(key, json!(1)).await;
     }
     let token = format!("X-Consul-Token: {}", ConsulAgent::ROOT_TOKEN);
-    for (rule, lists) in [("GET /v1/kv/app?*", true), ("GET /v1/kv/app", false), ("GET /v1/kv/app?", false)] {
+    for (rule, lists) in
+        [("GET /v1/kv/app?*", true), ("GET /v1/kv/app", false), ("GET /v1/kv/app?", false)]
+    {
         let (_proxy, address) = start(&identity, &consul.url(), &["--allow-request", rule]).await;
         let ask = async |query| {
             curl(&["--header", &token, &format!("http://{address}/v1/kv/app{query}")]).await

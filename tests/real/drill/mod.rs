@@ -69,6 +69,18 @@ async fn a_whole_life() {
     load.wait_until_answered(&everyone).await;
     report.end_phase("Recovery of Consul, without the layout", &cluster, &load);
 
+    cluster.let_the_intermediate_expire().await;
+    report.end_phase("The intermediate expires", &cluster, &load);
+    cluster.replace_the_intermediate().await;
+    load.wait_until_answered(&everyone).await;
+    report.end_phase("Recovery, from a new intermediate", &cluster, &load);
+
+    cluster.let_the_root_expire().await;
+    report.end_phase("The root expires", &cluster, &load);
+    cluster.replace_the_root().await;
+    load.wait_until_answered(&everyone).await;
+    report.end_phase("Recovery, from a new root", &cluster, &load);
+
     cluster.pages.assert_all_used();
     println!("\n{}", report.table);
 }

@@ -62,12 +62,12 @@ impl Cluster {
         self.pass("--refuses").await;
     }
 
-    async fn wait_until_asked_for_a_restart(&self) {
+    pub(super) async fn wait_until_asked_for_a_restart(&self) {
         let health = adapt(&self.pages.block("curl --silent"), "127.0.0.1", self.vault.address);
         self.vault.repeat_until(&health, |_, said| said.contains("restart and unseal")).await;
     }
 
-    async fn restart_vault(&self) {
+    pub(super) async fn restart_vault(&self) {
         let restart = self.pages.block_ending("restart vault\nvault operator unseal");
         self.vault.run(&restart).await;
     }
