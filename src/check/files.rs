@@ -165,7 +165,7 @@ fn fitness(generation: &Generation, check: &Check) -> Vec<Finding> {
     found.into_iter().flatten().map(|finding| generation.in_cert(finding)).collect()
 }
 
-fn exposed_key(path: &Path) -> Option<Finding> {
+pub(crate) fn exposed_key(path: &Path) -> Option<Finding> {
     let mode =
         path.metadata().ok().filter(|file| file.is_file() && file.mode() & 0o004 != 0)?.mode()
             & 0o7777;

@@ -135,12 +135,21 @@ impl Examiner<'_> {
     /// A server that we have not verified gets no answer, and has a critical finding already.
     async fn ask_rotation_questions(&self, seen: &Observation, report: &mut ServerReport) {
         let RotationChecks { new_ca, bundle, candidate, retired } = &self.rotation;
+        if let Some(bundle) = bundle {
+            report.answer(
+                Question::ChainsToBundle,
+                (!seen.chain.is_empty()).then(|| chains_to(&bundle.current(), seen)),
+            );
+        }
+        if seen.target.may_be_open && seen.hints.is_none() {
+            return;
+        }
         let trial = async |keys: &Keyloader| match seen.is_verified {
             true => Some(self.probe(keys).observe(&seen.target).await),
             false => None,
         };
         let mut is_open = false;
-        if self.check.finds_open_servers {
+        if self.check.finds_open_servers || seen.target.is_mutual {
             let accepts = if seen.hints.is_none() {
                 seen.accepts()
             } else {
@@ -175,12 +184,6 @@ impl Examiner<'_> {
             }
             let evidence = Evidence { seen, ours: &ours, trials, is_open };
             report.answer(Question::TrustsCa, seen.is_verified.then(|| evidence.trusts(file)));
-        }
-        if let Some(bundle) = bundle {
-            report.answer(
-                Question::ChainsToBundle,
-                (!seen.chain.is_empty()).then(|| chains_to(&bundle.current(), seen)),
-            );
         }
         if let Some(keys) = retired {
             report.answer(

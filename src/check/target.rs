@@ -17,6 +17,10 @@ pub struct Target {
     pub(crate) role_suffix: Option<&'static str>,
     pub(crate) cert_file: Option<PathBuf>,
     pub(crate) ca_file: Option<PathBuf>,
+    /// It should refuse a client that has no certificate.
+    pub(crate) is_mutual: bool,
+    /// It is usual for it to ask for none, as for Consul's gRPC port, whose clients have tokens.
+    pub(crate) may_be_open: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,21 +53,20 @@ impl Target {
             }
         };
         name.map(server_name).transpose()?;
-        let server_name = name.map(Into::into);
-        Ok(Self {
-            protocol,
+        Ok(Self { protocol, ..Self::https(address, name.map(Into::into)) })
+    }
+
+    pub(crate) fn https(address: Address, server_name: Option<String>) -> Self {
+        Self {
+            protocol: Protocol::Https,
             address,
             server_name,
             role_suffix: None,
             cert_file: None,
             ca_file: None,
-        })
-    }
-
-    #[cfg(feature = "commands")]
-    pub(crate) fn https(address: Address, server_name: Option<String>) -> Self {
-        let protocol = Protocol::Https;
-        Self { protocol, address, server_name, role_suffix: None, cert_file: None, ca_file: None }
+            is_mutual: false,
+            may_be_open: false,
+        }
     }
 
     /// The server should present the certificate in this file, and is stale if it does not.

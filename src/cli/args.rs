@@ -1,7 +1,7 @@
 //! The flags that several commands share.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -9,7 +9,7 @@ use clap::Args;
 use super::flags::IdentityFlags;
 use super::logging::DroppedLines;
 use super::process::Failure;
-use crate::config::settings::Settings;
+use crate::config::settings::{HomeToken, Settings};
 use crate::config::values::{duration, positive_duration};
 use crate::error::finding::LoadError;
 use crate::net::options::Options;
@@ -29,8 +29,8 @@ pub(crate) struct Identity {
 
 impl Identity {
     /// The sources below the flags.
-    pub(crate) fn settings(&self) -> Result<Settings, LoadError> {
-        self.settings_over(Settings::from_env())
+    pub(crate) fn settings(&self, issues_certificates: bool) -> Result<Settings, LoadError> {
+        self.settings_over(shell(issues_certificates))
     }
 
     /// The same, with other `variables` than our own.
@@ -41,6 +41,16 @@ impl Identity {
         }
         Ok(settings)
     }
+}
+
+/// What the official commands would use: our variables, and `~/.vault-token`.
+pub(crate) fn shell(issues_certificates: bool) -> Settings {
+    let home = std::env::var_os("HOME").map(|home| Path::new(&home).join(".vault-token"));
+    let mut settings = Settings::from_env();
+    settings.home_token = home
+        .filter(|file| file.metadata().is_ok_and(|file| file.len() > 0))
+        .map(|file| HomeToken { file, yields_to_certificate: issues_certificates });
+    settings
 }
 
 #[derive(Args)]

@@ -194,7 +194,7 @@ async fn prepare(
     }
     let settings = arguments
         .identity
-        .settings()?
+        .settings(arguments.vault_pki.is_some())?
         .options(options)
         .wait_for_files(arguments.operation.wait_for_files);
 

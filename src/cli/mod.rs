@@ -10,6 +10,7 @@ pub(crate) mod entry;
 mod flags;
 #[cfg(all(fuzzing, feature = "cli"))]
 pub mod fuzzing;
+mod host;
 mod journal;
 mod logging;
 mod output;

@@ -47,7 +47,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     flags.token_file = arguments.token_file;
     let settings = arguments
         .identity
-        .settings()?
+        .settings(true)?
         .options(arguments.operation.options())
         .wait_for_files(arguments.operation.wait_for_files)
         .explicit(Product::Consul, flags);

@@ -16,6 +16,8 @@ pub(crate) struct Agent {
     values: BTreeMap<String, Located>,
     /// Such as `vault block "other"`.
     pub(crate) named_blocks: Vec<String>,
+    /// The address and the TLS settings of each `keyring "transit"`.
+    pub(crate) transit_keyrings: Vec<BTreeMap<&'static str, String>>,
     pub(super) servers: Vec<String>,
     pub(super) retry_join: Vec<String>,
 }
@@ -29,27 +31,12 @@ struct Located {
 
 impl Agent {
     /// Merges a file, or a directory's `.hcl` and `.json` files in the order of their names.
-    pub(crate) fn merge(&mut self, path: &Path) -> Result<(), Finding> {
-        if !path.is_dir() {
-            return self.merge_file(path);
-        }
-        let listed = std::fs::read_dir(path)
-            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        let mut files: Vec<PathBuf> = listed.map_err(|error| explain(path, &error))?;
-        files.retain(|file| {
-            let name = file.file_name().unwrap_or_default().to_string_lossy();
-            (name.ends_with(".hcl") || name.ends_with(".json"))
-                && !name.starts_with(".#")
-                && !file.is_dir()
-        });
+    pub(super) fn merge(&mut self, path: &Path) -> Result<(), Finding> {
+        let files = config_files(path)?;
         if files.is_empty() {
-            return Err(setting(
-                "the directory holds no .hcl or .json file",
-                "name what Nomad's -config names",
-            )
-            .at(path));
+            let fix = "name what Nomad's -config names";
+            return Err(setting("the directory holds no .hcl or .json file", fix).at(path));
         }
-        files.sort();
         files.iter().try_for_each(|file| self.merge_file(file))
     }
 
@@ -75,7 +62,7 @@ impl Agent {
     }
 
     /// A finding that points at the line which set `name`.
-    pub(super) fn complain(&self, name: &str, problem: &str, fix: &str) -> Finding {
+    pub(crate) fn complain(&self, name: &str, problem: &str, fix: &str) -> Finding {
         match self.values.get(name) {
             Some(Located { file, line, .. }) => {
                 setting(format!("line {line}: {name} {problem}"), fix).at(file)
@@ -104,6 +91,7 @@ impl Agent {
             ("ports", &["http", "rpc"][..]),
             ("addresses", &["http", "rpc"]),
             ("server", &["enabled"]),
+            ("client", &["enabled"]),
         ] {
             for (line, block) in blocks(top, name)? {
                 self.merge_block(name, line, block, keys, file)?;
@@ -132,8 +120,14 @@ impl Agent {
                 }
             }
         }
-        if let Some(keyring) = named(top, "keyring").next() {
-            self.merge_block("keyring", keyring.line, &[], &[], file)?;
+        for (_, keyrings) in blocks(top, "keyring")? {
+            for (_, transit) in blocks(keyrings, "transit")? {
+                let mut values = BTreeMap::new();
+                for key in TRANSIT {
+                    values.extend(text(transit, key)?.map(|(_, text)| (*key, text.to_owned())));
+                }
+                self.transit_keyrings.push(values);
+            }
         }
         // A server's own server_join has gossip ports, which are no use to us.
         for (_, client) in blocks(top, "client")? {
@@ -188,6 +182,55 @@ impl Agent {
     }
 }
 
+/// What a running agent adds to its config.
+#[cfg(feature = "commands")]
+impl Agent {
+    /// Sets a value and its block, as a flag does.
+    pub(crate) fn set(&mut self, name: &str, text: &str, origin: &Path) {
+        let located = |text: &str| Located { text: text.into(), file: origin.into(), line: 1 };
+        if let Some((block, _)) = name.split_once('.') {
+            self.values.entry(block.into()).or_insert(located(""));
+        }
+        self.values.insert(name.into(), located(text));
+    }
+
+    /// The names of the values that [`set`](Self::set) has set.
+    pub(crate) fn set_by_flags(&self) -> impl Iterator<Item = &str> {
+        let flags = self.values.iter().filter(|(_, value)| value.file.ends_with("cmdline"));
+        flags.map(|(name, _)| name.as_str())
+    }
+
+    pub(crate) fn place_files(&mut self, place: impl Fn(&str) -> PathBuf) {
+        for (name, value) in &mut self.values {
+            if name.ends_with("_file") || name.ends_with("_path") {
+                value.text = place(&value.text).to_string_lossy().into();
+            }
+        }
+    }
+
+    pub(crate) fn unset(&mut self, name: &str) {
+        self.values.remove(name);
+    }
+}
+
+/// A file itself, or a directory's `.hcl` and `.json` files in the order of their names.
+pub(crate) fn config_files(path: &Path) -> Result<Vec<PathBuf>, Finding> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let listed = std::fs::read_dir(path)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = listed.map_err(|error| explain(path, &error))?;
+    files.retain(|file| {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        (name.ends_with(".hcl") || name.ends_with(".json"))
+            && !name.starts_with(".#")
+            && !file.is_dir()
+    });
+    files.sort();
+    Ok(files)
+}
+
 impl fmt::Debug for Agent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.values.keys()).finish()
@@ -228,17 +271,14 @@ fn at_most_one<'a>(
     }
 }
 
-fn attribute<'a>(entries: &'a [Entry], key: &'a str) -> Result<Option<&'a Entry>, Mistake> {
-    let mut all = named(entries, key);
-    let first = all.next();
-    all.next().map_or(Ok(first), |again| {
-        Err(Mistake { line: again.line, problem: format!("{key} is set twice") })
-    })
+/// Of a key that is set twice, Nomad takes the second.
+fn attribute<'a>(entries: &'a [Entry], key: &'a str) -> Option<&'a Entry> {
+    named(entries, key).last()
 }
 
 /// An empty value counts as unset, so that it overrides nothing.
 fn text<'a>(entries: &'a [Entry], key: &'a str) -> Result<Option<(usize, &'a str)>, Mistake> {
-    match attribute(entries, key)? {
+    match attribute(entries, key) {
         Some(Entry { line, value: Value::Text(text) | Value::Word(text), .. }) => {
             Ok((!text.is_empty()).then_some((*line, text)))
         }
@@ -250,7 +290,7 @@ fn text<'a>(entries: &'a [Entry], key: &'a str) -> Result<Option<(usize, &'a str
 }
 
 fn list(entries: &[Entry], key: &str) -> Result<Vec<String>, Mistake> {
-    let Some(Entry { line, value, .. }) = attribute(entries, key)? else { return Ok(Vec::new()) };
+    let Some(Entry { line, value, .. }) = attribute(entries, key) else { return Ok(Vec::new()) };
     let text = |item: &Value| {
         if let Value::Text(text) | Value::Word(text) = item { Some(text.clone()) } else { None }
     };
@@ -260,7 +300,7 @@ fn list(entries: &[Entry], key: &str) -> Result<Vec<String>, Mistake> {
         .ok_or_else(|| Mistake { line: *line, problem: format!("{key} must be a list of strings") })
 }
 
-pub(super) fn go_bool(text: &str) -> Option<bool> {
+pub(crate) fn go_bool(text: &str) -> Option<bool> {
     match text {
         "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
         "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
@@ -310,6 +350,8 @@ const VAULT: &[&str] = &[
     "tls_skip_verify",
     "token",
 ];
+const TRANSIT: &[&str] =
+    &["address", "tls_ca_cert", "tls_client_cert", "tls_client_key", "tls_server_name"];
 const FLAGS: &[&str] = &[
     "http",
     "rpc",

@@ -138,7 +138,7 @@ impl Settings {
     }
 }
 
-fn http_client(
+pub(crate) fn http_client(
     settings: &ClientSettings,
     keys: &Keyloader,
     options: Options,

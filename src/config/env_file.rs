@@ -36,38 +36,74 @@ pub(crate) fn parse_variables(bytes: &[u8], path: &Path) -> Result<Vec<(String, 
         };
         // Lines about other variables were never of interest, whatever their form.
         let mut is_ours = names_ours(line);
-        let (name, value) =
-            without_keywords(line).split_once('=').ok_or_else(|| mistake("there is no ="))?;
+        let (name, value) = match without_keywords(line).split_once('=') {
+            Some(pair) => pair,
+            None if is_ours => return Err(mistake("there is no =")),
+            None => continue,
+        };
         let name = name.trim();
         if is_ours && !name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_') {
             return Err(mistake("there is more than a name before the ="));
         }
-        let mut quoted;
         let (value, has_more) = match value.trim_start().chars().next() {
             Some(quote @ ('"' | '\'')) => {
-                let mut last = &value.trim_start()[1..];
-                quoted = last.to_owned();
-                while !last.contains(quote) {
-                    last = lines.next().ok_or_else(|| mistake("the quote is not closed"))?.1;
-                    quoted.push('\n');
-                    quoted += last;
-                }
-                let (value, rest) = quoted.split_once(quote).unwrap_or_default();
-                let rest = without_comment(rest);
+                let mut line = &value.trim_start()[1..];
+                let mut value = String::new();
+                let rest = loop {
+                    if let Some(rest) = read_quoted(line, quote, &mut value) {
+                        break without_comment(rest);
+                    }
+                    line = lines.next().ok_or_else(|| mistake("the quote is not closed"))?.1;
+                };
                 is_ours |= names_ours(rest);
                 (value, rest.contains(|sign: char| !sign.is_whitespace() && sign != ';'))
             }
             Some(_) | None => {
-                let value = without_comment(value).trim();
-                (value, sets_more(value))
+                let mut joined = without_comment(value).to_owned();
+                while joined.chars().rev().take_while(|sign| *sign == '\\').count() % 2 == 1 {
+                    joined.pop();
+                    joined += without_comment(lines.next().map_or("", |(_, line)| line));
+                }
+                (unescaped(joined.trim()), sets_more(joined.trim()))
             }
         };
         if is_ours && has_more {
             return Err(mistake("there is more than one value, or more after the quote"));
         }
-        variables.push((name.into(), value.into()));
+        variables.push((name.into(), value));
     }
     Ok(variables)
+}
+
+/// Adds one line of a quoted value to `value`. Returns what follows the closing quote, if it is there.
+fn read_quoted<'a>(line: &'a str, quote: char, value: &mut String) -> Option<&'a str> {
+    let mut signs = line.chars();
+    while let Some(sign) = signs.next() {
+        if sign == quote {
+            return Some(signs.as_str());
+        } else if sign != '\\' || quote == '\'' {
+            value.push(sign);
+            continue;
+        }
+        // At the end of the line, it joins the next one.
+        let escaped = signs.next()?;
+        if !"\"\\$`".contains(escaped) {
+            value.push(sign);
+        }
+        value.push(escaped);
+    }
+    value.push('\n');
+    None
+}
+
+/// Outside quotes, a backslash stands for the sign after it.
+fn unescaped(text: &str) -> String {
+    let mut value = String::new();
+    let mut signs = text.chars();
+    while let Some(sign) = signs.next() {
+        value.extend(if sign == '\\' { signs.next() } else { Some(sign) });
+    }
+    value
 }
 
 fn names_ours(text: &str) -> bool {
@@ -125,6 +161,19 @@ mod tests {
             "VAULT_CACERT=\"/a#b.pem\"\t# the old one\r",
         ] {
             assert_eq!(read(line).unwrap(), [("VAULT_CACERT".into(), "/a#b.pem".into())], "{line}");
+        }
+    }
+
+    #[test]
+    fn escapes_and_continued_lines_are_read_as_systemd_reads_them() {
+        for (text, value) in [
+            ("VAULT_CACERT=/a\\ b.pem", "/a b.pem"),
+            ("VAULT_CACERT=/a\\\nb.pem", "/ab.pem"),
+            ("VAULT_CACERT=\"/a\\\nb\\\"\\.pem\"", "/ab\"\\.pem"),
+            ("VAULT_CACERT='/a\\ b'", "/a\\ b"),
+            ("no sign of equality\nVAULT_CACERT=/a\\\\", "/a\\"),
+        ] {
+            assert_eq!(read(text).unwrap(), [("VAULT_CACERT".into(), value.into())], "{text}");
         }
     }
 

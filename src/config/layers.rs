@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::agent::go_bool;
 use super::client_settings::{ClientSettings, Product, setting};
-use super::settings::Settings;
+use super::settings::{HomeToken, Settings};
 use crate::error::finding::{Finding, LoadError};
 
 impl Settings {
@@ -15,6 +15,11 @@ impl Settings {
     pub fn resolve(&self, product: Product) -> Result<ClientSettings, LoadError> {
         self.merge(product)
             .map_err(|finding| LoadError::new(format!("the settings for {product}"), finding))
+    }
+
+    pub(crate) fn has_consul_ssl(&self) -> bool {
+        let by_variable = || go_bool(&self.var("CONSUL_HTTP_SSL")?);
+        self.agent.flag("consul.ssl").or_else(by_variable).unwrap_or(false)
     }
 
     fn merge(&self, product: Product) -> Result<ClientSettings, Finding> {
@@ -64,11 +69,7 @@ impl Settings {
             }
             _ => {}
         }
-        let ssl = self
-            .agent
-            .flag("consul.ssl")
-            .or_else(|| go_bool(&self.var("CONSUL_HTTP_SSL")?))
-            .unwrap_or(false);
+        let ssl = self.has_consul_ssl();
         if ssl {
             explicit.refuse_exposed_address("`ssl` or CONSUL_HTTP_SSL is set")?;
         }
@@ -146,7 +147,17 @@ impl Settings {
         if let (None, Some(pem)) = (self.var("VAULT_CACERT"), self.var("VAULT_CACERT_BYTES")) {
             (environment.ca, environment.ca_pem) = (None, Some(pem));
         }
-        Ok(merged.or(environment))
+        let mut merged = merged.or(environment);
+        let has_login =
+            merged.token.is_some() || merged.token_file.is_some() || merged.vault_login.is_some();
+        if let Some(HomeToken { file, yields_to_certificate }) = &self.home_token
+            && !has_login
+            && !self.agent.has("vault")
+            && !(*yields_to_certificate && merged.cert.is_some())
+        {
+            merged.token_file = Some(file.clone());
+        }
+        Ok(merged)
     }
 
     fn block(&self, block: &str) -> Result<ClientSettings, Finding> {

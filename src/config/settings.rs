@@ -1,5 +1,5 @@
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use secrecy::{ExposeSecret, SecretString};
@@ -26,6 +26,15 @@ pub struct Settings {
     pub(crate) following: FollowOptions,
     /// Shared by every Vault client that these settings and their clones make.
     pub(crate) refused_logins: RefusedLogins,
+    pub(crate) home_token: Option<HomeToken>,
+}
+
+/// The file in which `vault login` has left a person's token. Only the commands look there.
+#[derive(Clone, Debug)]
+pub(crate) struct HomeToken {
+    pub(crate) file: PathBuf,
+    /// With no token, the client certificate would be used to log in, and that stays so.
+    pub(crate) yields_to_certificate: bool,
 }
 
 impl Settings {
@@ -61,6 +70,7 @@ impl Settings {
             options: Options::new(),
             following: FollowOptions::default(),
             refused_logins: RefusedLogins::default(),
+            home_token: None,
         }
     }
 

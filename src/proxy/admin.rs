@@ -157,6 +157,7 @@ fn route_status(route: &RouteStatus) -> Value {
         "listen": route.listen,
         "to": route.upstreams,
         "connections": route.connections,
+        "callers": route.callers,
         "upstream_error": route.upstream_error,
         "identity": {
             "name": identity.name(),

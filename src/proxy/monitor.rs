@@ -10,6 +10,8 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwapOption;
 use hyper::StatusCode;
 use prometheus_client::encoding::DescriptorEncoder;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use tokio_util::sync::CancellationToken;
 
 use super::ingress::limits::RouteLimits;
@@ -63,6 +65,8 @@ pub struct RouteStatus {
     pub requests: [u64; 5],
     /// Why the latest request did not reach an upstream, or `None` if it did.
     pub upstream_error: Option<String>,
+    /// The IDs of the latest processes that have connected to its Unix socket, up to 16.
+    pub callers: Vec<u32>,
 }
 
 impl Monitor {
@@ -122,6 +126,7 @@ impl Monitor {
             identity: state.keys.status(),
             connections: state.limits.open(),
             requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
+            callers: lock(&state.callers).clone(),
             upstream_error: state.failure.load().as_deref().cloned(),
         };
         self.in_order().0.iter().map(status).collect()
@@ -211,10 +216,29 @@ pub(crate) struct RouteState {
     requests: [AtomicU64; 5],
     /// Why the latest request did not reach an upstream.
     failure: ArcSwapOption<String>,
+    callers: Mutex<Vec<u32>>,
     warnings: Throttle,
 }
 
 impl RouteState {
+    /// `check` learns from this that an agent really uses the route.
+    pub(crate) fn note_caller(&self, id: u32) {
+        let mut callers = lock(&self.callers);
+        if callers.contains(&id) {
+            return;
+        }
+        if callers.len() == MAX_CALLERS {
+            // An agent may call seldom, and short commands must not push it out.
+            let has_ended = |id: &u32| {
+                Pid::from_raw(id.cast_signed())
+                    .is_none_or(|id| test_kill_process(id) == Err(Errno::SRCH))
+            };
+            let oldest = callers.iter().position(has_ended).unwrap_or(0);
+            callers.remove(oldest);
+        }
+        callers.push(id);
+    }
+
     /// `address` is that of its socket, if that is a TCP one.
     pub(crate) fn new(
         spec: Arc<RouteSpec>,
@@ -235,6 +259,7 @@ impl RouteState {
             limits,
             requests: Default::default(),
             failure: ArcSwapOption::empty(),
+            callers: Mutex::default(),
             warnings: Throttle::seconds(5),
         })
     }
@@ -263,3 +288,5 @@ impl RouteState {
         }
     }
 }
+
+const MAX_CALLERS: usize = 16;

@@ -58,6 +58,11 @@ impl Service {
     }
 
     pub(super) async fn serve(&self, stream: Stream, permit: ConnectionPermit) -> Option<()> {
+        if let (Self::Requests(_, forwarder), Stream::Right(unix)) = (self, &stream)
+            && let Some(id) = unix.peer_cred().ok().and_then(|peer| peer.pid())
+        {
+            forwarder.state.note_caller(id.cast_unsigned());
+        }
         // All but the first are boxed, so that an idle local client's task has no room for them.
         match self {
             Self::Requests(users, forwarder) => match rejection(users.as_ref(), &stream) {

@@ -119,8 +119,14 @@ fn unusable_issuer(
     } else {
         "is not in this file"
     };
-    let fix =
-        "add that CA to this file; if it is an intermediate, have the peer send its whole chain";
+    // This file may be the system's bundle, or one that also decides which clients get in.
+    let fix = if top.issuer().contains("CN=Consul CA ") || top.issuer().ends_with(".consul") {
+        "that is the CA of Consul's service mesh, which an agent with auto_encrypt serves. Keep it out \
+         of this file, or every service could pass for an agent"
+    } else {
+        "if that CA is one of yours, name a CA file that has it; if it is an intermediate, have the peer \
+         send its whole chain"
+    };
     unknown_issuer(top.shown_issuer(), why, fix)
 }
 

@@ -255,12 +255,79 @@ async fn an_agents_config_covers_all_three_identities() {
 #[tokio::test]
 async fn usage_is_unknown_and_not_critical() {
     for arguments in [
-        &["check"][..],
-        &["check", "--bogus"],
+        &["check", "--bogus"][..],
         &["check", "--ca", "x", "--connect", "ftp://x"],
         &["check", "--warn-expiry", "x%"],
     ] {
         assert_eq!(finish(&mut freshtls(arguments)).await.code, 3, "{arguments:?}");
     }
     assert_eq!(finish(&mut freshtls(&["check", "--help"])).await.code, 0);
+}
+
+#[tokio::test]
+async fn a_directory_or_all_its_files_are_checked_as_a_whole() {
+    let ca = Authority::new("ca");
+    let dir = files(&ca.issue(Leaf::client()), &ca);
+    let all = [dir.ca(), dir.cert(), dir.key()];
+    let directory = [dir.cert().parent().unwrap().to_owned()];
+    for (code, words) in [(0, "it is the key of"), (2, "belongs to none")] {
+        for operands in [&all[..], &directory] {
+            let ended = finish(freshtls(&["check"]).args(operands)).await;
+            assert!(ended.code == code && ended.stdout.contains(words), "{ended:?}");
+        }
+        CertDir::replace(dir.key(), ca.issue(Leaf::client()).key_pem());
+    }
+    let empty = tempfile::tempdir().unwrap();
+    let ended = finish(freshtls(&["check"]).arg(empty.path())).await;
+    assert!(ended.code == 3 && ended.stderr.contains("name the files"), "{ended:?}");
+}
+
+#[tokio::test]
+async fn a_server_may_be_named_with_no_flag() {
+    let ca = Authority::new("ca");
+    let dir = files(&ca.issue(Leaf::client()), &ca);
+    let server = StandIn::builder(Speaks::Http1, &ca).start().await;
+    for operand in [server.url(), server.url().replace("https://", "")] {
+        let ended = finish(&mut with_files(&["check", &operand], &dir)).await;
+        assert!(ended.code == 0 && ended.stdout.contains("LETS_US_IN"), "{ended:?}");
+        // The system's bundle does not have that CA, and must not get it.
+        let ended = finish(&mut freshtls(&["check", &operand])).await;
+        assert!(ended.code == 2 && !ended.stdout.contains("add that"), "{ended:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_expired_ca_is_the_one_cause_that_is_shown() {
+    let (root, lapsed) = (Authority::new("root"), Authority::expiring("lapsed", at(-60)));
+    let intermediate = root.expiring_intermediate("middle", at(-60));
+    for (issuer, trusted, kind) in
+        [(&lapsed, &lapsed, "root"), (&intermediate, &root, "intermediate")]
+    {
+        let dir = files(&issuer.issue(Leaf::client().valid(at(-120), at(-60))), trusted);
+        let server = StandIn::builder(Speaks::Http1, issuer).start().await;
+        let ended = finish(&mut with_files(&["check", &server.url()], &dir)).await;
+        assert!(ended.stdout.starts_with(&format!("CRITICAL: the {kind} CA")), "{ended:?}");
+        assert_eq!(ended.stdout.matches("CRITICAL [").count(), 1, "{}", ended.stdout);
+        assert!(ended.code == 2 && ended.stdout.contains("rotate the CA"), "{ended:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_config_whose_nomad_is_not_running_says_so_and_names_the_files_that_nomad_ignores() {
+    let ca = Authority::new("ca");
+    let dir = files(&ca.issue(Leaf::client()), &ca);
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let port = closed.local_addr().unwrap().port();
+    let (cert, key, ca) = (dir.cert(), dir.key(), dir.ca());
+    let config = dir.path().join("nomad.hcl");
+    for (ssl, code, words) in [("ssl = true", 0, "no fault found"), ("", 1, "is ignored by Nomad")]
+    {
+        let block = format!("{ssl}\ncert_file = {cert:?}\nkey_file = {key:?}\nca_file = {ca:?}");
+        fs::write(&config, format!("ports {{ http = {port} }}\nconsul {{\n{block}\n}}")).unwrap();
+        let ended = finish(freshtls(&["check"]).arg(&config)).await;
+        let first = ended.stdout.lines().next().unwrap();
+        assert!(first.contains(words) && first.ends_with("Nomad is not running here"), "{first}");
+        ended.assert_code(code);
+    }
 }

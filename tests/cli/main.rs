@@ -7,6 +7,7 @@ mod call;
 mod check;
 mod demo;
 mod journal;
+mod messages;
 mod proxy;
 mod register;
 mod renew;

@@ -37,3 +37,4 @@ mod vault_calls;
 mod verdicts;
 mod waiting_routes;
 mod watches;
+mod whole_host;

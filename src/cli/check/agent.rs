@@ -1,97 +1,125 @@
-//! What can be learnt of a Nomad agent on this host: its own ports, and the age of its process.
+//! The identities of a Nomad agent, and what can be learnt of the process that holds them.
 
-use std::net::IpAddr;
-use std::path::Path;
+use std::net::UdpSocket;
 use std::time::Duration;
 
-use super::processes::Process;
+use super::identity::{Holder, Kind, SurveyedIdentity};
 use crate::check::target::Target;
+use crate::cli::host::nomad::NomadAgent;
+use crate::cli::host::process::Process;
+use crate::cli::host::servers::url;
 use crate::config::agent::Agent;
+use crate::config::client_settings::{ClientSettings, Product};
+use crate::config::settings::Settings;
 use crate::error::finding::{Fault, Finding, Severity};
-use crate::util::time::Timestamp;
+use crate::net::options::Options;
+use crate::net::tcp::connect_tcp;
+
+/// The agent's own identity, and those that it calls Consul and Vault with.
+pub(super) fn identities(
+    sources: &Settings,
+    flags: &ClientSettings,
+    holder: &Holder,
+) -> Vec<SurveyedIdentity> {
+    let mut found = Vec::new();
+    for product in [Product::Nomad, Product::Consul, Product::Vault] {
+        if !sources.is_configured(product) {
+            continue;
+        }
+        let mut surveyed = SurveyedIdentity::resolved(product.name(), product, sources, flags);
+        surveyed.holder = holder.clone();
+        if product == Product::Nomad {
+            if surveyed.settings.as_ref().is_some_and(|it| !it.names_tls_files()) {
+                continue;
+            }
+            surveyed.kind = Kind::Agent { suites: sources.agent.text("tls.tls_cipher_suites") };
+            surveyed.own_ports = own_ports(&sources.agent, holder.process());
+        } else if product == Product::Consul {
+            surveyed.findings.extend(ignored_files(sources));
+        }
+        found.push(surveyed);
+    }
+    found
+}
+
+/// The same for an agent that we can see. The operator's tokens are for `--discover`.
+pub(super) fn of_running(
+    agent: NomadAgent,
+    shell: &Settings,
+    flags: &ClientSettings,
+) -> (Vec<SurveyedIdentity>, Option<Settings>) {
+    let hidden = agent.hidden_variables();
+    let mut sources = match agent.settings() {
+        Ok(sources) => sources,
+        Err(error) => {
+            return (
+                vec![SurveyedIdentity::new("nomad", None, Err(error.finding().clone()))],
+                None,
+            );
+        }
+    };
+    for name in ["NOMAD_TOKEN", "CONSUL_HTTP_TOKEN", "CONSUL_HTTP_TOKEN_FILE"] {
+        sources.variables.extend(shell.variables.get(name).map(|it| (name.into(), it.clone())));
+    }
+    let edited_config = agent.edited_config();
+    let holder = Holder::Seen { program: "Nomad", process: agent.process.into(), edited_config };
+    let mut found = identities(&sources, flags, &holder);
+    if let Some(first) = found.first_mut() {
+        first.findings.extend(hidden);
+    }
+    (found, Some(sources))
+}
 
 /// The agent's TLS ports, each with the files that it should serve.
-pub(super) fn own_ports(agent: &Agent) -> Vec<Result<Target, Finding>> {
+pub(super) fn own_ports(agent: &Agent, process: Option<&Process>) -> Vec<Result<Target, Finding>> {
     let mut ports = Vec::new();
     if agent.flag("tls.http") == Some(true) {
-        ports.push(own_port(agent, "http", "https", "4646"));
+        let is_mutual = agent.flag("tls.verify_https_client") == Some(true);
+        ports.push(own_port(agent, process, "http").map(|port| Target { is_mutual, ..port }));
     }
     if agent.flag("tls.rpc") == Some(true) && agent.flag("server.enabled") == Some(true) {
-        ports.push(own_port(agent, "rpc", "nomad", "4647"));
+        ports.push(own_port(agent, process, "rpc"));
     }
     ports
 }
 
-fn own_port(
-    agent: &Agent,
-    kind: &str,
-    scheme: &str,
-    default_port: &str,
-) -> Result<Target, Finding> {
-    let hosts = agent
-        .text(&format!("addresses.{kind}"))
-        .or_else(|| agent.text("bind_addr"))
-        .unwrap_or("0.0.0.0".into());
-    let first = hosts.split_whitespace().next().unwrap_or_default();
-    let host = match first.trim_matches(['[', ']']).parse() {
-        Ok(ip) if IpAddr::is_unspecified(&ip) => "127.0.0.1".into(),
-        Ok(IpAddr::V6(ip)) => format!("[{ip}]"),
-        _ => first.to_owned(),
-    };
+/// Whether something listens on the agent's HTTP port, where that is on this host.
+pub(super) async fn is_listening(agent: &Agent, timeout: Duration) -> bool {
+    let Ok(port) = own_port(agent, None, "http") else { return false };
+    let host = port.address.host();
+    // Only an address of our own can be bound.
+    let is_local = host == "localhost"
+        || host.parse::<std::net::IpAddr>().is_ok_and(|ip| UdpSocket::bind((ip, 0)).is_ok());
+    is_local && connect_tcp(&port.address, &Options::new().connect_timeout(timeout)).await.is_ok()
+}
+
+fn own_port(agent: &Agent, process: Option<&Process>, kind: &str) -> Result<Target, Finding> {
+    let (scheme, default_port) = if kind == "rpc" { ("nomad", "4647") } else { ("https", "4646") };
+    let hosts = agent.text(&format!("addresses.{kind}")).or_else(|| agent.text("bind_addr"));
     let port = agent.text(&format!("ports.{kind}")).unwrap_or(default_port.into());
-    let mut target = Target::new(&format!("{scheme}://{host}:{port}")).map_err(|_| {
+    let url =
+        port.parse().map(|port| url(scheme, hosts.as_deref().unwrap_or("0.0.0.0"), port, process));
+    let Ok(Ok(mut target)) = url.map(|url| Target::new(&url)) else {
         let cause = format!(
             "the agent's {kind} address is a template or is not valid, so that port is not examined"
         );
-        Finding::warning(
-            Fault::Unconfirmed,
-            cause,
-            "give its address (--connect), and its certificate (--serves)",
-        )
-    })?;
+        let fix = "give its address (--connect), and its certificate (--serves)";
+        return Err(Finding::warning(Fault::Unconfirmed, cause, fix));
+    };
     target.role_suffix = Some(".nomad");
     target.cert_file = agent.text("tls.cert_file").map(Into::into);
     target.ca_file = agent.text("tls.ca_file").map(Into::into);
     Ok(target)
 }
 
-/// Set when Nomad has started before `file`, which it reads only once, last changed. Blocks.
-pub(super) fn older_than(nomad: &Process, file: &Path, grace: Duration) -> Option<Finding> {
-    let changed = file.metadata().ok()?.modified().ok()?;
-    // The kernel tells a start only to a hundredth of a second.
-    changed.duration_since(nomad.started).ok().filter(|gap| *gap > Duration::from_millis(50))?;
-    let now = Timestamp::now();
-    let cause = format!(
-        "Nomad (process {}) started {}, and never reloads this file, which changed at {}. So it likely still uses the old one",
-        nomad.id,
-        Timestamp::from(nomad.started).relative_to(now),
-        Timestamp::from(changed),
-    );
-    let fix = "restart Nomad now, and cure it for good with `freshtls proxy --nomad-config` (docs/cure-nomad.md)";
-    let severity = if changed.elapsed().unwrap_or_default() < grace {
-        Severity::Note
-    } else {
-        Severity::Warning
-    };
-    Some(Finding::critical(Fault::LikelyStale, cause, fix).with_severity(severity).at(file))
-}
-
-pub(crate) fn is_agents_name(name: &str) -> bool {
-    name.ends_with(".nomad") && (name.starts_with("server.") || name.starts_with("client."))
-}
-
-/// Set if an agent with these `tls_cipher_suites` cannot load a key of this type.
-pub(crate) fn key_fault(key_type: &str, suites: Option<&str>) -> Option<Finding> {
-    let family = key_type.split(' ').next().unwrap_or_default();
-    let suites = suites.filter(|suites| !suites.trim().is_empty());
-    let (cause, fix) = if !["RSA", "ECDSA"].contains(&family) {
-        ("Nomad loads only RSA and ECDSA keys".into(), "issue the certificate for one of those")
-    } else if suites.is_some_and(|suites| !suites.contains(&format!("_{family}_"))) {
-        let cause = format!("Nomad's tls_cipher_suites has no suite for an {family} key");
-        (cause, "add such a suite, or issue the certificate for the other type of key")
-    } else {
+fn ignored_files(sources: &Settings) -> Option<Finding> {
+    let agent = &sources.agent;
+    let name = ["consul.cert_file", "consul.ca_file"].into_iter().find(|name| agent.has(name))?;
+    if sources.has_consul_ssl() {
         return None;
-    };
-    let cause = format!("{cause}, so it would stop at its next reload or start");
-    Some(Finding::critical(Fault::Unsupported, cause, fix))
+    }
+    let problem = "is ignored by Nomad, since the block has no `ssl = true`";
+    let finding = agent.complain(name, problem, "set that, or remove the block's TLS files");
+    let is_on_socket = agent.text("consul.address").is_some_and(|it| it.starts_with("unix:"));
+    Some(finding.with_severity(if is_on_socket { Severity::Note } else { Severity::Warning }))
 }

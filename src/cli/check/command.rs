@@ -8,14 +8,16 @@ use std::time::Duration;
 use clap::Args;
 use tokio::time::MissedTickBehavior;
 
+use super::describe::describe_all;
 use super::exporter::Exporter;
 use super::flags::Survey;
-use super::output::{Verdict, as_json, as_text, headline};
-use crate::check::report::Report;
-use crate::cli::args::{Identity, serve_metrics};
+use super::operands::Operands;
+use super::output::{Outcome, Verdict, as_json, as_text, headline};
+use crate::cli::args::{Identity, serve_metrics, shell};
 use crate::cli::output::RepeatedOutput;
 use crate::cli::process::{Failure, print_line, read_input, stop_signal};
 use crate::config::values::positive_duration;
+use crate::util::named_bytes::NamedBytes;
 
 /// For usage and other errors, as Nagios has it.
 pub(crate) const UNKNOWN: u8 = 3;
@@ -23,9 +25,9 @@ pub(crate) const UNKNOWN: u8 = 3;
 #[derive(Args)]
 #[command(after_help = "Exit status: 0 fine, 1 warning, 2 critical, 3 usage or unknown.")]
 pub(crate) struct Arguments {
-    /// Describe the certificates in this file, or on stdin for -. No key is needed
-    #[arg(value_name = "FILE")]
-    files: Vec<PathBuf>,
+    /// Certificates and keys, a directory of them or of an agent's config, or a server. - is stdin. Default: the agents on this host, and what the variables name
+    #[arg(value_name = "FILE|DIR|HOST:PORT|URL")]
+    operands: Vec<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -49,14 +51,14 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
             () = stop => Ok(ExitCode::SUCCESS),
         };
     }
-    let reports = arguments.check().await?;
+    let outcome = arguments.check().await?;
     if arguments.json {
-        print_line(as_json(&reports))?;
+        print_line(as_json(&outcome))?;
     } else {
         // This leaves the colours out unless it is a terminal that wants them.
-        writeln!(anstream::stdout(), "{}", as_text(&reports))?;
+        writeln!(anstream::stdout(), "{}", as_text(&outcome))?;
     }
-    Ok(Verdict::of(&reports).exit_code())
+    Ok(Verdict::of(&outcome.reports).exit_code())
 }
 
 async fn repeat(arguments: &Arguments, every: Duration) -> Result<ExitCode, Failure> {
@@ -68,8 +70,8 @@ async fn repeat(arguments: &Arguments, every: Duration) -> Result<ExitCode, Fail
     let mut output = RepeatedOutput::start(arguments.metrics.is_some())?;
     loop {
         ticks.tick().await;
-        let reports = match arguments.check().await {
-            Ok(reports) => reports,
+        let outcome = match arguments.check().await {
+            Ok(outcome) => outcome,
             Err(failure) if last.is_none() => return Err(failure),
             // A config that is being rewritten must not end the exporter. The time of its last run shows it.
             Err(failure) => {
@@ -77,17 +79,18 @@ async fn repeat(arguments: &Arguments, every: Duration) -> Result<ExitCode, Fail
                 continue;
             }
         };
-        let faults: Vec<_> = reports
+        let faults: Vec<_> = outcome
+            .reports
             .iter()
             .flat_map(|(_, report)| &report.findings)
             .map(|it| (it.fault(), it.severity()))
             .collect();
         let line = if arguments.json {
-            as_json(&reports).to_string()
+            as_json(&outcome).to_string()
         } else {
-            anstream::adapter::strip_str(&headline(&reports)).to_string()
+            anstream::adapter::strip_str(&headline(&outcome)).to_string()
         };
-        exporter.update(reports);
+        exporter.update(outcome.reports);
         if last.replace(faults) != last {
             output.print(line)?;
         }
@@ -95,20 +98,28 @@ async fn repeat(arguments: &Arguments, every: Duration) -> Result<ExitCode, Fail
 }
 
 impl Arguments {
-    async fn check(&self) -> Result<Vec<(String, Report)>, Failure> {
-        let Identity { flags, nomad_config } = &self.identity;
-        let flags = &flags.settings(None);
-        let mut reports = Vec::new();
-        for path in &self.files {
-            reports.push(self.survey.describe(path, read_input(path)?, flags));
+    async fn check(&self) -> Result<Outcome, Failure> {
+        let Operands { files, urls, nomad_configs, server_configs } =
+            Operands::sort(&self.operands)?;
+        let flags = self.identity.flags.settings(None);
+        let mut contents = Vec::new();
+        for path in &files {
+            contents.push(NamedBytes::new(path, read_input(path)?));
         }
-        if reports.is_empty()
+        let described = describe_all(&contents, &flags, self.survey.warn_expiry);
+        let mut survey = self.survey.clone();
+        survey.connect.extend(urls);
+        let nomad_configs = [self.identity.nomad_config.clone(), nomad_configs].concat();
+        let mut outcome = Outcome::default();
+        if described.is_empty()
             || flags.cert.is_some()
-            || !nomad_config.is_empty()
-            || self.survey.names_servers_or_routes()
+            || !(nomad_configs.is_empty() && server_configs.is_empty())
+            || survey.names_servers_or_routes()
         {
-            reports.extend(self.survey.run(&self.identity.settings()?, flags, nomad_config).await?);
+            let shell = shell(false).reload_on_sighup();
+            outcome = survey.run(&shell, flags, &nomad_configs, &server_configs).await?;
         }
-        Ok(reports)
+        outcome.reports.splice(..0, described);
+        Ok(outcome)
     }
 }

@@ -1,28 +1,87 @@
-//! Describes a file of certificates that comes with no key.
+//! Describes files of certificates, and finds the keys among them.
 
 use std::path::Path;
 
 use crate::check::builder::Margin;
-use crate::check::files::{expiring, load_once};
+use crate::check::files::{expiring, exposed_key, load_once};
 use crate::check::go_warnings::root_warning;
 use crate::check::report::{Report, Role};
 use crate::config::client_settings::ClientSettings;
 use crate::error::finding::{Fault, Finding, Severity};
+use crate::error::printable::printable;
 use crate::identity::certificate::Certificate;
 use crate::identity::chain::{certificates_in, presumed_leaf};
-use crate::identity::generation::date_fault;
+use crate::identity::generation::{Generation, date_fault};
+use crate::identity::material::Material;
+use crate::identity::provider::default_provider;
 use crate::refresh::read::read_file;
 use crate::source::files::paths::Files;
 use crate::tls::go_rules::GoRefusal;
 use crate::util::named_bytes::NamedBytes;
 use crate::util::time::Timestamp;
 
-/// Of `flags`, only the password and the CA count. Blocks.
-pub(super) fn describe(
-    file: &NamedBytes,
+/// A report for each file, with its name. Of `flags`, only the password and the CA count. Blocks.
+pub(super) fn describe_all(
+    files: &[NamedBytes],
     flags: &ClientSettings,
     margin: Margin,
-) -> Result<Report, Finding> {
+) -> Vec<(String, Report)> {
+    let described: Vec<_> = files.iter().map(|file| describe(file, flags, margin)).collect();
+    let certificates: Vec<_> =
+        files.iter().zip(&described).filter(|it| it.1.is_ok()).map(|it| it.0).collect();
+    let mut reports = Vec::new();
+    for (file, outcome) in files.iter().zip(&described) {
+        let report = match outcome {
+            Ok(report) => report.clone(),
+            Err(finding) if finding.fault() == Fault::WrongContent && !certificates.is_empty() => {
+                as_key(file, &certificates, flags)
+            }
+            Err(finding) => finding.clone().into(),
+        };
+        reports.push((printable(file.path.display()), report));
+    }
+    reports
+}
+
+/// `file` holds no certificate, and came with those that do.
+fn as_key(file: &NamedBytes, certificates: &[&NamedBytes], flags: &ClientSettings) -> Report {
+    let password = flags.key_password_file.as_deref().and_then(|path| read_file(path).ok());
+    let mut is_key = false;
+    let mut finding =
+        Finding::skipped("it holds no certificate, and no key that can be read", "none is needed");
+    for cert in certificates {
+        let material = Material {
+            cert: Some((*cert).clone()),
+            key: Some(file.clone()),
+            key_password: password.clone(),
+            ..Material::default()
+        };
+        match Generation::parse(&material, default_provider(), Timestamp::now()) {
+            Ok(_) => {
+                finding =
+                    Finding::skipped(format!("it is the key of {:?}", cert.path), "none is needed");
+                is_key = true;
+                break;
+            }
+            Err(fault) if fault.fault() == Fault::KeyMismatch => {
+                let cause = "this key belongs to none of the certificates that came with it";
+                finding = Finding::critical(
+                    Fault::KeyMismatch,
+                    cause,
+                    "write both from the same issuance",
+                );
+                is_key = true;
+            }
+            Err(_) => {}
+        }
+    }
+    let mut report = Report::from(finding.at(&file.path));
+    report.findings.extend(exposed_key(&file.path).filter(|_| is_key));
+    report.sort();
+    report
+}
+
+fn describe(file: &NamedBytes, flags: &ClientSettings, margin: Margin) -> Result<Report, Finding> {
     let password = flags.key_password_file.as_deref().map(read_file).transpose()?;
     let all = certificates_in(file, password.as_ref())?;
     let now = Timestamp::now();
@@ -57,7 +116,7 @@ pub(super) fn describe(
     Ok(report)
 }
 
-fn foreign(chain: &[Certificate], ca: &Path) -> Result<Option<Finding>, Finding> {
+pub(super) fn foreign(chain: &[Certificate], ca: &Path) -> Result<Option<Finding>, Finding> {
     let ours = load_once(&Files::trust_only(ca))?.current();
     let mut link = presumed_leaf(chain);
     for _ in chain {
@@ -77,6 +136,7 @@ fn foreign(chain: &[Certificate], ca: &Path) -> Result<Option<Finding>, Finding>
         link.shown_subject(),
         link.shown_issuer()
     );
-    let fix = "add that CA to this file; if it is an intermediate, append it to the certificate";
+    let fix =
+        "name the CA file that has it; if it is an intermediate, append it to the certificate";
     Ok(Some(Finding::critical(Fault::UnknownIssuer, cause, fix).at(ca)))
 }

@@ -24,6 +24,9 @@ pub(crate) struct Survey {
     /// With --discover: do not warn when no Vault is found, as there is none or --connect names it
     #[arg(long, requires = "discover")]
     pub(super) no_vault: bool,
+    /// With --discover: leave out this node, host or HOST:PORT (repeatable)
+    #[arg(long, value_name = "NODE", requires = "discover")]
+    pub(super) skip: Vec<String>,
     /// Check the names as Nomad's RPC port in this region would
     #[arg(long)]
     pub(super) region: Option<String>,

@@ -1,32 +1,79 @@
 //! One identity of a survey, and where it comes from.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::processes::running;
 use crate::check::target::Target;
-use crate::cli::routes::file::RouteFile;
+use crate::cli::host::process::Process;
 use crate::cli::routes::settings::RouteSettings;
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding, Severity};
-use crate::http::client::Client;
-use crate::identity::keyloader::Keyloader;
-use crate::net::address::Address;
-use crate::net::options::Options;
-use crate::proxy::spec::{RouteSpec, unix_path};
-use crate::refresh::read::read_config;
+use crate::proxy::spec::RouteSpec;
+use crate::util::time::Timestamp;
 
 pub(super) struct SurveyedIdentity {
     pub(super) name: String,
+    /// The server that it is for.
     pub(super) product: Option<Product>,
+    pub(super) kind: Kind,
+    pub(super) holder: Holder,
     /// `None` if there are no files to check. The findings then say why.
     pub(super) settings: Option<ClientSettings>,
     /// It is the proxy that holds it, and that reloads it.
     pub(super) route: Option<RouteSettings>,
+    /// The ports that should serve it.
+    pub(super) own_ports: Vec<Result<Target, Finding>>,
     pub(super) targets: Vec<Target>,
     pub(super) findings: Vec<Finding>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Kind {
+    Client,
+    /// What the official command would use. Its address is examined if a variable names one.
+    Shell {
+        has_address: bool,
+    },
+    /// A Nomad agent's own, or one that calls the RPC port as an agent does.
+    Agent {
+        suites: Option<String>,
+    },
+    /// What a listener of Consul or Vault serves. It need not be fit to call that listener.
+    Listener,
+}
+
+/// The process that has loaded an identity.
+#[derive(Clone)]
+pub(super) enum Holder {
+    None,
+    /// Nomad answers on its port, but we cannot see its process.
+    Unseen,
+    Seen {
+        program: &'static str,
+        process: Arc<Process>,
+        edited_config: Option<PathBuf>,
+    },
+}
+
+impl Holder {
+    pub(super) fn process(&self) -> Option<&Process> {
+        match self {
+            Self::Seen { process, .. } => Some(process),
+            Self::None | Self::Unseen => None,
+        }
+    }
+
+    /// Whether it runs, and reaches the same addresses as we do.
+    pub(super) fn is_within_reach(&self) -> bool {
+        match self {
+            Self::Seen { process, .. } => process.shares_our_network(),
+            Self::Unseen => true,
+            Self::None => false,
+        }
+    }
 }
 
 impl SurveyedIdentity {
@@ -39,16 +86,56 @@ impl SurveyedIdentity {
         Self {
             name: name.into(),
             product,
+            kind: Kind::Client,
+            holder: Holder::None,
             settings: settings.ok(),
             route: None,
+            own_ports: Vec::new(),
             targets: Vec::new(),
             findings,
         }
     }
 
-    /// Whether it is a Nomad agent's own identity, or one that calls the RPC port as an agent does.
+    pub(super) fn resolved(
+        name: &str,
+        product: Product,
+        sources: &Settings,
+        flags: &ClientSettings,
+    ) -> Self {
+        let resolved = sources.clone().explicit(product, flags.clone()).resolve(product);
+        Self::new(name, Some(product), resolved.map_err(|error| error.finding().clone()))
+    }
+
     pub(super) fn is_nomad_rpc(&self) -> bool {
-        self.name == Product::Nomad.name()
+        matches!(self.kind, Kind::Agent { .. })
+    }
+
+    /// Set if the process that calls with these files, and reads them only once, may have older ones.
+    pub(super) fn doubt_about_loaded_files(&self, grace: Duration) -> Option<Finding> {
+        let is_direct = self.kind == Kind::Client && self.route.is_none();
+        let settings = self.settings.as_ref().filter(|it| is_direct && it.uses_tls())?;
+        let mut files = settings.cert.iter().chain(&settings.key).chain(&settings.ca);
+        let (program, process) = match &self.holder {
+            Holder::None => return None,
+            Holder::Unseen => {
+                return Some(unseen("which certificate it has loaded").at(files.next()?));
+            }
+            Holder::Seen { program, process, .. } => (program, process),
+        };
+        let (file, changed) =
+            files.find_map(|file| Some((file, process.change_since_start(file)?)))?;
+        let cause = format!(
+            "{program} (process {}) started {}, and never reloads this file, which changed at {}. So it likely still uses the old one",
+            process.id,
+            Timestamp::from(process.started).relative_to(Timestamp::now()),
+            Timestamp::from(changed),
+        );
+        let fix = format!(
+            "restart {program} now, and cure it for good with `freshtls proxy` (docs/cure-nomad.md)"
+        );
+        let is_in_grace = changed.elapsed().unwrap_or_default() < grace;
+        let severity = if is_in_grace { Severity::Note } else { Severity::Warning };
+        Some(Finding::critical(Fault::LikelyStale, cause, fix).with_severity(severity).at(file))
     }
 
     pub(super) fn of_route(route: RouteSettings, sources: &Settings) -> Self {
@@ -94,7 +181,7 @@ impl SurveyedIdentity {
     fn parse_upstreams(&self) -> Vec<Result<Target, Error>> {
         let mut upstreams = Vec::new();
         for address in self.settings.iter().flat_map(|settings| &settings.addresses) {
-            if self.product == Some(Product::Nomad) {
+            if self.is_nomad_rpc() {
                 upstreams.push(Target::new(&format!("nomad://{address}")));
             } else if ["http://", "unix:"].iter().any(|plain| address.starts_with(plain)) {
                 continue;
@@ -113,6 +200,7 @@ impl SurveyedIdentity {
             Some(known) => {
                 known.cert_file = known.cert_file.take().or(target.cert_file);
                 known.ca_file = known.ca_file.take().or(target.ca_file);
+                known.is_mutual |= target.is_mutual;
                 known.role_suffix = known.role_suffix.or(target.role_suffix);
             }
             None => self.targets.push(target),
@@ -120,70 +208,13 @@ impl SurveyedIdentity {
     }
 }
 
-/// The routes in a file. Blocks.
-pub(super) fn read_routes(path: &Path) -> Result<Vec<RouteSettings>, Finding> {
-    let file = RouteFile::parse(&read_config(path)?.bytes, path);
-    Ok(file.map_err(|error| error.to_mistake("correct that line"))?.routes)
-}
-
-/// What a start would find wrong between these routes. Each one's own mistake is its identity's.
-pub(super) fn clash_among(routes: &[RouteSettings], sources: &Settings) -> Option<Finding> {
-    let specs: Vec<_> =
-        routes.iter().flat_map(|route| RouteSpec::of(route, &sources.options)).collect();
-    let error = RouteSpec::check_together(specs.iter().map(|spec| &**spec)).err()?;
-    Some(error.to_mistake("correct that route"))
-}
-
-/// The route that listens on `address`, in the file that is `given`, in that of a running proxy,
-/// or in the usual one. Blocks.
-pub(super) fn route_behind(address: &str, given: Option<&Path>) -> Option<RouteSettings> {
-    let address = Address::url(address).ok()?;
-    let mut files = Vec::from_iter(given.map(PathBuf::from));
-    files.extend(running("freshtls", "proxy").into_iter().flat_map(|proxy| proxy.configs));
-    files.push(USUAL_ROUTE_FILE.into());
-    let listens = |route: &RouteSettings| {
-        let listen = route.listen.as_deref().unwrap_or_default();
-        let url =
-            unix_path(listen).map_or(format!("http://{listen}"), |path| format!("unix://{path}"));
-        Address::url(&url).is_ok_and(|own| own.is_same_port_as(&address))
-    };
-    files.iter().flat_map(|file| read_routes(file)).flatten().find(listens)
-}
-
-pub(super) fn no_route(address: &str) -> Finding {
+pub(super) fn unseen(what: &str) -> Finding {
     let cause = format!(
-        "no route file that we can find names {address}, so no certificate behind it is checked"
+        "Nomad answers on its port, but its process cannot be seen from here, so {what} is not known"
     );
-    let severity = if address.contains("freshtls") { Severity::Warning } else { Severity::Note };
-    Finding::critical(
+    Finding::warning(
         Fault::Unconfirmed,
         cause,
-        "if freshtls serves it, give its route file (--config)",
+        "run `freshtls check` on the host itself, with sudo",
     )
-    .with_severity(severity)
 }
-
-/// Set when a request through the proxy, as Nomad makes them, does not reach a server.
-pub(super) async fn try_socket(address: &str, timeout: Duration) -> Option<Finding> {
-    let attempt = async {
-        let options = Options::new().timeout(timeout).retry_window(Duration::ZERO);
-        let response = Client::builder(&Keyloader::without_tls(), address)
-            .options(options)
-            .build()?
-            .get("/")
-            .await?;
-        let is_failure = [502, 504].contains(&response.status().as_u16());
-        Ok::<_, Error>(if is_failure {
-            Some(response.into_body().bytes(1 << 16).await?)
-        } else {
-            None
-        })
-    };
-    let cause = match attempt.await {
-        Ok(body) => format!("through {address}: {}", String::from_utf8_lossy(&body?).trim()),
-        Err(error) => error.to_string(),
-    };
-    Some(Finding::critical(Fault::Unreachable, cause, "check that the proxy runs, and see its log"))
-}
-
-const USUAL_ROUTE_FILE: &str = "/etc/freshtls/routes.toml";

@@ -1,18 +1,37 @@
 //! What `freshtls check` prints.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::Write;
 use std::process::ExitCode;
 
 use clap::builder::styling::{AnsiColor, Style};
 use serde_json::{Map, Value, json};
 
+use super::cause::follows_from_it;
 use crate::check::report::{Report, Role, ServerReport};
 use crate::error::finding::{Finding, Severity};
 use crate::identity::certificate::Certificate;
 use crate::util::time::Timestamp;
 
 type Reports = [(String, Report)];
+
+#[derive(Default)]
+pub(super) struct Outcome {
+    /// One for each identity or file, with its name.
+    pub(super) reports: Vec<(String, Report)>,
+    /// What was examined, where the arguments do not tell that.
+    pub(super) scope: Option<String>,
+    /// The findings that explain many others. Each is also the first of its report.
+    pub(super) causes: Vec<Finding>,
+    /// With `--discover`, the node of each URL.
+    pub(super) nodes: Option<BTreeMap<String, String>>,
+}
+
+impl Outcome {
+    fn node(&self, server: &ServerReport) -> Option<&str> {
+        self.nodes.as_ref()?.get(&server.url).map(String::as_str)
+    }
+}
 
 /// The worst severity, where a note counts as fine.
 #[derive(Clone, Copy)]
@@ -38,17 +57,18 @@ impl Verdict {
     }
 }
 
-pub(crate) fn as_json(reports: &Reports) -> Value {
+pub(super) fn as_json(outcome: &Outcome) -> Value {
+    let reports = &outcome.reports;
     let identities = reports.iter().map(|(name, report)| {
         json!({
             "name": name,
             "certificates": report.certificates.iter().map(|(role, each)| certificate_json(*role, each)).collect::<Value>(),
             "findings": report.findings.iter().map(finding_json).collect::<Value>(),
             "server_answered": report.answered,
-            "servers": report.servers.iter().map(server_json).collect::<Value>(),
+            "servers": report.servers.iter().map(|it| server_json(it, outcome.node(it))).collect::<Value>(),
         })
     });
-    json!({"status": Verdict::of(reports).name(), "identities": identities.collect::<Value>()})
+    json!({"status": Verdict::of(reports).name(), "scope": outcome.scope, "identities": identities.collect::<Value>()})
 }
 
 fn finding_json(finding: &Finding) -> Value {
@@ -67,8 +87,9 @@ fn certificate_json(role: Role, certificate: &Certificate) -> Value {
     fields
 }
 
-fn server_json(server: &ServerReport) -> Value {
+fn server_json(server: &ServerReport, node: Option<&str>) -> Value {
     json!({
+        "node": node,
         "url": server.url,
         "chain": server.chain.iter().map(Certificate::to_json).collect::<Value>(),
         "not_after": server.not_after.map(|end| end.to_string()),
@@ -78,24 +99,37 @@ fn server_json(server: &ServerReport) -> Value {
 }
 
 /// The first line, which is all that Nagios and Consul show.
-pub(crate) fn headline(reports: &Reports) -> String {
-    let verdict = Verdict::of(reports);
-    let mut findings = reports.iter().flat_map(|(_, report)| &report.findings);
-    let worst =
-        findings.find(|finding| finding.severity() == verdict.0 && verdict.0 > Severity::Note);
+pub(super) fn headline(outcome: &Outcome) -> String {
+    let verdict = Verdict::of(&outcome.reports);
+    let findings = outcome.reports.iter().flat_map(|(_, report)| &report.findings);
+    let is_worst = |it: &&Finding| it.severity() == verdict.0 && verdict.0 > Severity::Note;
+    let worst = outcome.causes.iter().chain(findings).find(is_worst);
     let style = colour(verdict.0).bold();
     let mut line = format!("{style}{}{style:#}: ", verdict.name().to_uppercase());
-    let Some(worst) = worst else { return line + "no fault found" };
-    line += worst.cause();
-    if let Some(path) = worst.path() {
+    line += worst.map_or("no fault found", Finding::cause);
+    if let Some(path) = worst.and_then(Finding::path) {
         let _ = write!(line, " ({})", path.to_string_lossy().escape_debug());
+    }
+    if let Some(scope) = &outcome.scope {
+        let _ = write!(line, ". {scope}");
     }
     line
 }
 
-pub(crate) fn as_text(reports: &Reports) -> String {
-    let mut text = headline(reports) + "\n" + &table(reports);
-    for (name, report) in reports {
+pub(super) fn as_text(outcome: &Outcome) -> String {
+    let mut text = headline(outcome) + "\n" + &table(outcome);
+    let is_explained =
+        |report: &Report| report.findings.first().is_some_and(|it| outcome.causes.contains(it));
+    text += &causes_text(outcome, is_explained);
+    for (name, report) in &outcome.reports {
+        if is_explained(report) {
+            let mut others = report.findings.clone();
+            others.retain(|finding| !follows_from_it(finding));
+            if !others.is_empty() {
+                let _ = write!(text, "\nidentity {name}\n{}", findings_text(&others));
+            }
+            continue;
+        }
         let _ = writeln!(text, "\nidentity {name}");
         let roots = report.certificates.iter().filter(|(role, _)| *role == Role::Ca).count();
         for (role, certificate) in &report.certificates {
@@ -112,6 +146,27 @@ pub(crate) fn as_text(reports: &Reports) -> String {
         text += &findings_text(&report.findings);
     }
     text.trim_end().into()
+}
+
+/// Each cause once, in place of all that follows from it.
+fn causes_text(outcome: &Outcome, is_explained: impl Fn(&Report) -> bool) -> String {
+    let mut causes: Vec<Finding> = Vec::new();
+    for cause in &outcome.causes {
+        if !causes.contains(cause) {
+            causes.push(cause.clone());
+        }
+    }
+    if causes.is_empty() {
+        return String::new();
+    }
+    let explained = outcome.reports.iter().map(|(_, report)| report).filter(|it| is_explained(it));
+    let count =
+        explained.flat_map(|report| &report.findings[1..]).filter(|it| follows_from_it(it)).count();
+    let findings = if count == 1 { "finding follows" } else { "findings follow" };
+    format!(
+        "{}\n  {count} further {findings} from this (--json lists them).\n",
+        findings_text(&causes)
+    )
 }
 
 fn certificate_text(role: Role, certificate: &Certificate) -> String {
@@ -159,8 +214,9 @@ fn findings_text(findings: &[Finding]) -> String {
 }
 
 /// A row for each server, and a column for each question that any was asked.
-fn table(reports: &Reports) -> String {
-    let servers: Vec<_> = reports
+fn table(outcome: &Outcome) -> String {
+    let mut servers: Vec<_> = outcome
+        .reports
         .iter()
         .flat_map(|(name, report)| report.servers.iter().map(move |it| (name, it)))
         .collect();
@@ -170,6 +226,11 @@ fn table(reports: &Reports) -> String {
     let questions: BTreeSet<_> =
         servers.iter().flat_map(|(_, it)| &it.answers).map(|(question, _)| *question).collect();
     let mut head = vec!["server", "identity", "expiry"];
+    if outcome.nodes.is_some() {
+        head.extend(["node", "issuer"]);
+        // Those with no answer come first, since they may have expired.
+        servers.sort_by_key(|(_, server)| server.not_after);
+    }
     head.extend(questions.iter().map(|question| question.name()));
     head.push("faults");
     let mut rows =
@@ -179,6 +240,13 @@ fn table(reports: &Reports) -> String {
         let mut row = Vec::from(
             [server.url.clone(), identity.clone(), expiry].map(|cell| (cell, Style::new())),
         );
+        if outcome.nodes.is_some() {
+            let issuer = server.chain.first().map_or("?", Certificate::shown_issuer);
+            row.extend(
+                [outcome.node(server).unwrap_or("-"), issuer]
+                    .map(|cell| (cell.into(), Style::new())),
+            );
+        }
         for question in &questions {
             let (cell, style) = match server.answers.iter().find(|(asked, _)| asked == question) {
                 Some((_, Some(true))) => ("yes", colour(Severity::Note)),
@@ -194,12 +262,12 @@ fn table(reports: &Reports) -> String {
         rows.push(row);
     }
     let widths: Vec<_> = (0..head.len())
-        .map(|column| rows.iter().map(|row| row[column].0.len()).max().unwrap_or(0))
+        .map(|column| rows.iter().map(|row| row[column].0.chars().count()).max().unwrap_or(0))
         .collect();
     let mut text = String::new();
     for row in rows {
         let cells = row.iter().zip(&widths).map(|((cell, style), width)| {
-            format!("{style}{cell}{style:#}{}", " ".repeat(width - cell.len()))
+            format!("{style}{cell}{style:#}{}", " ".repeat(width - cell.chars().count()))
         });
         let _ = write!(text, "\n{}", cells.collect::<Vec<_>>().join("  ").trim_end());
     }

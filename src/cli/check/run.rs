@@ -1,90 +1,90 @@
 //! Finds the identities and the servers that `freshtls check` is asked about, and checks each.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
 
-use super::agent::{is_agents_name, key_fault, older_than, own_ports};
-use super::describe::describe;
-use super::discover::{Needs, add_discovered};
+use super::cause::expired_ca;
+use super::discover::{Discovery, excuse_auto_encrypt};
 use super::flags::Survey;
-use super::identity::{
-    SurveyedIdentity, clash_among, no_route, read_routes, route_behind, try_socket,
-};
-use super::processes::{Process, running};
+use super::identity::{Holder, Kind, SurveyedIdentity};
+use super::output::Outcome;
+use super::routes::Routes;
+use super::servers::keep_what_is_served;
+use super::services::Service;
+use super::{agent, servers, shell};
 use crate::check::builder::{CONCURRENCY, Check};
 use crate::check::report::{Report, Role};
 use crate::check::target::{Protocol, Target};
+use crate::cli::host::nomad::{NomadAgent, is_agents_name, key_fault};
+use crate::cli::host::process::is_among;
+use crate::cli::host::servers::Server;
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;
-use crate::error::finding::{Fault, Severity};
+use crate::error::finding::{Fault, Finding, Severity};
 use crate::error::printable::printable;
 use crate::error::redact::Redacted;
 use crate::net::address::Address;
 use crate::source::files::paths::Files;
-use crate::util::named_bytes::NamedBytes;
+use crate::util::time::Timestamp;
+
+/// What there is to check.
+struct Subjects {
+    identities: Vec<SurveyedIdentity>,
+    /// What `--discover` starts from.
+    sources: Settings,
+    /// The processes and variables that were found, unless the arguments have named everything.
+    found: Vec<String>,
+    /// A config was named whose agent does not run.
+    is_nomad_down: bool,
+    /// The proxies and `renew` belong to it too.
+    is_whole_host: bool,
+}
 
 impl Survey {
-    /// Describes the certificates in `content`, which has been read from `path`. Blocks.
-    pub(crate) fn describe(
-        &self,
-        path: &Path,
-        content: Vec<u8>,
-        flags: &ClientSettings,
-    ) -> (String, Report) {
-        let report = describe(&NamedBytes::new(path, content), flags, self.warn_expiry);
-        (printable(path.display()), report.unwrap_or_else(Report::from))
-    }
-
     /// Whether it names anything beyond an identity.
-    pub(crate) fn names_servers_or_routes(&self) -> bool {
-        !self.connect.is_empty()
-            || self.config.is_some()
-            || self.discover
-            || self.probe
-            || self.asks_of_a_rotation()
+    pub(super) fn names_servers_or_routes(&self) -> bool {
+        !self.connect.is_empty() || self.config.is_some() || self.asks_for_more()
     }
 
-    /// A report for each identity, with its name. `sources` has read the `nomad_config` already.
     /// Reading configs and `/proc` blocks briefly.
     ///
     /// # Errors
-    /// When there is nothing to check, or an address is not valid.
-    pub(crate) async fn run(
+    /// When there is nothing to check, or an address or a config is not valid.
+    pub(super) async fn run(
         &self,
-        sources: &Settings,
-        flags: &ClientSettings,
-        nomad_config: &[PathBuf],
-    ) -> Result<Vec<(String, Report)>, Error> {
-        let flags = ClientSettings { region: self.region.clone(), ..flags.clone() };
+        shell: &Settings,
+        flags: ClientSettings,
+        nomad_configs: &[PathBuf],
+        server_configs: &[PathBuf],
+    ) -> Result<Outcome, Error> {
+        let flags = ClientSettings { region: self.region.clone(), ..flags };
         let connect =
             self.connect.iter().map(|url| Target::new(url)).collect::<Result<Vec<_>, _>>()?;
-        let nomad = running("nomad", "agent")
-            .into_iter()
-            .find(|it| nomad_config.iter().any(|config| it.uses(config)));
-        let is_probing = self.probe
-            || self.discover
-            || nomad.is_some()
-            || (self.asks_of_a_rotation() && connect.is_empty());
-        let mut identities = self.identities(sources, &flags, !nomad_config.is_empty(), &connect);
-        self.add_routes(&mut identities, sources, is_probing).await;
-        if identities.is_empty() {
+        let mut subjects =
+            self.subjects(shell, &flags, &connect, nomad_configs, server_configs).await?;
+        self.add_routes_and_services(&mut subjects, connect.is_empty()).await;
+        let Subjects { mut identities, sources, found, is_nomad_down, .. } = subjects;
+        if identities.is_empty() && found.is_empty() {
             return Err(Error::invalid(NOTHING_NAMED));
         }
         for target in connect {
             let index = caller_of(&target, &identities);
-            let target = self.with_files(target, &flags);
-            identities[index].add(target);
+            let Some(caller) = identities.get_mut(index) else { break };
+            // Whoever shows a certificate takes the server to demand one.
+            let is_mutual = caller.settings.as_ref().is_some_and(|it| it.cert.is_some());
+            caller.add(Target { is_mutual, ..self.with_files(target, &flags) });
         }
         for surveyed in &mut identities {
-            self.add_configured(surveyed, sources, is_probing, nomad.as_ref());
+            self.add_configured(surveyed, shell).await;
         }
+        let mut outcome = Outcome::default();
         if self.discover {
-            let needs = Needs { completeness: self.asks_of_a_rotation(), vault: !self.no_vault };
-            add_discovered(&mut identities, sources, &flags, self.timeout, needs).await;
+            let discovery = Discovery { survey: self, sources: &sources, flags: &flags };
+            outcome.nodes = Some(discovery.add_to(&mut identities).await);
         }
         let is_silent = |surveyed: &SurveyedIdentity| {
             surveyed.findings.iter().all(|it| it.severity() == Severity::Note)
@@ -96,121 +96,124 @@ impl Survey {
                 "there is no server to ask. Fix: give --connect or --discover",
             ));
         }
-        let names: Vec<_> = identities.iter().map(|surveyed| printable(&surveyed.name)).collect();
-        let turns = Arc::new(Semaphore::new(CONCURRENCY));
-        // Files are read on threads, of which a large route file must not take one for each route.
-        let loads = Semaphore::new(CONCURRENCY);
-        let mut checks = Vec::new();
-        for surveyed in identities {
-            checks.push(async {
-                let _turn = loads.acquire().await;
-                self.check(surveyed, sources, &turns).await
-            });
+        outcome.reports = self.check_all(identities).await?;
+        for (_, report) in &mut outcome.reports {
+            if let Some(cause) = expired_ca(report, Timestamp::now()) {
+                report.findings.insert(0, cause.clone());
+                outcome.causes.push(cause);
+            }
         }
-        Ok(names.into_iter().zip(try_join_all(checks).await?).collect())
+        if is_nomad_down {
+            outcome.scope = Some("Nomad is not running here".into());
+        } else if !found.is_empty() {
+            outcome.scope = Some(format!("Examined: {}", found.join(", ")));
+        }
+        Ok(outcome)
     }
 
-    fn asks_of_a_rotation(&self) -> bool {
+    pub(super) fn asks_of_a_rotation(&self) -> bool {
         [&self.trusts, &self.accepts, &self.chains_to, &self.refuses]
             .iter()
             .any(|file| file.is_some())
     }
 
-    fn identities(
-        &self,
-        sources: &Settings,
-        flags: &ClientSettings,
-        has_config: bool,
-        connect: &[Target],
-    ) -> Vec<SurveyedIdentity> {
-        let has_files =
-            |settings: &ClientSettings| settings.cert.is_some() || settings.ca.is_some();
-        let surveyed_as = |name, product| {
-            let resolved = sources.clone().explicit(product, flags.clone()).resolve(product);
-            SurveyedIdentity::new(
-                name,
-                Some(product),
-                resolved.map_err(|error| error.finding().clone()),
-            )
-        };
-        let from_flags = || vec![SurveyedIdentity::new("default", None, Ok(flags.clone()))];
-        let is_rpc = |target: &Target| target.protocol == Protocol::NomadRpc;
-        if !has_config && !connect.is_empty() && connect.iter().all(is_rpc) && !self.discover {
-            return vec![surveyed_as("nomad", Product::Nomad)];
-        } else if !has_config && has_files(flags) {
-            return from_flags();
-        } else if !has_config && self.config.is_some() {
-            return Vec::new();
-        }
-        let mut found = Vec::new();
-        for product in [Product::Nomad, Product::Consul, Product::Vault] {
-            // The variables' Nomad certificate is for the HTTP API, so the RPC rule does not apply.
-            let name = if product == Product::Nomad && !has_config {
-                "nomad-http"
-            } else {
-                product.name()
-            };
-            let surveyed = surveyed_as(name, product);
-            let is_wanted = |settings: &ClientSettings| {
-                has_files(settings) || (has_config && product != Product::Nomad)
-            };
-            if (!has_config || sources.is_configured(product))
-                && surveyed.settings.as_ref().is_none_or(is_wanted)
-            {
-                found.push(surveyed);
-            }
-        }
-        if found.is_empty() && !connect.is_empty() { from_flags() } else { found }
+    fn asks_for_more(&self) -> bool {
+        self.discover || self.probe || self.asks_of_a_rotation()
     }
 
-    /// Puts the proxy's routes in the place of the sockets that lead to them, and adds the others.
-    async fn add_routes(
+    async fn subjects(
         &self,
-        identities: &mut Vec<SurveyedIdentity>,
-        sources: &Settings,
-        is_probing: bool,
-    ) {
-        for surveyed in
-            identities.iter_mut().filter(|surveyed| surveyed.product != Some(Product::Nomad))
-        {
-            let Some(settings) = surveyed.settings.as_ref().filter(|it| !it.uses_tls()) else {
-                continue;
-            };
-            let address = settings.addresses[0].clone();
-            let has_files = settings.names_tls_files();
-            if let Some(route) = route_behind(&address, self.config.as_deref()) {
-                *surveyed = SurveyedIdentity {
-                    name: surveyed.name.clone(),
-                    product: surveyed.product,
-                    ..SurveyedIdentity::of_route(route, sources)
-                };
-                if is_probing {
-                    surveyed.findings.extend(try_socket(&address, self.timeout).await);
-                }
-            } else if !has_files {
-                surveyed.settings = None;
-                surveyed.findings.extend(address.starts_with("unix:").then(|| no_route(&address)));
+        shell: &Settings,
+        flags: &ClientSettings,
+        connect: &[Target],
+        nomad_configs: &[PathBuf],
+        server_configs: &[PathBuf],
+    ) -> Result<Subjects, Error> {
+        let mut subjects = Subjects {
+            identities: Vec::new(),
+            sources: shell.clone(),
+            found: Vec::new(),
+            is_nomad_down: false,
+            is_whole_host: false,
+        };
+        if !server_configs.is_empty() {
+            subjects.add_servers(|server| {
+                server_configs.iter().any(|it| is_among(it, &server.configs))
+            });
+        }
+        let is_rpc = |target: &Target| target.protocol == Protocol::NomadRpc;
+        let from_flags = || SurveyedIdentity::new("default", None, Ok(flags.clone()));
+        if let Some(running) = NomadAgent::reading(nomad_configs) {
+            subjects.add_nomad(running, shell, flags);
+        } else if !nomad_configs.is_empty() {
+            for config in nomad_configs {
+                subjects.sources = subjects.sources.nomad_config(config)?;
             }
+            subjects.is_nomad_down =
+                !agent::is_listening(&subjects.sources.agent, self.timeout).await;
+            let holder = if subjects.is_nomad_down { Holder::None } else { Holder::Unseen };
+            subjects.identities.extend(agent::identities(&subjects.sources, flags, &holder));
+        } else if !connect.is_empty() && connect.iter().all(is_rpc) && !self.discover {
+            let surveyed = SurveyedIdentity::resolved("nomad", Product::Nomad, shell, flags);
+            subjects
+                .identities
+                .push(SurveyedIdentity { kind: Kind::Agent { suites: None }, ..surveyed });
+        } else if flags.cert.is_some() || flags.ca.is_some() {
+            subjects.identities.push(from_flags());
+        } else if !connect.is_empty() && self.config.is_none() {
+            let mut callers = shell::identities(shell, flags);
+            callers.retain(|it| it.settings.as_ref().is_none_or(ClientSettings::names_tls_files));
+            for caller in &mut callers {
+                caller.kind = Kind::Shell { has_address: false };
+            }
+            subjects.identities.extend(if callers.is_empty() {
+                vec![from_flags()]
+            } else {
+                callers
+            });
+        } else if self.config.is_none() && server_configs.is_empty() {
+            subjects.add_host(shell, flags, self.asks_for_more());
+        }
+        Ok(subjects)
+    }
+
+    async fn add_routes_and_services(&self, subjects: &mut Subjects, asks_all: bool) {
+        let Subjects { identities, sources, found, is_whole_host, .. } = subjects;
+        let proxies = Service::all("proxy");
+        let given = self.config.as_deref();
+        let routes = Routes { given, proxies: &proxies, sources, timeout: self.timeout };
+        for surveyed in identities.iter_mut() {
+            let is_probing = self.is_probing(surveyed, asks_all);
+            routes.follow(surveyed, is_probing).await;
         }
         identities.retain(|surveyed| surveyed.settings.is_some() || !surveyed.findings.is_empty());
-        match self.config.as_deref().map(read_routes).unwrap_or(Ok(Vec::new())) {
-            Ok(routes) => {
-                let clash = clash_among(&routes, sources);
-                identities.extend(
-                    clash.map(|finding| SurveyedIdentity::new("routes", None, Err(finding))),
-                );
-                for route in routes {
-                    if !identities
-                        .iter()
-                        .flat_map(|surveyed| &surveyed.route)
-                        .any(|known| known.is_same_as(&route))
-                    {
-                        identities.push(SurveyedIdentity::of_route(route, sources));
-                    }
-                }
-            }
-            Err(finding) => identities.push(SurveyedIdentity::new("routes", None, Err(finding))),
+        if let Some(file) = given {
+            routes.add_others(file, &Holder::None, identities);
         }
+        if !*is_whole_host {
+            return;
+        }
+        for service in proxies.iter().chain(&Service::all("renew")) {
+            found.push(format!("{} (process {})", service.command, service.process.id));
+            if let Some(file) = service.config.as_ref().filter(|_| service.command == "proxy") {
+                let process = service.process.clone();
+                let holder = Holder::Seen { program: "the proxy", process, edited_config: None };
+                routes.add_others(file, &holder, identities);
+            }
+            let surveyed = service.surveyed(self.timeout).await;
+            identities.extend(
+                Some(surveyed).filter(|it| it.settings.is_some() || !it.findings.is_empty()),
+            );
+        }
+    }
+
+    /// `asks_all` unless the servers to ask are named.
+    fn is_probing(&self, surveyed: &SurveyedIdentity, asks_all: bool) -> bool {
+        self.probe
+            || self.discover
+            || (self.asks_of_a_rotation() && asks_all)
+            || surveyed.holder.is_within_reach()
+            || surveyed.kind == Kind::Shell { has_address: true }
     }
 
     fn with_files(&self, target: Target, flags: &ClientSettings) -> Target {
@@ -222,48 +225,65 @@ impl Survey {
         }
     }
 
-    fn add_configured(
-        &self,
-        surveyed: &mut SurveyedIdentity,
-        sources: &Settings,
-        is_probing: bool,
-        nomad: Option<&Process>,
-    ) {
-        let is_agents_own = surveyed.is_nomad_rpc();
-        for port in own_ports(&sources.agent).into_iter().filter(|_| is_agents_own) {
+    async fn add_configured(&self, surveyed: &mut SurveyedIdentity, shell: &Settings) {
+        let is_probing = self.is_probing(surveyed, self.connect.is_empty());
+        for port in std::mem::take(&mut surveyed.own_ports) {
+            let is_named = |port: &Target| {
+                surveyed.targets.iter().any(|it| it.address.is_same_port_as(&port.address))
+            };
             match port {
-                Ok(port)
-                    if is_probing
-                        || surveyed
-                            .targets
-                            .iter()
-                            .any(|it| it.address.is_same_port_as(&port.address)) =>
-                {
-                    surveyed.add(port)
-                }
+                Ok(port) if is_probing || is_named(&port) => surveyed.add(port),
                 Err(finding) if is_probing => surveyed.findings.push(finding),
+                Ok(port) if surveyed.holder.process().is_some() => {
+                    let cause = format!(
+                        "{port} is in the network of a container, so what it serves is not known"
+                    );
+                    let fix = "run `freshtls check` in that container";
+                    surveyed.findings.push(Finding::warning(Fault::Unconfirmed, cause, fix));
+                }
                 Ok(_) | Err(_) => {}
             }
         }
         if is_probing {
             surveyed.add_upstreams();
         }
-        if let (Some(nomad), Some(settings), None, false) =
-            (nomad, &surveyed.settings, &surveyed.route, is_agents_own)
+        surveyed.findings.extend(surveyed.doubt_about_loaded_files(self.grace));
+        if surveyed.product == Some(Product::Vault)
+            && surveyed.kind == (Kind::Shell { has_address: true })
         {
-            let mut files =
-                settings.cert.iter().chain(&settings.ca).filter(|_| settings.uses_tls());
-            surveyed.findings.extend(files.find_map(|file| older_than(nomad, file, self.grace)));
+            surveyed.findings.extend(shell::dead_token(shell, self.timeout).await);
         }
+    }
+
+    async fn check_all(
+        &self,
+        identities: Vec<SurveyedIdentity>,
+    ) -> Result<Vec<(String, Report)>, Error> {
+        let mut names: Vec<String> = Vec::new();
+        for (index, surveyed) in identities.iter().enumerate() {
+            // Names are labels of the metrics, so each must be unique.
+            let count = identities[..index].iter().filter(|it| it.name == surveyed.name).count();
+            let suffix = if count == 0 { String::new() } else { format!("-{}", count + 1) };
+            names.push(printable(&surveyed.name) + &suffix);
+        }
+        let turns = Arc::new(Semaphore::new(CONCURRENCY));
+        // Files are read on threads, of which a large route file must not take one for each route.
+        let loads = Semaphore::new(CONCURRENCY);
+        let mut checks = Vec::new();
+        for surveyed in identities {
+            checks.push(async {
+                let _turn = loads.acquire().await;
+                self.check(surveyed, &turns).await
+            });
+        }
+        Ok(names.into_iter().zip(try_join_all(checks).await?).collect())
     }
 
     async fn check(
         &self,
         surveyed: SurveyedIdentity,
-        sources: &Settings,
         turns: &Arc<Semaphore>,
     ) -> Result<Report, Error> {
-        let is_agents_own = surveyed.is_nomad_rpc();
         let mut report = match surveyed
             .settings
             .as_ref()
@@ -279,9 +299,7 @@ impl Survey {
                 };
                 let check = Check {
                     nomad_region: region,
-                    finds_open_servers: self.asks_of_a_rotation()
-                        || self.discover
-                        || self.connect.len() > 1,
+                    finds_open_servers: self.asks_of_a_rotation() || self.discover,
                     targets: surveyed.targets,
                     new_ca: self.trusts.clone(),
                     bundle: self.chains_to.clone(),
@@ -300,8 +318,23 @@ impl Survey {
             && surveyed.route.is_none()
             && leaf.dns_names().iter().any(|name| is_agents_name(name))
         {
-            let suites = sources.agent.text("tls.tls_cipher_suites").filter(|_| is_agents_own);
-            report.findings.extend(key_fault(leaf.key_type(), suites.as_deref()));
+            match &surveyed.kind {
+                Kind::Agent { suites } => {
+                    report.findings.extend(key_fault(leaf.key_type(), suites.as_deref()))
+                }
+                Kind::Client => report.findings.extend(key_fault(leaf.key_type(), None)),
+                Kind::Shell { .. } | Kind::Listener => {}
+            }
+        }
+        match surveyed.kind {
+            // A question about a rotation has no answer from a server that we do not verify.
+            Kind::Listener if !self.asks_of_a_rotation() => keep_what_is_served(&mut report),
+            // The HTTP API takes any name.
+            Kind::Shell { .. } => report.findings.retain(|it| it.fault() != Fault::NomadName),
+            Kind::Listener | Kind::Client | Kind::Agent { .. } => {}
+        }
+        if self.discover {
+            excuse_auto_encrypt(&mut report);
         }
         // An inbound route's certificate is a server's, and needs no clientAuth.
         if surveyed.route.is_some_and(|route| route.is_inbound()) {
@@ -312,6 +345,42 @@ impl Survey {
         report.findings.splice(..0, surveyed.findings);
         report.sort();
         Ok(report)
+    }
+}
+
+impl Subjects {
+    /// With a question that goes beyond this host, the variables say whom to ask, if they are set.
+    fn add_host(&mut self, shell: &Settings, flags: &ClientSettings, asks_for_more: bool) {
+        let of_shell = shell::identities(shell, flags);
+        if of_shell.is_empty() || !asks_for_more {
+            for running in NomadAgent::all() {
+                self.found.push(format!("Nomad (process {})", running.process.id));
+                self.add_nomad(running, shell, flags);
+            }
+            self.add_servers(|_| true);
+        }
+        self.is_whole_host = of_shell.is_empty() || !self.found.is_empty();
+        for surveyed in &of_shell {
+            let prefix = surveyed.product.map_or("", Product::name).to_uppercase();
+            self.found.push(format!("this shell's {prefix}_*"));
+        }
+        self.identities.extend(of_shell);
+    }
+
+    fn add_nomad(&mut self, running: NomadAgent, shell: &Settings, flags: &ClientSettings) {
+        let (identities, sources) = agent::of_running(running, shell, flags);
+        self.identities.extend(identities);
+        if let Some(sources) = sources {
+            self.sources = sources;
+        }
+    }
+
+    fn add_servers(&mut self, is_wanted: impl Fn(&Server) -> bool) {
+        for server in Server::all().into_iter().filter(is_wanted) {
+            let program = if server.product == Product::Consul { "Consul" } else { "Vault" };
+            self.found.push(format!("{program} (process {})", server.process.id));
+            self.identities.extend(servers::identities(server));
+        }
     }
 }
 
@@ -339,4 +408,5 @@ fn caller_of(target: &Target, identities: &[SurveyedIdentity]) -> usize {
         .unwrap_or(0)
 }
 
-const NOTHING_NAMED: &str = "no certificate or CA is named. Fix: give a FILE, or --cert, --key and --ca, or a --nomad-config with TLS files";
+const NOTHING_NAMED: &str = "no certificate or CA is named, and no agent is seen on this host. Fix: \
+    give a FILE or a HOST:PORT, or --cert, --key and --ca, or a --nomad-config with TLS files";

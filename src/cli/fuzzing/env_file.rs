@@ -37,10 +37,11 @@ fn check_mistake(finding: &Finding, text: &str) {
 fn check_against_text(variables: &[(String, String)], text: &str) {
     for (name, value) in variables {
         assert!(text.contains(name.as_str()));
-        assert!(value.split('\n').all(|line| text.contains(line)), "{value:?} is made up");
+        let is_copied = value.split('\n').all(|line| text.contains(line));
+        assert!(is_copied || text.contains('\\'), "{value:?} is made up");
     }
     // With these, a line may be part of another variable's value.
-    if text.contains(['\0', '"', '\'']) {
+    if text.contains(['\0', '"', '\'', '\\']) {
         return;
     }
     for (name, _) in text.lines().filter_map(|line| line.split_once('=')) {

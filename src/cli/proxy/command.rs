@@ -11,8 +11,9 @@ use sd_notify::NotifyState;
 use tokio_util::sync::CancellationToken;
 
 use super::supervisor::Supervisor;
-use crate::cli::args::{Identity, Operation, announce_metrics, bind_metrics};
+use crate::cli::args::{Identity, Operation, announce_metrics, bind_metrics, shell};
 use crate::cli::flags::PkiFlags;
+use crate::cli::host::nomad::NomadAgent;
 use crate::cli::process::{
     Failure, print_line, print_line_aside, read_input, stop_signal, tell_systemd,
 };
@@ -31,10 +32,10 @@ pub(crate) struct Arguments {
     /// With --nomad-config: where consul.sock and vault.sock go
     #[arg(long, value_name = "DIR", default_value = "/run/freshtls", requires = "nomad_config")]
     socket_dir: PathBuf,
-    /// With --nomad-config: Nomad's environment, as NAME=value lines or /proc/PID/environ
+    /// With --nomad-config: Nomad's environment, as NAME=value lines. Default for --print-config: that of the running Nomad
     #[arg(long, value_name = "FILE", conflicts_with_all = ["config", "listen"])]
     nomad_env: Option<PathBuf>,
-    /// Print the routes as a file for --config, and exit. It checks them as a start would, but opens no other file and no socket
+    /// Print the routes as a file for --config, and exit. It checks them as a start would, but listens on no socket
     #[arg(long)]
     print_config: bool,
     /// With --nomad-config --print-config: add the routes that this file lacks, which is safe to repeat
@@ -61,7 +62,9 @@ pub(crate) async fn run(
     sockets: Vec<OwnedFd>,
 ) -> Result<ExitCode, Failure> {
     let mut stop = Box::pin(stop_signal()?);
-    let settings = arguments.settings()?;
+    let nomad =
+        NomadAgent::reading(&arguments.identity.nomad_config).filter(|_| arguments.print_config);
+    let settings = arguments.settings(nomad.as_ref())?;
     let identity = arguments.identity.flags.settings(arguments.vault_pki.as_ref());
     let from_flags = arguments.route.clone().identity(identity);
     let (routes, instructions) = if let Some(file) = &arguments.config {
@@ -69,8 +72,12 @@ pub(crate) async fn run(
     } else if arguments.identity.nomad_config.is_empty() {
         (RouteFile::from_iter([from_flags]), None)
     } else {
-        let cure = settings.cure(&from_flags, &arguments.socket_dir)?;
+        let mut cure = settings.cure(&from_flags, &arguments.socket_dir)?;
         if arguments.print_config {
+            match nomad {
+                Some(_) => cure.add_grpc_route().await,
+                None => cure.remark(NO_PROCESS),
+            }
             return print_cure(&cure, arguments.output.as_deref());
         }
         (cure.routes()?, Some(cure.instructions()))
@@ -118,17 +125,34 @@ pub(crate) async fn run(
 }
 
 impl Arguments {
-    fn settings(&self) -> Result<Settings, Failure> {
-        let variables = match &self.nomad_env {
-            Some(file) => Settings::from_env_file(file)?,
+    fn settings(&self, nomad: Option<&NomadAgent>) -> Result<Settings, Failure> {
+        let is_printing_cure = self.print_config && !self.identity.nomad_config.is_empty();
+        let variables = match (&self.nomad_env, nomad.and_then(NomadAgent::variables)) {
+            (Some(file), _) => Settings::from_env_file(file)?,
+            (None, Some(variables)) => variables,
             // An operator's shell may hold an admin's certificate, which must not land in the routes.
-            None if self.print_config && !self.identity.nomad_config.is_empty() => {
+            (None, None) if is_printing_cure => {
                 warn_of_ignored_variables();
                 Settings::from_vars([("", ""); 0])
             }
-            None => Settings::from_env(),
+            (None, None) => shell(true),
         };
-        let settings = self.identity.settings_over(variables)?;
+        let settings = match nomad {
+            Some(nomad) => {
+                nomad.hidden_variables().inspect(|finding| tracing::warn!("{finding}"));
+                nomad.settings_over(variables)?
+            }
+            None => {
+                let mut settings = self.identity.settings_over(variables)?;
+                if !is_printing_cure {
+                    // A proxy that is given the config at each start runs where Nomad does.
+                    settings
+                        .agent
+                        .place_files(|file| std::path::absolute(file).unwrap_or(file.into()));
+                }
+                settings
+            }
+        };
         Ok(settings.options(self.operation.options()).wait_for_files(self.operation.wait_for_files))
     }
 
@@ -187,3 +211,6 @@ pub(crate) fn inherited_sockets() -> Result<Vec<OwnedFd>, Failure> {
     }
     Ok(sockets)
 }
+
+const NO_PROCESS: &str =
+    "No Nomad is seen to run with this config, so its flags and its environment are not known.";

@@ -54,7 +54,7 @@ pub(crate) struct Arguments {
 
 pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let stop = stop_signal()?;
-    let sources = arguments.identity.settings()?.wait_for_files(arguments.wait_for_files);
+    let sources = arguments.identity.settings(true)?.wait_for_files(arguments.wait_for_files);
     let identity = arguments.identity.flags.settings(arguments.vault_pki.as_ref());
     let file = match &arguments.config {
         Some(path) => RenewFile::parse(&read_input(path)?, path)?,

@@ -2,8 +2,7 @@
 
 use super::job::Issuing;
 use super::set::FILE_NAMES;
-use crate::cli::check::agent::{is_agents_name, key_fault};
-use crate::cli::check::processes::running;
+use crate::cli::host::nomad::{NomadAgent, is_agents_name, key_fault};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::vault::dialect::KeyType;
@@ -21,17 +20,12 @@ pub(super) struct KeyChoice {
 impl KeyChoice {
     pub(super) async fn new(issuing: &Issuing, in_use: Option<&Certificate>) -> Self {
         let cert = issuing.out.join(FILE_NAMES[0]);
-        let find_suites = move || {
-            let mut agents =
-                running("nomad", "agent").into_iter().filter_map(|it| it.config_of(&cert));
-            agents.find_map(|agent| agent.text("tls.tls_cipher_suites"))
-        };
         let asked = &issuing.asked;
         let mut names = asked.further_names().into_iter().chain([asked.common_name.clone()]);
         Self {
             in_use: in_use.and_then(KeyType::of),
             is_for_nomad: names.any(|name| is_agents_name(&name)),
-            nomad_suites: blocking(find_suites).await,
+            nomad_suites: blocking(move || NomadAgent::suites_for(&cert)).await,
         }
     }
 

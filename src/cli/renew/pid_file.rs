@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 
-use crate::cli::check::processes::start_time;
+use crate::cli::host::process::start_time;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::refresh::read::read_file;

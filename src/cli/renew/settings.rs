@@ -204,7 +204,7 @@ pub(crate) struct RenewFile {
 
 impl RenewFile {
     /// Blocks.
-    pub(super) fn read(path: &Path) -> Result<Self, Error> {
+    pub(crate) fn read(path: &Path) -> Result<Self, Error> {
         let file = read_config(path);
         Self::parse(&file.map_err(|it| LoadError::new("the config file", it))?.bytes, path)
     }

@@ -8,8 +8,13 @@ use std::time::Duration;
 
 use tempfile::NamedTempFile;
 
+use super::cure_advice::Change;
 use super::file::{RouteFile, to_toml};
 use super::settings::RouteSettings;
+use crate::check::files::load_once;
+use crate::check::probe::Probe;
+use crate::check::target::Target;
+use crate::config::agent::go_bool;
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::config::values::positive_duration;
@@ -26,13 +31,17 @@ pub(crate) struct Cure {
     steps: Vec<Step>,
     /// The products that Nomad reaches through their socket already.
     cured: Vec<Product>,
+    /// What the operator should know first, such as why a product gets no route.
+    remarks: Vec<String>,
+    /// Where Nomad's Connect tasks reach Consul's gRPC port now, if that may have TLS.
+    grpc: Option<String>,
 }
 
 #[derive(Clone, Debug)]
 struct Step {
     route: RouteSettings,
-    /// What to change in Nomad's config.
-    change: String,
+    /// What to change in Nomad's config, if anything.
+    change: Option<Change>,
     /// Where each of the route's values came from.
     origins: String,
 }
@@ -45,8 +54,10 @@ impl Settings {
     /// # Errors
     /// When a setting is wrong, or there is nothing to cure.
     pub(crate) fn cure(&self, template: &RouteSettings, socket_dir: &Path) -> Result<Cure, Error> {
-        let sources = self.as_nomad_reads_them();
-        let mut cure = Cure { steps: Vec::new(), cured: Vec::new() };
+        let sources = self.clone().without_what_nomad_ignores();
+        let mut cure =
+            Cure { steps: Vec::new(), cured: Vec::new(), remarks: Vec::new(), grpc: None };
+        let mut errors = Vec::new();
         let by_variables =
             self.var("CONSUL_HTTP_ADDR").or_else(|| self.var("CONSUL_HTTP_SSL")).is_some();
         for product in [Product::Consul, Product::Vault] {
@@ -55,44 +66,101 @@ impl Settings {
             if !is_used {
                 continue;
             }
-            let socket = format!(
-                "unix://{}",
-                absolute(&socket_dir.join(format!("{product}.sock")))?.display()
-            );
-            let identity =
-                sources.clone().explicit(product, template.identity.clone()).resolve(product)?;
-            // A flag that names a file would turn a plain address into a TLS one.
-            let nomads_own =
-                sources.resolve(product).map_or(identity.addresses.clone(), |own| own.addresses);
-            if nomads_own.contains(&socket) {
-                cure.cured.push(product);
-            } else if nomads_own.iter().all(|address| address.starts_with("https://")) {
-                cure.steps.push(sources.step(product, template, identity, &socket)?);
-            } else {
-                tracing::warn!("Nomad's {product} address is not https://, so it gets no route");
+            let socket = absolute(&socket_dir.join(format!("{product}.sock")))?;
+            let socket = format!("unix://{}", socket.display());
+            if let Err(error) = sources.add_step(&mut cure, product, template, &socket) {
+                cure.remarks.push(format!("{product} gets no route, and stays uncured: {error}"));
+                errors.push(error);
             }
         }
         if cure.steps.is_empty() && cure.cured.is_empty() {
-            return Err(Error::invalid(
+            cure.remarks.iter().skip(1).for_each(|remark| tracing::error!("{remark}"));
+            return Err(errors.into_iter().next().unwrap_or(Error::invalid(
                 "the Nomad config has no consul or vault block that uses TLS. Fix: if Nomad's environment sets that \
                  up, give its file (--nomad-env)",
-            ));
+            )));
         }
-        for warning in self.limits_of_the_cure() {
+        for warning in cure.remarks.iter().chain(&self.limits_of_the_cure()) {
             tracing::warn!("{warning}");
         }
         Ok(cure)
     }
 
-    /// Nomad ignores these two, where `consul` has `ssl`.
-    fn as_nomad_reads_them(&self) -> Self {
-        let mut sources = self.clone();
-        if self.agent.flag("consul.ssl") == Some(true) {
-            sources
-                .variables
-                .retain(|name, _| name != "CONSUL_TLS_SERVER_NAME" && name != "CONSUL_CAPATH");
+    fn add_step(
+        &self,
+        cure: &mut Cure,
+        product: Product,
+        template: &RouteSettings,
+        socket: &str,
+    ) -> Result<(), Error> {
+        let sources = self.verifying(product, &template.identity);
+        let mut flags = template.identity.clone();
+        // A CA that is given for a block that has skipped verification is not meant for the other.
+        let skips = |product| self.is_configured(product) && self.skips_verification(product);
+        let has_own_ca = sources.resolve(product).is_ok_and(|own| own.ca.is_some());
+        if has_own_ca && !skips(product) && [Product::Consul, Product::Vault].into_iter().any(skips)
+        {
+            (flags.ca, flags.server_name) = (None, None);
         }
-        sources
+        let identity = sources.clone().explicit(product, flags.clone()).resolve(product)?;
+        // A flag that names a file would turn a plain address into a TLS one.
+        let nomads_own =
+            sources.resolve(product).map_or(identity.addresses.clone(), |own| own.addresses);
+        if nomads_own.iter().any(|address| address == socket) {
+            cure.cured.push(product);
+        } else if nomads_own.iter().all(|address| address.starts_with("https://")) {
+            self.refuse_to_share(product)?;
+            if product == Product::Consul {
+                cure.grpc = self.grpc_address(&identity);
+            }
+            let template = RouteSettings { identity: flags, ..template.clone() };
+            cure.steps.push(self.step(product, &template, identity, socket)?);
+        } else {
+            tracing::warn!("Nomad's {product} address is not https://, so it gets no route");
+        }
+        Ok(())
+    }
+
+    fn skips_verification(&self, product: Product) -> bool {
+        let (key, variable, skipping) = skip_setting(product);
+        self.agent.flag(key).or_else(|| go_bool(&self.var(variable)?)) == Some(skipping)
+    }
+
+    /// The route verifies the server even where Nomad did not, if a CA is named for that.
+    fn verifying(&self, product: Product, flags: &ClientSettings) -> Self {
+        let (key, variable, _) = skip_setting(product);
+        let mut verifying = self.clone();
+        verifying.agent.unset(key);
+        verifying.variables.remove(variable);
+        let has_ca =
+            flags.ca.is_some() || verifying.resolve(product).is_ok_and(|it| it.ca.is_some());
+        if !self.skips_verification(product) || !has_ca {
+            return self.clone();
+        }
+        tracing::warn!(
+            "Nomad does not verify {product}, but its route will. Try the route before you restart Nomad"
+        );
+        verifying
+    }
+
+    /// Nomad relays the calls of Connect-native tasks to the address that it has for Consul.
+    fn refuse_to_share(&self, product: Product) -> Result<(), Error> {
+        if product != Product::Consul
+            || self.agent.flag("consul.share_ssl") != Some(false)
+            || self.runs_no_tasks()
+        {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            "share_ssl is off, but through our socket each Connect-native task in a bridge network would act \
+             with the agent's certificate",
+        )
+        .with_fix("if this node runs no such task, remove share_ssl"))
+    }
+
+    pub(super) fn runs_no_tasks(&self) -> bool {
+        self.agent.flag("server.enabled") == Some(true)
+            && self.agent.flag("client.enabled") != Some(true)
     }
 
     fn step(
@@ -102,9 +170,14 @@ impl Settings {
         mut identity: ClientSettings,
         socket: &str,
     ) -> Result<Step, Error> {
-        let change = self.change(product, &identity, socket);
+        let change = Some(self.change(product, &identity, socket));
         let origins = self.origins(product, &identity, &template.identity);
+        let mut of_flags = template.identity.clone();
+        let of_flags: Vec<_> = of_flags.paths_mut().map(|file| file.clone()).collect();
         for file in identity.paths_mut() {
+            if !of_flags.contains(file) {
+                refuse_unplaced(file)?;
+            }
             *file = absolute(file)?;
         }
         // On a socket, Nomad drops its own limit for Consul.
@@ -128,6 +201,52 @@ impl Settings {
 }
 
 impl Cure {
+    /// Consul before 1.14 has TLS on its gRPC port, and the cure takes from Envoy the files for
+    /// that. So a port that has TLS gets a route too.
+    pub(crate) async fn add_grpc_route(&mut self) {
+        let is_consuls = |step: &&mut Step| step.route.name() == Product::Consul.name();
+        let (Some(address), Some(consul)) = (&self.grpc, self.steps.iter_mut().find(is_consuls))
+        else {
+            return;
+        };
+        let url = format!("tls://{address}");
+        let files = consul.route.identity.files().and_then(|files| load_once(&files));
+        let (Ok(keys), Ok(target)) = (files, Target::new(&format!("https://{address}"))) else {
+            return;
+        };
+        let probe = Probe { keys: &keys, region: "", timeout: GRPC_PROBE_TIMEOUT };
+        if probe.observe(&target).await.chain.is_empty() {
+            return;
+        }
+        let listen = consul
+            .route
+            .listen
+            .as_deref()
+            .unwrap_or_default()
+            .replace("consul.sock", "consul-grpc.sock");
+        if let Some(change) = &mut consul.change {
+            change.tunnel_grpc(&listen.replacen("unix:", "unix://", 1));
+        }
+        let route = RouteSettings {
+            name: Some("consul-grpc".into()),
+            listen: Some(listen),
+            to: vec![url],
+            alpn: vec!["h2".into()],
+            identity: consul.route.identity.clone(),
+            socket_mode: consul.route.socket_mode.clone(),
+            socket_owner: consul.route.socket_owner.clone(),
+            socket_group: consul.route.socket_group.clone(),
+            ..RouteSettings::default()
+        };
+        let origins =
+            "Consul's gRPC port has TLS, and this route carries Envoy's connections to it\n".into();
+        self.steps.push(Step { route, change: None, origins });
+    }
+
+    pub(crate) fn remark(&mut self, text: &str) {
+        self.remarks.push(text.into());
+    }
+
     /// The routes for what is not cured yet.
     ///
     /// # Errors
@@ -141,11 +260,16 @@ impl Cure {
 
     /// What to change in Nomad's config.
     pub(crate) fn instructions(&self) -> String {
+        let mut parts: Vec<_> =
+            self.remarks.iter().map(|remark| as_comment(remark).trim_end().into()).collect();
         if self.steps.is_empty() {
-            return "# Nomad points at the proxy already, so there is nothing to change.".into();
+            parts
+                .push("# Nomad points at the proxy already, so there is nothing to change.".into());
+        } else {
+            parts.push(INTRODUCTION.into());
+            parts.extend(self.steps.iter().flat_map(|step| &step.change).map(Change::to_string));
         }
-        let changes: Vec<_> = self.steps.iter().map(|step| step.change.as_str()).collect();
-        format!("{INTRODUCTION}\n\n{}", changes.join("\n\n"))
+        parts.join("\n\n")
     }
 
     /// A route file, with the instructions as comments. It holds no token. Its routes ask for a
@@ -214,6 +338,31 @@ impl Cure {
     }
 }
 
+/// The setting and the variable that turn verification off, and the value with which they do.
+fn skip_setting(product: Product) -> (&'static str, &'static str, bool) {
+    match product {
+        Product::Consul => ("consul.verify_ssl", "CONSUL_HTTP_SSL_VERIFY", false),
+        Product::Vault | Product::Nomad => ("vault.tls_skip_verify", "VAULT_SKIP_VERIFY", true),
+    }
+}
+
+/// A running Nomad's files have been placed by its own directory and mounts.
+fn refuse_unplaced(file: &Path) -> Result<(), Error> {
+    if file.is_relative() {
+        let why = format!(
+            "{file:?} starts at Nomad's working directory, which is known only while Nomad runs"
+        );
+        return Err(
+            Error::invalid(why).with_fix("start Nomad and use sudo, or write that path in full")
+        );
+    } else if file.starts_with("/proc") {
+        let why = format!("{file:?} is in Nomad's own container, or may not be read by this user");
+        return Err(Error::invalid(why)
+            .with_fix("name the host's copies (--cert, --key and --ca), and use sudo"));
+    }
+    Ok(())
+}
+
 fn already_cured(product: Product) -> Error {
     Error::invalid(format!(
         "Nomad's {product} block points at the proxy already, so it no longer names the server. Fix: keep the route \
@@ -252,6 +401,7 @@ fn absolute(path: &Path) -> Result<PathBuf, Error> {
 const FALL_BACK: Duration = Duration::from_secs(12 * 3600);
 /// Nomad's default for `consul.timeout`.
 const CONSUL_TIMEOUT: Duration = Duration::from_secs(5);
+const GRPC_PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const INTRODUCTION: &str = "\
 # Change these blocks in Nomad's config, and restart Nomad once. The config then no longer names the
 # real servers, so first save the routes with --print-config --output FILE, for use with --config.";

@@ -35,7 +35,7 @@ pub(crate) struct Forwarder {
     upgrade_client: Client,
     /// `None` on a Unix socket, which no browser reaches, and on an inbound route.
     guard: Option<Guard>,
-    state: Arc<RouteState>,
+    pub(crate) state: Arc<RouteState>,
     pub(crate) header_timeout: Duration,
 }
 

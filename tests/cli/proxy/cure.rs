@@ -86,12 +86,13 @@ async fn the_advice_covers_connect_and_what_stays_uncured() {
     let rig = Rig::new();
     let plain = finish(&mut cure(&rig, &consul(&rig, ""))).await;
     says(&plain, &["grpc_address = \"127.0.0.1:8502\"", "grpc_ca_file", "timeout = \"5s\""]);
+    says(&plain, &["No Nomad is seen to run"]);
     assert_eq!(plain.stderr, "");
 
-    let own = "grpc_address = \"127.0.0.1:8503\"\nshare_ssl = false\ntimeout = \"9s\"";
+    let own = "grpc_address = \"127.0.0.1:8503\"\ntimeout = \"9s\"";
     let hcl = consul(&rig, own) + &consul(&rig, "name = \"east\"");
     let ended = finish(&mut cure(&rig, &hcl)).await;
-    says(&ended, &["timeout = \"9s\"", "Connect-native", "east", "stays uncured"]);
+    says(&ended, &["timeout = \"9s\"", "east", "stays uncured"]);
     assert!(!ended.stdout.contains("grpc_address"), "{ended:?}");
 }
 
@@ -103,4 +104,43 @@ async fn agent_configs_are_read_as_nomad_reads_them() {
     let ended = finish(&mut cure(&rig, &hcl)).await;
     assert!(ended.code == 0 && ended.stdout.matches("[[route]]").count() == 1, "{ended:?}");
     says(&ended, &["name = \"consul\""]);
+}
+
+#[tokio::test]
+async fn a_block_that_cannot_be_cured_says_why_and_costs_the_other_no_route() {
+    let rig = Rig::new();
+    let skipping = VAULT.replace('}', "tls_skip_verify = true\n}");
+    let relative = VAULT.replace('}', "ca_file = \"certs/ca.pem\"\n}");
+    let template = consul(&rig, "").replace("127.0.0.1", "{{ GetPrivateIP }}");
+    for (hcl, uncured, why) in [
+        (consul(&rig, "share_ssl = false") + VAULT, "consul", "Connect-native"),
+        (template + VAULT, "consul", "write the address itself"),
+        (consul(&rig, "") + &skipping, "vault", "skip verification"),
+        (consul(&rig, "") + &relative, "vault", "Nomad's working directory"),
+    ] {
+        let ended = finish(&mut cure(&rig, &hcl)).await;
+        says(&ended, &[&format!("{uncured} gets no route"), why]);
+        assert_eq!(ended.stdout.matches("[[route]]").count(), 1, "{ended:?}");
+        assert!(!ended.stdout.contains(&format!("name = \"{uncured}\"")), "{ended:?}");
+    }
+    assert_ne!(finish(&mut cure(&rig, &relative)).await.code, 0);
+
+    let ended =
+        finish(cure(&rig, &(consul(&rig, "") + &skipping)).args(["--ca", "/vault-ca.pem"])).await;
+    says(&ended, &["ca = \"/vault-ca.pem\"", &format!("ca = {:?}", rig.dir.ca())]);
+}
+
+#[tokio::test]
+async fn only_a_transit_keyring_is_advised_and_it_keeps_what_it_had_from_the_vault_block() {
+    let rig = Rig::new();
+    let vault = VAULT.replace('}', &format!("{}\n}}", files(&rig)));
+    for (keyring, advice) in [
+        ("\"awskms\" {\n}", None),
+        ("\"transit\" {\naddress = \"https://127.0.0.1:8200\"\n}", Some("Remove address")),
+        ("\"transit\" {\naddress = \"https://127.0.0.2:8200\"\n}", Some("tls_client_key = ")),
+    ] {
+        let ended = finish(&mut cure(&rig, &format!("{vault}keyring {keyring}"))).await;
+        says(&ended, advice.as_slice());
+        assert_eq!(format!("{ended:?}").contains("keyring"), advice.is_some(), "{ended:?}");
+    }
 }

@@ -8,7 +8,7 @@ use freshtls::Keyloader;
 use freshtls::testing::{Authority, CertDir, Issued, Leaf, Writer};
 
 pub(crate) struct Pki {
-    issuer: Authority,
+    pub(crate) issuer: Authority,
     roots: Mutex<String>,
     /// The files behind the keyloaders of [`keys`](Self::keys).
     kept: Mutex<Vec<Identity>>,

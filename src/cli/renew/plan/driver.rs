@@ -36,7 +36,7 @@ pub(crate) struct Reading<'a> {
 }
 
 /// Something that was seen, and no longer counts.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Outdated {
     Candidate(Slot),
     Poll,
@@ -53,6 +53,7 @@ pub(crate) struct Change {
 }
 
 /// What follows a step.
+#[derive(Debug, PartialEq)]
 pub(crate) enum Next {
     Step,
     /// A delivery is under way, and nothing may come between.

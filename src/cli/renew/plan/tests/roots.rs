@@ -206,3 +206,27 @@ fn a_mount_that_we_know_nothing_of_changes_no_root_until_it_has_signed() {
     scene.seen.current.ca_file = FileState::Missing;
     assert_eq!(written(&scene), Some(vec![root(OLD)]), "it has signed the leaf in use");
 }
+
+#[test]
+fn an_intermediate_stands_in_for_its_root_unless_it_is_brand_new_or_the_trust_was_never_seen_wide()
+{
+    let install = |is_brand_new, is_in_use: bool, has_leaf: bool| {
+        let mut scene = Scene::at(100.0);
+        scene.poll().issuers[0].is_in_use = !is_in_use;
+        scene.poll().issuers.push(Issuer { is_brand_new, ..issuer(&[intermediate(5)], is_in_use) });
+        if !has_leaf {
+            scene.seen.current.leaf = None;
+            let candidate = scene.offer(5, &[]);
+            candidate.leaf.anchors = vec![intermediate(5)];
+            candidate.issuer = issuer(&[intermediate(5)], true);
+        }
+        match scene.plan().action {
+            Action::Install { stand_ins, .. } => Some(stand_ins),
+            _ => None,
+        }
+    };
+    assert_eq!(install(false, false, true), Some(vec![id(5)]));
+    assert_eq!(install(true, true, true), Some(vec![id(5)]));
+    assert_eq!(install(true, false, true), None);
+    assert_eq!(install(false, true, false), Some(vec![]));
+}

@@ -1,0 +1,56 @@
+//! What the commands' messages advise can be typed.
+
+use std::fs;
+use std::path::Path;
+
+use crate::support::{finish, freshtls};
+
+/// The library's messages name no flag, which `tests/suite/layout.rs` checks.
+#[tokio::test]
+async fn each_flag_in_a_message_exists_in_the_command_that_prints_it() {
+    let shared = ["args.rs", "flags.rs", "process.rs", "toml_file.rs"];
+    let mut found = 0;
+    for (command, sources) in [
+        ("call", &["call.rs"][..]),
+        ("check", &["check", "host", "routes/file.rs", "routes/spec.rs"]),
+        ("proxy", &["proxy", "routes", "host"]),
+        ("register", &["register.rs"]),
+        ("renew", &["renew", "host"]),
+    ] {
+        let help = finish(&mut freshtls(&[command, "--help"])).await.stdout;
+        let flags = flags_in(&help);
+        for source in sources.iter().chain(&shared) {
+            let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/cli").join(source);
+            for line in lines_of_code(&path) {
+                for flag in flags_in(&line) {
+                    assert!(flags.contains(&flag), "`{command}` has no {flag}: {line}");
+                    found += 1;
+                }
+            }
+        }
+    }
+    assert!(found > 50, "only {found} flags were found");
+}
+
+/// Without comments and tests.
+fn lines_of_code(path: &Path) -> Vec<String> {
+    if path.file_stem().is_some_and(|name| name == "tests" || name == "simulation") {
+        return Vec::new();
+    }
+    if path.is_dir() {
+        let entries = fs::read_dir(path).unwrap();
+        return entries.flat_map(|entry| lines_of_code(&entry.unwrap().path())).collect();
+    }
+    let text = fs::read_to_string(path).unwrap();
+    let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+    code.lines().filter(|line| !line.trim_start().starts_with("//")).map(Into::into).collect()
+}
+
+fn flags_in(text: &str) -> Vec<&str> {
+    let words = text.split(|sign: char| !sign.is_ascii_alphanumeric() && sign != '-');
+    let is_flag = |word: &&str| {
+        word.strip_prefix("--")
+            .is_some_and(|name| name.starts_with(|it: char| it.is_ascii_lowercase()))
+    };
+    words.filter(is_flag).collect()
+}
