@@ -10,7 +10,7 @@ use super::go_warnings::served_chain_warnings;
 use super::probe::{Observation, Probe};
 use super::report::{Question, ServerReport};
 use super::rotation::{RotationChecks, accepts, chains_to, own_fault, refuses};
-use super::stale::CertFile;
+use super::stale::{CertFile, is_mesh_ca};
 use super::target::{Protocol, Target};
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding, Severity};
@@ -91,6 +91,13 @@ impl Examiner<'_> {
 
     async fn explain(&self, error: &Error, seen: &Observation) -> Finding {
         let finding = to_finding(error);
+        let is_of_mesh = seen.chain.first().is_some_and(|leaf| is_mesh_ca(leaf.issuer()));
+        if is_of_mesh && finding.fault() == Fault::UnknownIssuer {
+            return finding.with_fix(
+                "that is the CA of Consul's service mesh, which an agent with auto_encrypt serves. \
+                 Keep it out of this file, or every service could pass for an agent",
+            );
+        }
         if !seen.chain.is_empty() || seen.fault() != Some(Fault::Unreachable) {
             return finding;
         }

@@ -95,7 +95,7 @@ impl CertFile {
             })
             .collect();
         // Consul adds the CAs of Connect to those of its file.
-        extra.retain(|subject| !subject.contains("CN=Consul CA ") && !subject.ends_with(".consul"));
+        extra.retain(|subject| !is_mesh_ca(subject));
         let cause = match (missing.first(), extra.first()) {
             (Some(missing), _) => format!("does not accept {missing}, which the file has"),
             (None, Some(extra)) => format!("still accepts {extra}, which the file does not have"),
@@ -125,6 +125,10 @@ impl CertFile {
             finding
         }
     }
+}
+
+pub(super) fn is_mesh_ca(subject: &str) -> bool {
+    subject.contains("CN=Consul CA ") || subject.ends_with(".consul")
 }
 
 pub(crate) const RELOAD_CAS: &str = "send the server SIGHUP. Vault reads tls_client_ca_file only at its start, so restart and unseal it";

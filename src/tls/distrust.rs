@@ -120,13 +120,8 @@ fn unusable_issuer(
         "is not in this file"
     };
     // This file may be the system's bundle, or one that also decides which clients get in.
-    let fix = if top.issuer().contains("CN=Consul CA ") || top.issuer().ends_with(".consul") {
-        "that is the CA of Consul's service mesh, which an agent with auto_encrypt serves. Keep it out \
-         of this file, or every service could pass for an agent"
-    } else {
-        "if that CA is one of yours, name a CA file that has it; if it is an intermediate, have the peer \
-         send its whole chain"
-    };
+    let fix = "if that CA is one of yours, name a CA file that has it; if it is an intermediate, have \
+               the peer send its whole chain";
     unknown_issuer(top.shown_issuer(), why, fix)
 }
 

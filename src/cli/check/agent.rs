@@ -16,7 +16,7 @@ use crate::net::options::Options;
 use crate::net::tcp::connect_tcp;
 
 /// The agent's own identity, and those that it calls Consul and Vault with.
-pub(super) fn identities(
+pub(super) fn agent_identities(
     sources: &Settings,
     flags: &ClientSettings,
     holder: &Holder,
@@ -63,7 +63,7 @@ pub(super) fn of_running(
     }
     let edited_config = agent.edited_config();
     let holder = Holder::Seen { program: "Nomad", process: agent.process.into(), edited_config };
-    let mut found = identities(&sources, flags, &holder);
+    let mut found = agent_identities(&sources, flags, &holder);
     if let Some(first) = found.first_mut() {
         first.findings.extend(hidden);
     }

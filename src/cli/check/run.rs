@@ -6,15 +6,16 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
 
+use super::agent::{agent_identities, is_listening, of_running};
 use super::cause::expired_ca;
 use super::discover::{Discovery, excuse_auto_encrypt};
 use super::flags::Survey;
 use super::identity::{Holder, Kind, SurveyedIdentity};
 use super::output::Outcome;
 use super::routes::Routes;
-use super::servers::keep_what_is_served;
+use super::servers::{keep_what_is_served, server_identities};
 use super::services::Service;
-use super::{agent, servers, shell};
+use super::shell::{dead_token, shell_identities};
 use crate::check::builder::{CONCURRENCY, Check};
 use crate::check::report::{Report, Role};
 use crate::check::target::{Protocol, Target};
@@ -149,10 +150,9 @@ impl Survey {
             for config in nomad_configs {
                 subjects.sources = subjects.sources.nomad_config(config)?;
             }
-            subjects.is_nomad_down =
-                !agent::is_listening(&subjects.sources.agent, self.timeout).await;
+            subjects.is_nomad_down = !is_listening(&subjects.sources.agent, self.timeout).await;
             let holder = if subjects.is_nomad_down { Holder::None } else { Holder::Unseen };
-            subjects.identities.extend(agent::identities(&subjects.sources, flags, &holder));
+            subjects.identities.extend(agent_identities(&subjects.sources, flags, &holder));
         } else if !connect.is_empty() && connect.iter().all(is_rpc) && !self.discover {
             let surveyed = SurveyedIdentity::resolved("nomad", Product::Nomad, shell, flags);
             subjects
@@ -161,7 +161,7 @@ impl Survey {
         } else if flags.cert.is_some() || flags.ca.is_some() {
             subjects.identities.push(from_flags());
         } else if !connect.is_empty() && self.config.is_none() {
-            let mut callers = shell::identities(shell, flags);
+            let mut callers = shell_identities(shell, flags);
             callers.retain(|it| it.settings.as_ref().is_none_or(ClientSettings::names_tls_files));
             for caller in &mut callers {
                 caller.kind = Kind::Shell { has_address: false };
@@ -251,7 +251,7 @@ impl Survey {
         if surveyed.product == Some(Product::Vault)
             && surveyed.kind == (Kind::Shell { has_address: true })
         {
-            surveyed.findings.extend(shell::dead_token(shell, self.timeout).await);
+            surveyed.findings.extend(dead_token(shell, self.timeout).await);
         }
     }
 
@@ -351,7 +351,7 @@ impl Survey {
 impl Subjects {
     /// With a question that goes beyond this host, the variables say whom to ask, if they are set.
     fn add_host(&mut self, shell: &Settings, flags: &ClientSettings, asks_for_more: bool) {
-        let of_shell = shell::identities(shell, flags);
+        let of_shell = shell_identities(shell, flags);
         if of_shell.is_empty() || !asks_for_more {
             for running in NomadAgent::all() {
                 self.found.push(format!("Nomad (process {})", running.process.id));
@@ -368,7 +368,7 @@ impl Subjects {
     }
 
     fn add_nomad(&mut self, running: NomadAgent, shell: &Settings, flags: &ClientSettings) {
-        let (identities, sources) = agent::of_running(running, shell, flags);
+        let (identities, sources) = of_running(running, shell, flags);
         self.identities.extend(identities);
         if let Some(sources) = sources {
             self.sources = sources;
@@ -379,7 +379,7 @@ impl Subjects {
         for server in Server::all().into_iter().filter(is_wanted) {
             let program = if server.product == Product::Consul { "Consul" } else { "Vault" };
             self.found.push(format!("{program} (process {})", server.process.id));
-            self.identities.extend(servers::identities(server));
+            self.identities.extend(server_identities(server));
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::config::client_settings::{ClientSettings, Product};
 use crate::error::finding::{Fault, Finding};
 
 /// Blocks.
-pub(super) fn identities(server: Server) -> Vec<SurveyedIdentity> {
+pub(super) fn server_identities(server: Server) -> Vec<SurveyedIdentity> {
     let (program, name) = match server.product {
         Product::Consul => ("Consul", "consul-agent"),
         Product::Vault | Product::Nomad => ("Vault", "vault-server"),

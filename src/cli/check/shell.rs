@@ -10,7 +10,7 @@ use crate::error::kind::ErrorKind;
 use crate::net::options::Options;
 
 /// One for each product whose variables name a server or a file.
-pub(super) fn identities(shell: &Settings, flags: &ClientSettings) -> Vec<SurveyedIdentity> {
+pub(super) fn shell_identities(shell: &Settings, flags: &ClientSettings) -> Vec<SurveyedIdentity> {
     let mut found = Vec::new();
     for (product, name, variable) in [
         (Product::Nomad, "nomad-http", "NOMAD_ADDR"),
