@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use clap::Args;
 
+use crate::cli::host::variables::expand;
 use crate::config::client_settings::{ClientSettings, LoginMethod};
+use crate::config::command_line::CommandLine;
 use crate::config::pki::{PkiSettings, lifetime};
 use crate::hashicorp::vault::anchors::TrustLevel;
 
@@ -47,6 +49,9 @@ pub(crate) struct IdentityFlags {
     /// A file with the JWT. Default for `kubernetes`: the pod's service account token
     #[arg(long, value_name = "FILE", help_heading = LOGIN, requires = "vault_login")]
     vault_jwt_file: Option<PathBuf>,
+    /// Or else, a command that prints a token, and runs again when that ends. It has no shell
+    #[arg(long, value_name = "COMMAND", help_heading = LOGIN, conflicts_with = "vault_login")]
+    vault_token_command: Option<CommandLine>,
 }
 
 impl IdentityFlags {
@@ -66,6 +71,8 @@ impl IdentityFlags {
             vault_role_id_file: flags.vault_role_id_file,
             vault_secret_id_file: flags.vault_secret_id_file,
             vault_jwt_file: flags.vault_jwt_file,
+            vault_token_command: flags.vault_token_command,
+            keeps_token: false,
             vault_pki: vault_pki.cloned().map(PkiFlags::settings),
             ca_pem: None,
             token: None,
@@ -86,13 +93,13 @@ impl IdentityFlags {
 pub(crate) struct PkiFlags {
     /// The mount and role that sign a key made in memory, such as `pki/nomad-client`
     #[arg(long, value_name = "MOUNT/ROLE", required = false)]
-    #[arg(requires = "common_name", conflicts_with = "cert")]
+    #[arg(conflicts_with = "cert")]
     vault_pki: String,
-    /// The certificate's common name
-    #[arg(long, value_name = "NAME", required = false, requires = "vault_pki")]
-    common_name: String,
+    /// The certificate's common name. Names may hold ${HOSTNAME}, ${IP:eth0} and ${VARIABLE}
+    #[arg(long, value_name = "NAME", requires = "vault_pki", value_parser = expand)]
+    common_name: Option<String>,
     /// A further DNS name, IP address, URI or email address, or several with commas (repeatable)
-    #[arg(long, value_name = "NAME", requires = "vault_pki")]
+    #[arg(long, value_name = "NAME", requires = "vault_pki", value_parser = expand)]
     alt_name: Vec<String>,
     /// The lifetime to ask for. Default: the role's
     #[arg(long, value_name = "DURATION", value_parser = lifetime, requires = "vault_pki")]
@@ -109,7 +116,7 @@ impl PkiFlags {
     fn settings(self) -> PkiSettings {
         PkiSettings {
             role: self.vault_pki,
-            common_name: self.common_name,
+            common_name: self.common_name.unwrap_or_default(),
             alt_names: self.alt_name,
             ttl: self.ttl,
             token_file: self.vault_token_file,

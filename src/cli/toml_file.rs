@@ -10,6 +10,7 @@ use toml::de::{DeTable, DeValue};
 use toml_parser::Source;
 use toml_parser::lexer::TokenKind;
 
+use crate::cli::host::variables::expand;
 use crate::error::call::Error;
 use crate::error::redact::redact_value;
 use crate::refresh::read::{MAX_CONFIG_BYTES, too_large};
@@ -31,13 +32,17 @@ pub(crate) fn read_tables(
     let origin =
         |offset| format!("{path:?}, line {}", 1 + line_ends.partition_point(|end| *end < offset));
     let mut read_all = || {
-        let (metrics, tables) = top_level(&text, kind)?;
+        let TopLevel { metrics, defaults, tables } = top_level(&text, kind)?;
         for table in tables {
             let start = table.span().start;
             let DeValue::Table(mut entries) = table.into_inner() else {
                 return Err(Mistake(start, format!("expected [[{kind}]]")));
             };
-            for (_, value) in entries.iter_mut() {
+            for (key, value) in &defaults {
+                entries.entry(key.clone()).or_insert(value.clone());
+            }
+            for (key, value) in entries.iter_mut() {
+                fill_in(key.get_ref(), value)?;
                 // serde would not tell a mode such as 0o640 from the number 416.
                 if let DeValue::Integer(number) = value.get_ref()
                     && number.radix() == 8
@@ -97,10 +102,30 @@ impl From<toml::de::Error> for Mistake {
     }
 }
 
-fn top_level<'a>(
-    text: &'a str,
-    kind: &str,
-) -> Result<(Option<String>, Vec<Spanned<DeValue<'a>>>), Mistake> {
+/// Replaces the variables in the values that name a host or its files.
+fn fill_in(key: &str, value: &mut Spanned<DeValue<'_>>) -> Result<(), Mistake> {
+    let start = value.span().start;
+    match value.get_mut() {
+        DeValue::String(text) if WITH_VARIABLES.contains(&key) => {
+            *text = expand(text).map_err(|problem| Mistake(start, problem))?.into();
+        }
+        DeValue::Array(items) => items.iter_mut().try_for_each(|item| fill_in(key, item))?,
+        DeValue::Table(inner) => {
+            inner.iter_mut().try_for_each(|(key, value)| fill_in(key.get_ref(), value))?
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+struct TopLevel<'a> {
+    metrics: Option<String>,
+    /// For each table that lacks the key.
+    defaults: DeTable<'a>,
+    tables: Vec<Spanned<DeValue<'a>>>,
+}
+
+fn top_level<'a>(text: &'a str, kind: &str) -> Result<TopLevel<'a>, Mistake> {
     // Two bytes can open a table, which takes a kilobyte once it is parsed.
     let mut openers = Source::new(text).lex().filter(|token| {
         matches!(
@@ -115,8 +140,22 @@ fn top_level<'a>(
         ));
     }
     let mut metrics = None;
+    let mut defaults = DeTable::new();
     let mut tables = Vec::new();
     for (key, value) in DeTable::parse(text)?.into_inner() {
+        let is_table = |value: &DeValue<'_>| matches!(value, DeValue::Table(_));
+        let holds_tables = match value.get_ref() {
+            DeValue::Array(items) => items.iter().any(|item| is_table(item.get_ref())),
+            other => is_table(other),
+        };
+        // A route lends an identity, so each must name its own.
+        if kind == "certificate"
+            && !holds_tables
+            && ![kind, "metrics"].contains(&key.get_ref().as_ref())
+        {
+            defaults.insert(key, value);
+            continue;
+        }
         match value.into_inner() {
             DeValue::Array(listed) if key.get_ref() == kind => tables.extend(listed),
             DeValue::String(address) if key.get_ref() == "metrics" => {
@@ -133,7 +172,7 @@ fn top_level<'a>(
     if tables.is_empty() {
         return Err(Mistake(0, format!("there is no [[{kind}]]")));
     }
-    Ok((metrics, tables))
+    Ok(TopLevel { metrics, defaults, tables })
 }
 
 /// The keys that serde reads for a struct.
@@ -170,3 +209,15 @@ pub(crate) fn keys_of<T: DeserializeOwned>() -> &'static [&'static str] {
 
 /// More than a file of the largest size has if it is valid.
 const MAX_TABLES: usize = 40_000;
+const WITH_VARIABLES: [&str; 10] = [
+    "common_name",
+    "alt_name",
+    "verify",
+    "try_on",
+    "turn",
+    "cert_name",
+    "key_name",
+    "ca_name",
+    "bundle_name",
+    "pkcs12_name",
+];

@@ -96,6 +96,11 @@ pub struct ClientSettings {
     pub vault_secret_id_file: Option<PathBuf>,
     /// A file with the JWT. Default for `kubernetes`: the pod's service account token.
     pub vault_jwt_file: Option<PathBuf>,
+    #[cfg(feature = "commands")]
+    pub(crate) vault_token_command: Option<super::command_line::CommandLine>,
+    /// The token of an AppRole login is kept beside its secret ID, for the next run.
+    #[serde(skip)]
+    pub(crate) keeps_token: bool,
     /// Has Vault issue the identity. `cert` and `key` are then unused, and `ca` is trusted besides
     /// the roots that Vault has.
     #[cfg(feature = "vault-pki")]
@@ -190,6 +195,7 @@ impl ClientSettings {
                 (&it.ca_pem, &it.crls, &it.vault_pki),
                 (it.vault_login, &it.vault_login_mount, &it.vault_role),
                 [&it.vault_role_id_file, &it.vault_secret_id_file, &it.vault_jwt_file],
+                &it.vault_token_command,
             )
         }
         source(self) == source(other)
@@ -223,8 +229,19 @@ impl ClientSettings {
             vault_role_id_file: self.vault_role_id_file.clone(),
             vault_secret_id_file: self.vault_secret_id_file.clone(),
             vault_jwt_file: self.vault_jwt_file.clone(),
+            #[cfg(feature = "commands")]
+            vault_token_command: self.vault_token_command.clone(),
             ..Self::default()
         }
+    }
+
+    /// Whether it gets its token by a login, or from a command.
+    pub(crate) fn logs_in(&self) -> bool {
+        #[cfg(feature = "commands")]
+        if self.vault_token_command.is_some() {
+            return true;
+        }
+        self.vault_login.is_some()
     }
 
     /// Whether the identity comes from Vault rather than from files.

@@ -103,6 +103,11 @@ impl Settings {
     pub(crate) async fn vault_keys(&self, settings: &ClientSettings) -> Result<Keyloader, Error> {
         let identity = ClientSettings {
             vault_login: settings.vault_login.filter(|_| settings.is_issued()),
+            #[cfg(feature = "commands")]
+            vault_token_command: settings
+                .vault_token_command
+                .clone()
+                .filter(|_| settings.is_issued()),
             ..settings.clone()
         };
         self.keyloader(Product::Vault.name(), &identity).await

@@ -125,7 +125,7 @@ impl ClientSettings {
             asked.validate()?;
             return super::login::check_login(self);
         }
-        if self.vault_login.is_some() {
+        if self.logs_in() {
             return Err(Error::invalid(
                 "a login to Vault is of use only for calls to Vault, or for an identity from its PKI engine (`vault_pki`)",
             ));

@@ -148,8 +148,7 @@ impl Settings {
             (environment.ca, environment.ca_pem) = (None, Some(pem));
         }
         let mut merged = merged.or(environment);
-        let has_login =
-            merged.token.is_some() || merged.token_file.is_some() || merged.vault_login.is_some();
+        let has_login = merged.token.is_some() || merged.token_file.is_some() || merged.logs_in();
         if let Some(HomeToken { file, yields_to_certificate }) = &self.home_token
             && !has_login
             && !self.agent.has("vault")

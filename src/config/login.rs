@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use super::client_settings::{ClientSettings, LoginMethod};
 use crate::error::call::Error;
 use crate::hashicorp::vault::client::Vault;
+use crate::hashicorp::vault::kept_token::KeptToken;
 
 pub(crate) struct LoggedIn {
     pub(crate) vault: Vault,
@@ -15,10 +16,15 @@ pub(crate) struct LoggedIn {
 
 /// `vault` with the token of the login, or as it is if none is asked for.
 pub(crate) async fn log_in(vault: Vault, settings: &ClientSettings) -> Result<LoggedIn, Error> {
+    check_login(settings)?;
+    #[cfg(feature = "commands")]
+    if let Some(line) = &settings.vault_token_command {
+        let (token, uses) = super::token_command::keep_fetched(&vault, line).await?;
+        return Ok(LoggedIn { vault: vault.with_token(token), uses });
+    }
     let Some(method) = settings.vault_login else { return Ok(LoggedIn { vault, uses: None }) };
     let role = settings.vault_role.as_deref();
     let mount = settings.vault_login_mount.as_deref();
-    check_login(settings)?;
     let mut login = match method {
         LoginMethod::Token => {
             let vault = vault.with_token(vault.keep_token_renewed().await?);
@@ -38,6 +44,10 @@ pub(crate) async fn log_in(vault: Vault, settings: &ClientSettings) -> Result<Lo
             login = login.field_file(name, file);
         }
     }
+    if let Some(file) = secret_id.filter(|_| settings.keeps_token && method == LoginMethod::Approle)
+    {
+        login.kept = Some(KeptToken::beside(file));
+    }
     if let Some(mount) = mount {
         login = login.mount(mount);
     }
@@ -47,6 +57,10 @@ pub(crate) async fn log_in(vault: Vault, settings: &ClientSettings) -> Result<Lo
 
 /// Whether the method has all that it needs.
 pub(crate) fn check_login(settings: &ClientSettings) -> Result<(), Error> {
+    #[cfg(feature = "commands")]
+    if settings.vault_token_command.is_some() && settings.vault_login.is_some() {
+        return Err(Error::invalid("give `vault_login` or `vault_token_command`, not both"));
+    }
     let lacking = match settings.vault_login {
         Some(LoginMethod::Approle) if settings.vault_role_id_file.is_none() => {
             "a file with the role ID (`vault_role_id_file`)"

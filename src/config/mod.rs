@@ -12,6 +12,8 @@
 pub(crate) mod agent;
 pub(crate) mod client_settings;
 pub(crate) mod clients;
+#[cfg(feature = "commands")]
+pub(crate) mod command_line;
 pub(crate) mod credentials;
 pub(crate) mod env_file;
 pub(crate) mod layers;
@@ -21,6 +23,8 @@ pub(crate) mod optional_duration;
 #[cfg(feature = "vault-pki")]
 pub(crate) mod pki;
 pub(crate) mod settings;
+#[cfg(feature = "commands")]
+mod token_command;
 pub(crate) mod values;
 
 pub use client_settings::{ClientSettings, LoginMethod, Product};

@@ -1,6 +1,7 @@
 //! An identity from Vault's PKI engine, in place of files.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ pub struct PkiSettings {
     /// The mount and role that sign a key made in memory, such as `pki/nomad-client`.
     #[serde(default)]
     pub role: String,
-    /// The certificate's common name.
+    /// The certificate's common name. It may be empty, if the role has `require_cn=false`.
     #[serde(default)]
     pub common_name: String,
     /// Further DNS names, IP addresses, URIs or email addresses. One entry may list several with commas.
@@ -58,24 +59,26 @@ impl PkiSettings {
     /// Finds the mistakes that need no Vault to be seen.
     pub(crate) fn validate(&self) -> Result<(), Error> {
         self.path()?;
-        for name in self.further_names() {
-            let has_kind = name.split_once(':').is_some_and(|(kind, _)| {
-                ["dns", "ip", "uri", "ip address"].contains(&kind.to_ascii_lowercase().as_str())
-            });
-            if has_kind || name.contains(char::is_whitespace) || name.contains(['=', '"']) {
-                let why = format!("{name:?} is not a DNS name, an IP address or a URI");
-                let fix = "give each name by itself, with nothing before it (`alt_name`)";
-                return Err(Error::invalid(why).with_fix(fix));
-            }
-            if !name.is_ascii() {
-                let why = format!("{name:?} has letters that a certificate's names cannot hold");
-                return Err(Error::invalid(why).with_fix("write it in punycode, with xn--"));
-            }
-        }
         if self.common_name.contains("{{") || self.alt_names.iter().any(|it| it.contains("{{")) {
             return Err(
                 Error::invalid("templates are not expanded").with_fix("give the name itself")
             );
+        }
+        for name in self.further_names() {
+            if !name.is_ascii() {
+                let why = format!("{name:?} has letters that a certificate's names cannot hold");
+                return Err(Error::invalid(why).with_fix("write it in punycode, with xn--"));
+            } else if !is_name(&name) {
+                let why = format!("{name:?} is not a DNS name, an IP address or a URI");
+                let fix = "give each name by itself, with nothing before or after it (`alt_name`)";
+                return Err(Error::invalid(why).with_fix(fix));
+            }
+        }
+        let name = &self.common_name;
+        let is_network = name.split_once('/').is_some_and(|(ip, _)| ip.parse::<IpAddr>().is_ok());
+        if is_network || name.contains(['%', '$']) {
+            let why = format!("{name:?} is not a name, and would be issued as it is written");
+            return Err(Error::invalid(why).with_fix("give the name itself (`common_name`)"));
         }
         Ok(())
     }
@@ -118,6 +121,20 @@ impl PkiSettings {
             pki = pki.trust(level);
         }
         Ok(pki)
+    }
+}
+
+fn is_name(name: &str) -> bool {
+    let is_made_of = |text: &str, signs: &str| {
+        text.chars().all(|sign| sign.is_ascii_alphanumeric() || signs.contains(sign))
+    };
+    match (name.split_once("://"), name.rsplit_once('@')) {
+        (Some((scheme, rest)), _) => {
+            is_made_of(scheme, "+-.")
+                && !rest.contains(|it: char| it.is_whitespace() || "\"${".contains(it))
+        }
+        (None, Some((user, domain))) => is_made_of(user, "+-._'") && is_made_of(domain, "-."),
+        (None, None) => name.parse::<IpAddr>().is_ok() || is_made_of(name, "*-._"),
     }
 }
 

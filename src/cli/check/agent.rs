@@ -4,14 +4,11 @@ use std::net::UdpSocket;
 use std::time::Duration;
 
 use super::identity::{Holder, Kind, SurveyedIdentity};
-use crate::check::target::Target;
-use crate::cli::host::nomad::NomadAgent;
-use crate::cli::host::process::Process;
-use crate::cli::host::servers::url;
+use crate::cli::host::nomad::{NomadAgent, own_port, own_ports};
 use crate::config::agent::Agent;
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
-use crate::error::finding::{Fault, Finding, Severity};
+use crate::error::finding::{Finding, Severity};
 use crate::net::options::Options;
 use crate::net::tcp::connect_tcp;
 
@@ -70,19 +67,6 @@ pub(super) fn of_running(
     (found, Some(sources))
 }
 
-/// The agent's TLS ports, each with the files that it should serve.
-pub(super) fn own_ports(agent: &Agent, process: Option<&Process>) -> Vec<Result<Target, Finding>> {
-    let mut ports = Vec::new();
-    if agent.flag("tls.http") == Some(true) {
-        let is_mutual = agent.flag("tls.verify_https_client") == Some(true);
-        ports.push(own_port(agent, process, "http").map(|port| Target { is_mutual, ..port }));
-    }
-    if agent.flag("tls.rpc") == Some(true) && agent.flag("server.enabled") == Some(true) {
-        ports.push(own_port(agent, process, "rpc"));
-    }
-    ports
-}
-
 /// Whether something listens on the agent's HTTP port, where that is on this host.
 pub(super) async fn is_listening(agent: &Agent, timeout: Duration) -> bool {
     let Ok(port) = own_port(agent, None, "http") else { return false };
@@ -91,25 +75,6 @@ pub(super) async fn is_listening(agent: &Agent, timeout: Duration) -> bool {
     let is_local = host == "localhost"
         || host.parse::<std::net::IpAddr>().is_ok_and(|ip| UdpSocket::bind((ip, 0)).is_ok());
     is_local && connect_tcp(&port.address, &Options::new().connect_timeout(timeout)).await.is_ok()
-}
-
-fn own_port(agent: &Agent, process: Option<&Process>, kind: &str) -> Result<Target, Finding> {
-    let (scheme, default_port) = if kind == "rpc" { ("nomad", "4647") } else { ("https", "4646") };
-    let hosts = agent.text(&format!("addresses.{kind}")).or_else(|| agent.text("bind_addr"));
-    let port = agent.text(&format!("ports.{kind}")).unwrap_or(default_port.into());
-    let url =
-        port.parse().map(|port| url(scheme, hosts.as_deref().unwrap_or("0.0.0.0"), port, process));
-    let Ok(Ok(mut target)) = url.map(|url| Target::new(&url)) else {
-        let cause = format!(
-            "the agent's {kind} address is a template or is not valid, so that port is not examined"
-        );
-        let fix = "give its address (--connect), and its certificate (--serves)";
-        return Err(Finding::warning(Fault::Unconfirmed, cause, fix));
-    };
-    target.role_suffix = Some(".nomad");
-    target.cert_file = agent.text("tls.cert_file").map(Into::into);
-    target.ca_file = agent.text("tls.ca_file").map(Into::into);
-    Ok(target)
 }
 
 fn ignored_files(sources: &Settings) -> Option<Finding> {

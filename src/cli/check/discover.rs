@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::agent::own_ports;
 use super::flags::Survey;
 use super::identity::SurveyedIdentity;
 use super::members::{Found, NomadApi, Port, from_consul, from_nomad};
 use super::shell::for_nomads_http_api;
 use crate::check::report::Report;
 use crate::check::target::Protocol;
+use crate::cli::host::nomad::own_ports;
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;

@@ -3,3 +3,4 @@
 pub(crate) mod nomad;
 pub(crate) mod process;
 pub(crate) mod servers;
+pub(crate) mod variables;

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use super::process::{Process, is_among, is_same_file, running};
-use crate::config::agent::config_files;
+use super::servers::url;
+use crate::check::target::Target;
+use crate::config::agent::{Agent, config_files};
 use crate::config::settings::Settings;
 use crate::error::finding::{Fault, Finding, LoadError};
 
@@ -93,6 +95,42 @@ impl Settings {
         }
         self
     }
+}
+
+/// The agent's TLS ports, each with the files that it should serve.
+pub(crate) fn own_ports(agent: &Agent, process: Option<&Process>) -> Vec<Result<Target, Finding>> {
+    let mut ports = Vec::new();
+    if agent.flag("tls.http") == Some(true) {
+        let is_mutual = agent.flag("tls.verify_https_client") == Some(true);
+        ports.push(own_port(agent, process, "http").map(|port| Target { is_mutual, ..port }));
+    }
+    if agent.flag("tls.rpc") == Some(true) && agent.flag("server.enabled") == Some(true) {
+        ports.push(own_port(agent, process, "rpc"));
+    }
+    ports
+}
+
+pub(crate) fn own_port(
+    agent: &Agent,
+    process: Option<&Process>,
+    kind: &str,
+) -> Result<Target, Finding> {
+    let (scheme, default_port) = if kind == "rpc" { ("nomad", "4647") } else { ("https", "4646") };
+    let hosts = agent.text(&format!("addresses.{kind}")).or_else(|| agent.text("bind_addr"));
+    let port = agent.text(&format!("ports.{kind}")).unwrap_or(default_port.into());
+    let url =
+        port.parse().map(|port| url(scheme, hosts.as_deref().unwrap_or("0.0.0.0"), port, process));
+    let Ok(Ok(mut target)) = url.map(|url| Target::new(&url)) else {
+        let cause = format!(
+            "the agent's {kind} address is a template or is not valid, so that port is not examined"
+        );
+        let fix = "examine it by its address, with `freshtls check HOST:PORT`";
+        return Err(Finding::warning(Fault::Unconfirmed, cause, fix));
+    };
+    target.role_suffix = Some(".nomad");
+    target.cert_file = agent.text("tls.cert_file").map(Into::into);
+    target.ca_file = agent.text("tls.ca_file").map(Into::into);
+    Ok(target)
 }
 
 /// Set if an agent with these `tls_cipher_suites` cannot load a key of this type.

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, fchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use rustix::process::geteuid;
@@ -34,7 +34,7 @@ impl Access {
     }
 
     /// Takes note of the first of `keys` that is there, or else of the owner of `cert`.
-    pub(super) fn observe(&self, out: &Path, keys: [&Path; 2], cert: &Path) {
+    pub(super) fn observe(&self, out: &Path, keys: &[PathBuf], cert: &Path) {
         let mut found = lock(&self.found);
         for key in keys {
             let Ok(file) = key.metadata() else { continue };

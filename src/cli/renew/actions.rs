@@ -1,13 +1,15 @@
 //! Does what the planner has decided, and decides nothing itself.
 
+use std::time::Duration;
+
 use super::directory::Link;
 use super::evidence::{Evidence, Facts};
 use super::explain::reason_text;
 use super::issuance::issue;
 use super::job::{Issuing, Job};
 use super::plan::action::{Action, LeafSource, Reason};
-use super::plan::facts::{Earlier, Slot, Verdict};
-use super::poll::PollReport;
+use super::plan::facts::{Earlier, RoleAccess, Slot, Verdict};
+use super::poll::{PollReport, Routine};
 use super::probes::{look, survey, try_on_peers};
 use super::progress::{Progress, Step};
 use super::set::{CertificateSet, LeafMetadata, SetMetadata, to_pem};
@@ -37,12 +39,8 @@ impl<'a> Actor<'a> {
     pub(super) async fn act(&mut self, action: &Action) -> Result<(), Error> {
         match action {
             Action::Adopt => self.adopt().await?,
-            Action::Poll(access) => {
-                let sets = &self.evidence.sets;
-                let report =
-                    PollReport::take(self.job, self.issuing()?, sets, *access, self.deadline);
-                self.evidence.poll = Some(report.await);
-            }
+            Action::Poll(access) => self.poll(*access, None).await?,
+            Action::Glance { access, max_age } => self.poll(*access, Some(*max_age)).await?,
             Action::Survey => {
                 let keys = self.evidence.sets.current.generation().ok_or_else(impossible)?;
                 self.evidence.survey = Some(survey(self.issuing()?, keys).await);
@@ -73,6 +71,24 @@ impl<'a> Actor<'a> {
         Ok(())
     }
 
+    async fn poll(&mut self, access: RoleAccess, max_age: Option<Duration>) -> Result<(), Error> {
+        let issuing = self.issuing()?;
+        let Evidence { sets, poll, candidates, .. } = &mut *self.evidence;
+        let routine =
+            poll.as_ref().zip(max_age).map(|(earlier, max_age)| Routine { earlier, max_age });
+        let report =
+            PollReport::take(self.job, issuing, sets, access, routine, self.deadline).await;
+        // A leaf that was due has come just before the first poll.
+        if let (None, Some(candidate)) = (&poll, &mut candidates[Slot::Preferred as usize]) {
+            let metadata = &mut candidate.metadata;
+            metadata.expected_issuer = metadata.expected_issuer.or(report.signer.as_ref().map(id));
+            metadata.default_issuer =
+                metadata.default_issuer.or(report.default_issuer.as_ref().map(id));
+        }
+        *poll = Some(report);
+        Ok(())
+    }
+
     async fn adopt(&mut self) -> Result<(), Error> {
         let sets = &self.evidence.sets;
         let roots = Some(to_pem(&sets.current.roots));
@@ -87,10 +103,11 @@ impl<'a> Actor<'a> {
             digest: Some(sets.current.id),
             ..sets.current.metadata.clone()
         });
+        let is_whole = sets.current.keys.is_ok();
         let files = self.own_files()?;
         files
             .write(move |directory| {
-                directory.adopt(metadata.as_ref())?;
+                directory.adopt(metadata.as_ref(), is_whole)?;
                 directory.apply_access()
             })
             .await?;
@@ -108,8 +125,8 @@ impl<'a> Actor<'a> {
         issuer: Option<Digest>,
         reason: Reason,
     ) -> Result<(), Error> {
-        let poll = self.evidence.poll.as_ref().ok_or_else(impossible)?;
-        let id = |certificate: &Certificate| Digest::of(certificate.der());
+        let unknown = PollReport::default();
+        let poll = self.evidence.poll.as_ref().unwrap_or(&unknown);
         let mut metadata = LeafMetadata { expected_issuer: issuer, ..LeafMetadata::default() };
         let listed = poll.list.issuers.iter().find(|it| it.chain.first().map(id) == issuer);
         if slot == Slot::Preferred {
@@ -287,6 +304,10 @@ impl<'a> Actor<'a> {
             Storage::Foreign(_) => Err(impossible()),
         }
     }
+}
+
+fn id(certificate: &Certificate) -> Digest {
+    Digest::of(certificate.der())
 }
 
 /// The planner asks only for what its facts allow.

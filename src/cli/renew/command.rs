@@ -8,6 +8,7 @@ use clap::Args;
 use sd_notify::NotifyState;
 
 use super::job::RenewMode;
+use super::print_config::print_config;
 use super::renewer::Renewer;
 use super::settings::{RenewFile, RenewSettings};
 use crate::cli::args::{Identity, serve_metrics};
@@ -38,6 +39,9 @@ pub(crate) struct Arguments {
     /// Check the settings, print what would be done and why, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Print a config that keeps the files of --nomad-config, or of --cert, --key and --ca, as they are
+    #[arg(long, conflicts_with_all = ["config", "once", "force", "write_only", "dry_run", "PkiFlags", "out"])]
+    print_config: bool,
     /// Serve /metrics, /health and /status
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["once", "write_only"])]
     metrics: Option<String>,
@@ -53,6 +57,11 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
+    if arguments.print_config {
+        let flags = arguments.certificate.identity(arguments.identity.flags.settings(None));
+        print_line(print_config(&flags, &arguments.identity.nomad_config)?.trim_end())?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let stop = stop_signal()?;
     let sources = arguments.identity.settings(true)?.wait_for_files(arguments.wait_for_files);
     let identity = arguments.identity.flags.settings(arguments.vault_pki.as_ref());

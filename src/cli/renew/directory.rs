@@ -1,7 +1,7 @@
 //! The output directory. All of it blocks.
 //!
-//! `cert.pem`, `key.pem` and `ca.pem` are links through the link `current`, so one rename replaces
-//! all three. Everything else is in a subdirectory, which a server that reads its config here skips.
+//! The certificate, its key and its CA file are links through the link `current`, so one rename
+//! replaces all of them. Everything else is in a subdirectory, which a server that reads its config here skips.
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Write};
@@ -11,8 +11,11 @@ use std::path::{Path, PathBuf};
 use zeroize::Zeroizing;
 
 use super::access::Access;
+use super::keystore::pack;
+use super::names::{BUNDLE, HOMES, KEYSTORE, Names};
 use super::set::{FILE_NAMES, SetFiles, SetMetadata};
 use super::settings::RenewSettings;
+use crate::check::stale::CertFile;
 use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding};
 use crate::error::kind::ErrorKind;
@@ -23,6 +26,7 @@ pub(super) struct Directory {
     pub(super) path: PathBuf,
     /// Where the sets, their links, the locks and the memory are.
     pub(super) home: PathBuf,
+    pub(super) names: Names,
     access: Access,
 }
 
@@ -43,6 +47,8 @@ pub(super) struct Contents {
     pub(super) is_foreign: [bool; 3],
     /// A name is missing, or is a link to nothing.
     pub(super) has_bad_link: bool,
+    /// The current set lacks the bundle or the keystore.
+    pub(super) lacks_further_file: bool,
     pub(super) is_confirmed: bool,
     pub(super) confirmed: Option<SetFiles>,
     pub(super) previous: Option<SetFiles>,
@@ -52,8 +58,9 @@ pub(super) struct Contents {
 impl Directory {
     /// Changes nothing.
     pub(super) fn new(path: &Path, settings: &RenewSettings) -> Self {
-        let directory =
-            Self { path: path.into(), home: home_in(path), access: Access::new(settings) };
+        let names = settings.file_names();
+        let (home, access) = (names.home_in(path), Access::new(settings));
+        let directory = Self { path: path.into(), home, names, access };
         directory.observe_access();
         directory
     }
@@ -78,7 +85,10 @@ impl Directory {
                 &self.home.join(Link::Current.name()),
             ),
             is_foreign,
-            has_bad_link: FILE_NAMES.iter().any(|name| self.is_linked(name) != self.has(name)),
+            has_bad_link: self.ours().any(|name| self.is_linked(name) != self.has(name)),
+            lacks_further_file: self
+                .ours()
+                .any(|name| !FILE_NAMES.contains(&name) && !self.has(name)),
             is_confirmed,
             previous: previous
                 .filter(|it| Some(it) != current.as_ref() && Some(it) != confirmed.as_ref())
@@ -95,7 +105,7 @@ impl Directory {
             for (name, content) in FILE_NAMES.iter().zip(files) {
                 self.write_file(directory, name, content)?;
             }
-            Ok(())
+            self.write_further_files(directory, files[0], files[1])
         });
         written.and_then(|()| self.link_names()).map_err(|error| cannot_write(&self.path, &error))
     }
@@ -123,17 +133,28 @@ impl Directory {
     }
 
     /// Makes the names our links. With `metadata`, what they hold first becomes a new set, so each
-    /// name has the same content throughout.
-    pub(super) fn adopt(&self, metadata: Option<&SetMetadata>) -> Result<(), Error> {
+    /// name has the same content throughout. The further files are made only if it `is_whole`.
+    pub(super) fn adopt(
+        &self,
+        metadata: Option<&SetMetadata>,
+        is_whole: bool,
+    ) -> Result<(), Error> {
         let copy = |directory: &Path| {
+            let mut contents = Vec::new();
             for name in FILE_NAMES {
                 match read_file(&self.source_of(name)) {
-                    Ok(file) => self.write_file(directory, name, &file.bytes)?,
+                    Ok(file) => {
+                        self.write_file(directory, name, &file.bytes)?;
+                        contents.push(file.bytes);
+                    }
                     Err(finding) if finding.fault() == Fault::Missing => {}
                     Err(finding) => return Err(io::Error::other(finding.to_string())),
                 }
             }
-            Ok(())
+            match &contents[..] {
+                [cert, key, ..] if is_whole => self.write_further_files(directory, cert, key),
+                _ => Ok(()),
+            }
         };
         let copied = metadata.map_or(Ok(()), |metadata| self.add_set(metadata, copy));
         copied.and_then(|()| self.link_names()).map_err(|error| cannot_write(&self.path, &error))
@@ -141,8 +162,8 @@ impl Directory {
 
     /// A mode or an owner that has been asked for does not wait for the next renewal.
     pub(super) fn apply_access(&self) -> Result<(), Error> {
-        for name in FILE_NAMES.into_iter().filter(|name| self.is_linked(name) && self.has(name)) {
-            let applied = self.access.apply_settings(&self.path.join(name), name == FILE_NAMES[1]);
+        for name in self.ours().filter(|name| self.is_linked(name) && self.has(name)) {
+            let applied = self.access.apply_settings(&self.outer(name), holds_key(name));
             applied.map_err(|error| cannot_write(&self.path, &error))?;
         }
         Ok(())
@@ -155,11 +176,62 @@ impl Directory {
     fn observe_access(&self) {
         let [cert, key, _] = FILE_NAMES;
         let confirmed_key = self.path_of(Link::Confirmed).join(key);
-        self.access.observe(
-            &self.path,
-            [&self.source_of(key), &confirmed_key],
-            &self.path.join(cert),
+        let mut keys = vec![self.source_of(key), confirmed_key];
+        keys.extend(
+            self.ours().filter(|name| !FILE_NAMES.contains(name)).map(|name| self.outer(name)),
         );
+        self.access.observe(&self.path, &keys, &self.outer(cert));
+    }
+
+    /// The files of a set whose names in `out` are ours to write.
+    fn ours(&self) -> impl Iterator<Item = &'static str> {
+        let all: Vec<_> = self.names.all().into_iter().map(|(file, _)| file).collect();
+        all.into_iter().filter(|file| !self.is_another_certificates(file))
+    }
+
+    /// Certificates may share a CA file, which the first one writes for as long as it is renewed.
+    fn is_another_certificates(&self, file: &str) -> bool {
+        if file != FILE_NAMES[2] {
+            return false;
+        }
+        let link = self.outer(file);
+        let target = link.read_link().unwrap_or_default();
+        let is_in_a_set = target.ends_with("current/ca.pem") && target.iter().any(|it| it == HOMES);
+        let is_renewed = || {
+            let cert = CertFile::read(&link.with_file_name(&target).with_file_name(FILE_NAMES[0]));
+            cert.is_ok_and(|cert| cert.leaf().not_after() > Timestamp::now())
+        };
+        self.names.shares_ca_file || (is_in_a_set && !self.is_linked(file) && is_renewed())
+    }
+
+    /// Where the user has that file of a set.
+    fn outer(&self, file: &str) -> PathBuf {
+        self.path.join(self.names.of_file(file).unwrap_or(file))
+    }
+
+    /// Where the link to that file leads. Within `out` it is relative, so that `out` can be mounted.
+    pub(super) fn through_current(&self, file: &str) -> PathBuf {
+        let home = match self.names.of_file(file) {
+            Some(name) if name.contains('/') => {
+                std::path::absolute(&self.home).unwrap_or(self.home.clone())
+            }
+            Some(_) | None => self.names.home_in(Path::new("")),
+        };
+        home.join(Link::Current.name()).join(file)
+    }
+
+    fn write_further_files(&self, set: &Path, cert: &[u8], key: &[u8]) -> io::Result<()> {
+        if self.names.of_file(BUNDLE).is_some() {
+            let bundle =
+                Zeroizing::new([key.trim_ascii(), b"\n", cert.trim_ascii(), b"\n"].concat());
+            self.write_file(set, BUNDLE, &bundle)?;
+        }
+        if let Some(password) = &self.names.keystore_password {
+            let keystore = pack(cert, key, password)
+                .map_err(|why| io::Error::new(io::ErrorKind::InvalidData, why))?;
+            self.write_file(set, KEYSTORE, &keystore)?;
+        }
+        Ok(())
     }
 
     /// `None` if there is no such link, or its set is gone.
@@ -169,29 +241,29 @@ impl Directory {
     }
 
     fn is_linked(&self, name: &str) -> bool {
-        self.path.join(name).read_link().is_ok_and(|target| target == through_current(name))
+        self.outer(name).read_link().is_ok_and(|target| target == self.through_current(name))
     }
 
     fn is_foreign(&self, name: &str) -> bool {
-        !self.is_linked(name) && self.path.join(name).exists()
+        !self.is_linked(name) && self.outer(name).exists() && !self.is_another_certificates(name)
     }
 
     /// Whether the current set has that file.
     fn has(&self, name: &str) -> bool {
-        self.path.join(through_current(name)).exists()
+        self.path_of(Link::Current).join(name).exists()
     }
 
     fn source_of(&self, name: &str) -> PathBuf {
         let is_direct = self.is_foreign(name) || self.is_linked(name) || !self.has(name);
-        self.path.join(if is_direct { name.into() } else { through_current(name) })
+        if is_direct { self.outer(name) } else { self.path_of(Link::Current).join(name) }
     }
 
     fn link_names(&self) -> io::Result<()> {
-        for name in FILE_NAMES {
+        for name in self.ours() {
             match (self.has(name), self.is_linked(name)) {
-                (true, false) => self.point(&self.path.join(name), &through_current(name))?,
+                (true, false) => self.point(&self.outer(name), &self.through_current(name))?,
                 // `cp` will not write through a link to nothing.
-                (false, true) => fs::remove_file(self.path.join(name))?,
+                (false, true) => fs::remove_file(self.outer(name))?,
                 (true, true) | (false, false) => {}
             }
         }
@@ -248,14 +320,17 @@ impl Directory {
     fn write_file(&self, set: &Path, name: &str, content: &[u8]) -> io::Result<()> {
         let mut options = OpenOptions::new();
         let mut file = options.write(true).create_new(true).mode(0o600).open(set.join(name))?;
-        self.access.grant(&file, name == FILE_NAMES[1])?;
+        self.access.grant(&file, holds_key(name))?;
         file.write_all(content)?;
         file.sync_all()
     }
 
     /// Replaces `link` in one step.
     pub(super) fn point(&self, link: &Path, target: &Path) -> io::Result<()> {
-        let temporary = self.home.join("link.new");
+        let is_near = link.starts_with(&self.home) || link.parent() == Some(&self.path);
+        // No rename crosses from one file system to another.
+        let temporary =
+            if is_near { self.home.join("link.new") } else { link.with_extension("freshtls-new") };
         let _ = fs::remove_file(&temporary);
         symlink(target, &temporary)?;
         // As after a restore by `cp -rL`. No link can replace a directory.
@@ -281,14 +356,8 @@ impl Link {
     }
 }
 
-/// It has the name of the certificate's file.
-pub(super) fn home_in(out: &Path) -> PathBuf {
-    out.join(".freshtls").join(FILE_NAMES[0])
-}
-
-/// Where the link `name` in `out` leads.
-pub(super) fn through_current(name: &str) -> PathBuf {
-    home_in(Path::new("")).join(Link::Current.name()).join(name)
+fn holds_key(file: &str) -> bool {
+    [FILE_NAMES[1], BUNDLE, KEYSTORE].contains(&file)
 }
 
 fn read_files(paths: [PathBuf; 3], set: &Path) -> SetFiles {
@@ -320,6 +389,7 @@ pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Error {
         io::ErrorKind::PermissionDenied => {
             "let this user write there, and give files to their owner and group"
         }
+        io::ErrorKind::InvalidData => "correct that, or leave the keystore out (`pkcs12_name`)",
         io::ErrorKind::ReadOnlyFilesystem => "mount it for writing, or name another directory",
         _ => "see the system's log, since more than that error is not known",
     };

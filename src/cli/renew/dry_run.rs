@@ -12,7 +12,6 @@ use super::plan::action::{Action, LeafSource};
 use super::plan::facts::RoleAccess;
 use super::plan::planner::Plan;
 use super::plan::time::Time;
-use super::signal::Signal;
 use super::worker::Worker;
 use crate::error::call::Error;
 use crate::hashicorp::vault::anchors::has;
@@ -97,10 +96,13 @@ fn local_faults(job: &Job) -> Vec<String> {
     for file in job.settings.identity.bootstrap().paths_mut() {
         faults.extend(read_file(file).err().map(|finding| finding.to_string()));
     }
-    if let Some(Signal::Command { words, .. }) = &job.signal {
-        let program = Path::new(&words[0]);
+    let password = job.settings.pkcs12_password_file.as_deref();
+    faults
+        .extend(password.and_then(|file| read_file(file).err()).map(|finding| finding.to_string()));
+    for line in job.settings.exec.iter().chain(&job.settings.identity.vault_token_command) {
+        let program = Path::new(line.program());
         let search = std::env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
-        let is_found = if words[0].contains('/') {
+        let is_found = if line.program().contains('/') {
             program.is_file()
         } else {
             std::env::split_paths(&search).any(|directory| directory.join(program).is_file())
@@ -157,6 +159,7 @@ fn intent(explainer: &Explainer<'_>, action: &Action) -> Option<String> {
         Action::Signal => "would wait for the process to notice the files".into(),
         Action::RollBack(_) => "would put the earlier files back, since these do harm".into(),
         Action::Confirm
+        | Action::Glance { .. }
         | Action::Survey
         | Action::ProbeListeners
         | Action::Try(_)

@@ -110,7 +110,7 @@ impl Host for ThisHost {
             self.errors.retain(|(failed, _)| *failed != task);
             self.errors.push((task, error.clone()));
         }
-        if matches!(action, Action::Poll(_))
+        if matches!(action, Action::Poll(_) | Action::Glance { .. })
             && evidence.poll.as_ref().is_some_and(|poll| !poll.errors.is_empty())
         {
             progress.record_failure(Step::Compare);
@@ -196,8 +196,8 @@ impl ThisHost {
     async fn examine_vault(&mut self) {
         let Some(issuing) = &self.job.issuing else { return };
         let session = issuing.session.clone();
-        let out = issuing.out.clone();
-        let examine = move || (session.is_vault_local(), session.presents_certificate_of(&out));
+        let own = issuing.names.cert_in(&issuing.out);
+        let examine = move || (session.is_vault_local(), session.presents_certificate_of(&own));
         let (is_local, is_own_client) = blocking(examine).await;
         self.is_vault_local = is_local;
         if is_own_client {

@@ -9,7 +9,7 @@ use super::job::{Issuing, Job};
 use super::key_choice::KeyChoice;
 use super::plan::time::Time;
 use super::probes::TrialReport;
-use super::set::{FILE_NAMES, LeafMetadata, to_pem};
+use super::set::{LeafMetadata, to_pem};
 use crate::config::pki::PkiSettings;
 use crate::error::call::Error;
 use crate::error::finding::{Fault, LoadError};
@@ -51,8 +51,8 @@ pub(super) async fn issue(
     let at = SystemTime::now();
     let Signed { key, chain, lease_end, clock_lag } = signed;
     let cert = to_pem(chain.iter().filter(|link| !link.is_self_signed()));
-    let cert = NamedBytes::new(issuing.out.join(FILE_NAMES[0]), cert);
-    let key = NamedBytes::new(issuing.out.join(FILE_NAMES[1]), key.as_bytes());
+    let cert = NamedBytes::new(issuing.names.cert_in(&issuing.out), cert);
+    let key = NamedBytes::new("the new key", key.as_bytes());
     let material = Material {
         cert: Some(cert.clone()),
         key: Some(key.clone()),
@@ -120,6 +120,6 @@ pub(super) fn has_names(leaf: &Certificate, asked: &PkiSettings) -> bool {
         let wanted = others(&asked.further_names());
         names.retain(|name| !name.contains("xn--") || wanted.contains(&plain(name)));
     }
-    leaf.common_name().is_some_and(|name| name.eq_ignore_ascii_case(&asked.common_name))
+    leaf.common_name().unwrap_or_default().eq_ignore_ascii_case(&asked.common_name)
         && others(&names) == others(&asked.further_names())
 }

@@ -1,9 +1,10 @@
 //! One certificate's settings, checked and ready for use.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use super::names::Names;
 use super::plan::facts::Spec;
 use super::session::{Session, Sessions};
 use super::settings::RenewSettings;
@@ -42,6 +43,7 @@ pub(super) struct Job {
 
 pub(super) struct Issuing {
     pub(super) out: PathBuf,
+    pub(super) names: Names,
     pub(super) asked: PkiSettings,
     pub(super) peers: Vec<Target>,
     pub(super) session: Arc<Session>,
@@ -60,9 +62,10 @@ impl Job {
         if let (Some(asked), Some(out)) = (&settings.identity.vault_pki, &settings.out) {
             issuing = Some(Issuing {
                 out: out.clone(),
+                names: settings.file_names(),
                 asked: asked.clone(),
                 peers: settings.targets(&settings.try_on)?,
-                session: sessions.find_or_add(settings, sources)?,
+                session: sessions.find_or_add(settings, sources, mode.once)?,
             });
         }
         let signal = Signal::of(settings);
@@ -77,7 +80,7 @@ impl Job {
             turn: settings.turn.as_ref().map(|turn| turn.value).filter(|_| !mode.dry_run),
             renew_at: settings.renew_at.as_ref().map(|share| share.value.0),
             trust: issuing.as_ref().and_then(|issuing| issuing.asked.trust),
-            spread: fastrand::f64(),
+            spread: *SPREAD,
         };
         Ok(Self {
             name: printable(settings.name()),
@@ -94,7 +97,7 @@ impl Job {
     /// Whether both are about the same files.
     pub(super) fn has_same_files_as(&self, other: &Self) -> bool {
         match (&self.issuing, &other.issuing) {
-            (Some(ours), Some(theirs)) => ours.out == theirs.out,
+            (Some(ours), Some(theirs)) => ours.out == theirs.out && ours.names == theirs.names,
             (None, None) => self.settings.identity.files() == other.settings.identity.files(),
             (Some(_), None) | (None, Some(_)) => false,
         }
@@ -109,3 +112,6 @@ impl Job {
             && self.settings.try_on == other.settings.try_on
     }
 }
+
+/// The same for all certificates, so that their polls come together and one answer serves all.
+static SPREAD: LazyLock<f64> = LazyLock::new(fastrand::f64);

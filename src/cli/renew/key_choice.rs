@@ -1,7 +1,6 @@
 //! Which type of key to make when the settings name none. The server must be able to load it.
 
 use super::job::Issuing;
-use super::set::FILE_NAMES;
 use crate::cli::host::nomad::{NomadAgent, is_agents_name, key_fault};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
@@ -19,7 +18,7 @@ pub(super) struct KeyChoice {
 
 impl KeyChoice {
     pub(super) async fn new(issuing: &Issuing, in_use: Option<&Certificate>) -> Self {
-        let cert = issuing.out.join(FILE_NAMES[0]);
+        let cert = issuing.names.cert_in(&issuing.out);
         let asked = &issuing.asked;
         let mut names = asked.further_names().into_iter().chain([asked.common_name.clone()]);
         Self {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::directory::{Directory, Link, SETS, cannot_write, make_directory, through_current};
+use super::directory::{Directory, Link, SETS, cannot_write, make_directory};
 use super::lock;
 use super::plan::facts::Condition;
 use super::plan::stage::{Delivery, Stage};
@@ -44,7 +44,8 @@ pub(super) fn has_old_layout(out: &Path) -> bool {
 
 pub(super) fn migrate(directory: &Directory) -> Result<(), Error> {
     let out = &directory.path;
-    if !has_old_layout(out) {
+    // Another certificate may have come into the directory, and the old one had the usual name.
+    if !directory.home.ends_with(FILE_NAMES[0]) || !has_old_layout(out) {
         return Ok(());
     }
     let failed = |error| cannot_write(out, &error);
@@ -99,7 +100,7 @@ fn steps(directory: &Directory) -> Result<Vec<Step>, Error> {
     for name in FILE_NAMES {
         let link = out.join(name);
         if link.read_link().is_ok_and(|target| target == Path::new("current").join(name)) {
-            steps.push(Step::Point { link, target: through_current(name) });
+            steps.push(Step::Point { link, target: directory.through_current(name) });
         }
     }
     old_files.extend([".memory.json", ".memory.new", ".link", ".busy", ".lock"]);

@@ -1,10 +1,10 @@
 //! Asks Vault and `--ca` what the files should be. No part's failure costs another its answer.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tokio::time::timeout;
-
 use super::job::{Issuing, Job};
+use super::mounts::in_time;
 use super::plan::facts::{RoleAccess, RoleState};
 use super::plan::time::Time;
 use super::storage::Sets;
@@ -28,6 +28,8 @@ pub(super) struct PollReport {
     pub(super) list: IssuerList,
     pub(super) role: Option<Role>,
     pub(super) was_role_asked: bool,
+    /// When Vault was last asked about the role and the leaves.
+    details_at: Time,
     /// The issuer that signs for the role, or else the mount's default.
     pub(super) signer: Option<Certificate>,
     pub(super) default_issuer: Option<Certificate>,
@@ -50,18 +52,26 @@ record! {
     }
 }
 
+/// What makes a poll a routine one.
+#[derive(Clone, Copy)]
+pub(super) struct Routine<'a> {
+    pub(super) earlier: &'a PollReport,
+    pub(super) max_age: Duration,
+}
+
 impl PollReport {
     pub(super) async fn take(
         job: &Job,
         issuing: &Issuing,
         sets: &Sets,
         access: RoleAccess,
+        routine: Option<Routine<'_>>,
         deadline: &mut ReadDeadline,
     ) -> Self {
         let mut report = Self { leaf: sets.current.leaf().cloned(), ..Self::default() };
         report.was_role_asked = access == RoleAccess::LogIn;
         let leaves = sets.leaves_in_reach();
-        let ask_vault = report.ask_vault(job, issuing, &leaves, access);
+        let ask_vault = report.ask_vault(job, issuing, &leaves, access, routine);
         let (extra_roots, ()) = tokio::join!(read_extra_roots(job, deadline), ask_vault);
         report.extra_roots = report.note(extra_roots);
         report.at = SystemTime::now().into();
@@ -82,18 +92,49 @@ impl PollReport {
         issuing: &Issuing,
         leaves: &[&Certificate],
         access: RoleAccess,
+        routine: Option<Routine<'_>>,
     ) {
         let client = issuing.session.anonymous().await;
         let pki = client.and_then(|vault| issuing.asked.request(vault));
         let Some(pki) = self.note(pki).map(|pki| pki.role) else { return };
-        let list = in_time(async { Ok(pki.issuers().await) }).await;
-        self.list =
-            list.unwrap_or_else(|error| IssuerList { issuers: Vec::new(), error: Some(error) });
+        self.list = issuing.session.mounts.issuers(&pki, routine.map(|it| it.max_age)).await;
         self.errors.extend(self.list.error.clone());
         // Each further call would only wait for the same server.
         if self.errors.iter().any(Error::is_transient) {
-            return;
+            return issuing.session.pause_failing_token().await;
         }
+        // The certificates of a login take turns, so that the load does not grow with their number.
+        let sharers = u32::try_from(Arc::strong_count(&issuing.session)).unwrap_or(u32::MAX);
+        let now = SystemTime::now().into();
+        let is_current = |Routine { earlier, max_age }: &Routine<'_>| {
+            earlier.errors.is_empty()
+                && earlier.leaf == self.leaf
+                && earlier.details_at.is_within(max_age.saturating_mul(sharers), now)
+        };
+        match routine.filter(is_current) {
+            Some(Routine { earlier, .. }) => {
+                self.role.clone_from(&earlier.role);
+                self.was_role_asked |= earlier.was_role_asked;
+                self.details_at = earlier.details_at;
+            }
+            None => {
+                self.details_at = now;
+                self.ask_details(job, issuing, &pki, leaves, access).await;
+            }
+        }
+        if !self.list.issuers.is_empty() {
+            self.find_signer(&pki).await;
+        }
+    }
+
+    async fn ask_details(
+        &mut self,
+        job: &Job,
+        issuing: &Issuing,
+        pki: &PkiRole,
+        leaves: &[&Certificate],
+        access: RoleAccess,
+    ) {
         for leaf in if self.list.issuers.is_empty() { &[] } else { leaves } {
             let is_revoked = in_time(pki.lists_as_revoked(leaf)).await;
             if self.note(is_revoked) == Some(true) {
@@ -103,7 +144,7 @@ impl PollReport {
         match issuing.session.for_polling(access, job.mode.once).await {
             Ok(Some(vault)) => {
                 self.was_role_asked = true;
-                let role = in_time(read_role(&vault, &pki)).await;
+                let role = in_time(read_role(&vault, pki)).await;
                 self.role = self.note(role).flatten();
             }
             Ok(None) => {}
@@ -111,13 +152,14 @@ impl PollReport {
             Err(_) if issuing.session.view().error.is_some() => {}
             Err(error) => self.errors.push(error),
         }
-        if !self.list.issuers.is_empty() {
-            self.find_signer(&pki).await;
-        }
     }
 
     async fn find_signer(&mut self, pki: &PkiRole) {
-        let issuer = async |name: &str| Ok(in_time(pki.issuer_chain(name)).await?.swap_remove(0));
+        let list = &self.list;
+        let issuer = async |name: &str| match list.find(name) {
+            Some(issuer) => Ok(issuer.clone()),
+            None => Ok(in_time(pki.issuer_chain(name)).await?.swap_remove(0)),
+        };
         let default = issuer("default").await;
         self.default_issuer = default.iter().next().cloned();
         let signer = match pki.issuer.as_deref().or(self.role.as_ref().map(|it| &*it.issuer_ref)) {
@@ -176,10 +218,3 @@ async fn read_extra_roots(
     let keys = loaded.map_err(|finding| LoadError::new("the further CAs", finding))?;
     Ok(keys.current().roots().cloned().collect())
 }
-
-async fn in_time<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let late = |_| Error::new(ErrorKind::TimedOut, "Vault has not answered a poll in 10 s");
-    timeout(POLL_TIMEOUT, call).await.map_err(late)?
-}
-
-const POLL_TIMEOUT: Duration = Duration::from_secs(10);

@@ -119,8 +119,8 @@ async fn show(issuing: &Issuing, keys: &Generation) -> Vec<PeerReport> {
 
 async fn try_on_vault(issuing: &Issuing, candidate: &Generation) -> Vec<PeerReport> {
     let session = issuing.session.clone();
-    let out = issuing.out.clone();
-    if !blocking(move || session.presents_certificate_of(&out)).await {
+    let own = issuing.names.cert_in(&issuing.out);
+    if !blocking(move || session.presents_certificate_of(&own)).await {
         return Vec::new();
     }
     let keys = match issuing.session.anonymous().await {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::directory::{MEMORY, home_in};
+use super::directory::MEMORY;
 use super::explain::Explainer;
 use super::plan::facts::{Observed, Verdict};
 use super::plan::planner::Plan;
@@ -41,7 +41,7 @@ pub(super) fn report(explainer: &Explainer<'_>, plan: &Plan, is_vault_local: boo
     if let Some(issuing) = job.issuing.as_ref().filter(|_| job.mode.once)
         && !job.sources.refused_logins.list().is_empty()
     {
-        let memory = home_in(&issuing.out).join(MEMORY);
+        let memory = issuing.names.home_in(&issuing.out).join(MEMORY);
         let hint = format!("With --once, removing {memory:?} does what SIGHUP would");
         add_hint(&mut view, ErrorKind::Rejected, &hint);
     }

@@ -5,14 +5,17 @@
 use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use secrecy::ExposeSecret;
 use tokio::sync::OnceCell;
 
+use super::mounts::Mounts;
 use super::plan::facts::RoleAccess;
 use super::settings::RenewSettings;
 use crate::check::target::Target;
 use crate::config::client_settings::{ClientSettings, LoginMethod, Product};
+use crate::config::command_line::CommandLine;
 use crate::config::login::log_in;
 use crate::config::settings::Settings;
 use crate::error::call::Error;
@@ -32,6 +35,7 @@ pub(super) struct Sessions(Vec<(LoginKey, Weak<Session>)>);
 #[derive(PartialEq)]
 struct LoginKey {
     method: Option<LoginMethod>,
+    command: Option<CommandLine>,
     names: [Option<String>; 2],
     files: [Option<PathBuf>; 4],
     addresses: [Vec<String>; 2],
@@ -45,6 +49,7 @@ pub(super) struct Session {
     /// Held for a login, so that there is one at a time.
     login: tokio::sync::Mutex<Option<Login>>,
     view: Mutex<LoginView>,
+    pub(super) mounts: Mounts,
 }
 
 struct Login {
@@ -77,10 +82,12 @@ impl Sessions {
         &mut self,
         certificate: &RenewSettings,
         sources: &Settings,
+        is_once: bool,
     ) -> Result<Arc<Session>, Error> {
         let explicit = ClientSettings {
             addresses: certificate.vault_address.clone(),
             allow_redirects: certificate.allow_redirect.clone(),
+            keeps_token: true,
             ..certificate.identity.bootstrap()
         };
         let key = LoginKey::of(&explicit);
@@ -89,13 +96,17 @@ impl Sessions {
         if let Some(session) = known.and_then(|(_, session)| session.upgrade()) {
             return Ok(session);
         }
-        let sources = sources.clone().explicit(Product::Vault, explicit);
+        let mut sources = sources.clone().explicit(Product::Vault, explicit);
+        if !is_once {
+            // The planner decides when to try again, for the sake of a Vault that a fleet calls.
+            sources.options = sources.options.retry_window(Duration::ZERO);
+        }
         let mut settings = sources.resolve(Product::Vault)?;
         for address in settings.addresses.iter().chain(&settings.allow_redirects) {
             Address::url(address)?;
         }
         let has_token = settings.token.is_some() || settings.token_file.is_some();
-        if !has_token && settings.cert.is_some() && settings.uses_tls() {
+        if !has_token && !settings.logs_in() && settings.cert.is_some() && settings.uses_tls() {
             settings.vault_login.get_or_insert(LoginMethod::Cert);
         }
         let session = Arc::new(Session {
@@ -104,6 +115,7 @@ impl Sessions {
             client: OnceCell::new(),
             login: tokio::sync::Mutex::default(),
             view: Mutex::default(),
+            mounts: Mounts::default(),
         });
         self.0.push((key, Arc::downgrade(&session)));
         Ok(session)
@@ -120,6 +132,7 @@ impl LoginKey {
         ];
         Self {
             method: settings.vault_login,
+            command: settings.vault_token_command.clone(),
             names: [settings.vault_login_mount.clone(), settings.vault_role.clone()],
             files: files.map(Clone::clone),
             addresses: [settings.addresses.clone(), settings.allow_redirects.clone()],
@@ -192,6 +205,18 @@ impl Session {
         lock(&self.view).token = None;
     }
 
+    /// Vault is away. A token that fails to renew would ask it every few seconds, so it is let go,
+    /// and the next poll that Vault answers logs in again.
+    pub(super) async fn pause_failing_token(&self) {
+        let is_failing = |login: &mut Login| {
+            login.uses == Uses::Unlimited
+                && login.vault.token().is_some_and(|it| it.health().last_error().is_some())
+        };
+        if self.login.lock().await.take_if(is_failing).is_some() {
+            lock(&self.view).token = None;
+        }
+    }
+
     /// A client for a call that we can do without, if it takes nothing from an issuance.
     pub(super) async fn for_polling(
         &self,
@@ -243,8 +268,8 @@ impl Session {
         self.settings.cert.is_some()
     }
 
-    /// Whether we call Vault with a certificate from `out`. Blocks.
-    pub(super) fn presents_certificate_of(&self, out: &Path) -> bool {
+    /// Whether we call Vault with the certificate at `own`. Blocks.
+    pub(super) fn presents_certificate_of(&self, own: &Path) -> bool {
         let Some(cert) = self.settings.cert.as_deref().filter(|_| self.settings.uses_tls()) else {
             return false;
         };
@@ -252,8 +277,7 @@ impl Session {
         let real = |path: &Path| {
             path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or(path.into())
         };
-        let own = out.join("cert.pem");
-        real(cert) == real(&own)
+        real(cert) == real(own)
     }
 
     /// Whether each of Vault's addresses is one of this host. Blocks.
@@ -293,6 +317,7 @@ impl Session {
         view.gives_limited_tokens = logged_in.uses.is_some();
         let uses = match (logged_in.uses, self.settings.vault_login) {
             (Some(uses), _) => Uses::Left(uses.get()),
+            (None, None) if self.settings.logs_in() => Uses::Unlimited,
             (None, None | Some(LoginMethod::Token)) => Uses::Unknown,
             (None, Some(_)) => Uses::Unlimited,
         };

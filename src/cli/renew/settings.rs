@@ -6,12 +6,15 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::command_line::CommandLine;
+use super::names::Names;
 use super::plan::time::Turn;
+use super::set::FILE_NAMES;
 use crate::check::target::Target;
+use crate::cli::host::variables::expand;
 use crate::cli::routes::socket::{Checked, Group, Mode, Parse, User};
 use crate::cli::toml_file::{Mistake, Table, keys_of, read_tables};
 use crate::config::client_settings::ClientSettings;
+use crate::config::command_line::CommandLine;
 use crate::config::login::check_login;
 use crate::config::pki::PkiSettings;
 use crate::config::values::{one_or_many, positive_duration};
@@ -28,9 +31,31 @@ pub(crate) struct RenewSettings {
     /// Its name in logs and metrics. Default: the common name
     #[arg(long, value_name = "NAME")]
     pub(super) name: Option<String>,
-    /// The directory for cert.pem, key.pem and ca.pem
+    /// The directory for its files
     #[arg(long, value_name = "DIR")]
     pub(crate) out: Option<PathBuf>,
+    /// The name there of the certificate with its chain. Default: cert.pem
+    #[arg(long, value_name = "NAME", value_parser = expand)]
+    pub(super) cert_name: Option<String>,
+    /// That of the key. Default: key.pem
+    #[arg(long, value_name = "NAME", value_parser = expand)]
+    pub(super) key_name: Option<String>,
+    /// That of the CA file. Default: ca.pem
+    #[arg(long, value_name = "NAME", value_parser = expand)]
+    pub(super) ca_name: Option<String>,
+    /// Also write the key and the chain into one PEM file, as haproxy wants
+    #[arg(long, value_name = "NAME", value_parser = expand)]
+    pub(super) bundle_name: Option<String>,
+    /// Also write them as a PKCS#12 keystore
+    #[arg(long, value_name = "NAME", value_parser = expand)]
+    pub(super) pkcs12_name: Option<String>,
+    /// A file whose first line is that keystore's password
+    #[arg(long, value_name = "FILE")]
+    pub(super) pkcs12_password_file: Option<PathBuf>,
+    /// An earlier table writes the CA file of that name.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(super) shares_ca_file: bool,
     /// The kind of key. Default: that of the key that is there, or p256, or what the role demands
     #[arg(long, value_name = "TYPE")]
     pub(super) key_type: Option<KeyType>,
@@ -55,7 +80,7 @@ pub(crate) struct RenewSettings {
     #[serde(deserialize_with = "one_or_many")]
     pub(super) allow_redirect: Vec<String>,
     /// A peer that must not refuse a certificate before it is written (repeatable)
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = expand)]
     #[serde(deserialize_with = "one_or_many")]
     pub(super) try_on: Vec<String>,
     /// The command that makes the process reload. It runs with no shell
@@ -69,7 +94,7 @@ pub(crate) struct RenewSettings {
     #[arg(long, value_name = "FILE")]
     pub(crate) pid_file: Option<PathBuf>,
     /// A listener of that process, which must then serve the certificate (repeatable)
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = expand)]
     #[serde(deserialize_with = "one_or_many")]
     pub(super) verify: Vec<String>,
     /// How long it may take after each signal. Default: 10s
@@ -92,7 +117,19 @@ impl RenewSettings {
 
     pub(crate) fn name(&self) -> &str {
         let common_name = self.identity.vault_pki.as_ref().map(|pki| pki.common_name.as_str());
-        self.name.as_deref().or(common_name).unwrap_or("default")
+        let common_name = common_name.filter(|name| !name.is_empty());
+        self.name.as_deref().or(common_name).or(self.cert_name.as_deref()).unwrap_or("default")
+    }
+
+    pub(super) fn file_names(&self) -> Names {
+        let given = [&self.cert_name, &self.key_name, &self.ca_name];
+        Names {
+            files: [0, 1, 2].map(|index| given[index].clone().unwrap_or(FILE_NAMES[index].into())),
+            bundle: self.bundle_name.clone(),
+            keystore: self.pkcs12_name.clone(),
+            keystore_password: self.pkcs12_password_file.clone(),
+            shares_ca_file: self.shares_ca_file,
+        }
     }
 
     pub(super) fn targets(&self, urls: &[String]) -> Result<Vec<Target>, Error> {
@@ -125,6 +162,7 @@ impl RenewSettings {
             asked.validate()?;
         }
         check_login(&self.identity)?;
+        self.file_names().validate()?;
         self.targets(&self.try_on)?;
         self.targets(&self.verify).map(drop)
     }
@@ -135,6 +173,15 @@ impl RenewSettings {
         let out = self.out.as_ref().map(|out| out.to_string_lossy());
         let is_issued = identity.vault_pki.is_some();
         let is_for_writing = self.out.is_some()
+            || [
+                &self.cert_name,
+                &self.key_name,
+                &self.ca_name,
+                &self.bundle_name,
+                &self.pkcs12_name,
+            ]
+            .iter()
+            .any(|name| name.is_some())
             || self.key_type.is_some()
             || self.key_mode.is_some()
             || self.owner.is_some()
@@ -148,11 +195,12 @@ impl RenewSettings {
                 "give either a role of Vault's PKI (--vault-pki), or the files that another program writes (--cert)",
             ),
             (
-                identity
-                    .vault_pki
-                    .as_ref()
-                    .is_some_and(|pki| pki.role.is_empty() || pki.common_name.is_empty()),
-                "Vault's PKI needs a role and a common name (--vault-pki, --common-name)",
+                identity.vault_pki.as_ref().is_some_and(|pki| pki.role.is_empty()),
+                "Vault's PKI needs a role (--vault-pki)",
+            ),
+            (
+                self.pkcs12_name.is_some() != self.pkcs12_password_file.is_some(),
+                "a keystore needs a name and a password (--pkcs12-name, --pkcs12-password-file)",
             ),
             (
                 is_issued && out.as_ref().is_none_or(|out| out.trim().is_empty()),
@@ -220,11 +268,14 @@ impl RenewFile {
             if certificates.iter().any(|other| other.name() == next.name()) {
                 return Err(table.mistake("each certificate needs a `name` of its own"));
             }
-            for file in next.identity.paths_mut().chain(&mut next.out).chain(&mut next.pid_file) {
+            let own = [&mut next.out, &mut next.pid_file, &mut next.pkcs12_password_file];
+            for file in next.identity.paths_mut().chain(own.into_iter().flatten()) {
                 *file = path.parent().unwrap_or(path).join(&file);
             }
-            if next.out.is_some() && certificates.iter().any(|other| other.out == next.out) {
-                return Err(table.mistake("each certificate needs a directory of its own"));
+            for other in &certificates {
+                let (Some(ours), Some(theirs)) = (&next.out, &other.out) else { continue };
+                let shared = next.file_names().share_with(ours, &other.file_names(), theirs);
+                next.shares_ca_file |= shared.map_err(|problem| table.mistake(&problem))?;
             }
             certificates.push(next);
             Ok(())

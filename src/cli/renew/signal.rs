@@ -5,20 +5,19 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use rustix::process::{Pid, Signal as Number, kill_process_group};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
-use tokio::process::Command;
 use tokio::time::timeout;
 
 use super::pid_file::hang_up;
 use super::settings::RenewSettings;
+use crate::config::command_line::{CommandLine, kill_all};
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::util::task::{blocking, spawn_logged};
 
 pub(super) enum Signal {
-    Command { words: Vec<String>, limit: Duration },
+    Command { line: CommandLine, limit: Duration },
     PidFile(PathBuf),
 }
 
@@ -26,7 +25,7 @@ impl Signal {
     pub(super) fn of(settings: &RenewSettings) -> Option<Self> {
         let limit = settings.exec_timeout.unwrap_or(Duration::from_secs(30));
         let command =
-            settings.exec.as_ref().map(|exec| Self::Command { words: exec.0.clone(), limit });
+            settings.exec.as_ref().map(|exec| Self::Command { line: exec.clone(), limit });
         command.or(settings.pid_file.clone().map(Self::PidFile))
     }
 
@@ -34,7 +33,7 @@ impl Signal {
     /// A command's output is logged unless this `is_retry`.
     pub(super) async fn send(&self, is_retry: bool) -> Result<String, Error> {
         match self {
-            Self::Command { words, limit } => run(words, *limit, is_retry).await,
+            Self::Command { line, limit } => run(line, *limit, is_retry).await,
             Self::PidFile(path) => {
                 let path = path.clone();
                 blocking(move || hang_up(&path)).await.map_err(Error::unprocessed)
@@ -43,9 +42,8 @@ impl Signal {
     }
 }
 
-async fn run(words: &[String], limit: Duration, is_retry: bool) -> Result<String, Error> {
-    // Its arguments may hold a secret.
-    let program = &words[0];
+async fn run(line: &CommandLine, limit: Duration, is_retry: bool) -> Result<String, Error> {
+    let program = &line.program().to_owned();
     let failed = |why: String| {
         Error::new(
             ErrorKind::Io,
@@ -54,27 +52,16 @@ async fn run(words: &[String], limit: Duration, is_retry: bool) -> Result<String
             ),
         )
     };
-    let mut command = Command::new(program);
     let output = || if is_retry { Stdio::null() } else { Stdio::piped() };
-    command
-        .args(&words[1..])
-        .stdin(Stdio::null())
-        .stdout(output())
-        .stderr(output())
-        .process_group(0);
-    // `systemctl` and others would report to our service manager in our name.
-    let child = command.env_remove("NOTIFY_SOCKET").kill_on_drop(true).spawn();
+    let child = line.command().stdout(output()).stderr(output()).spawn();
     let mut child =
         child.map_err(|error| failed(format!("cannot be started: {error}")).unprocessed())?;
     let mut relays = Vec::new();
     relays.extend(child.stdout.take().map(|out| spawn_logged(relay(out, program.clone()))));
     relays.extend(child.stderr.take().map(|out| spawn_logged(relay(out, program.clone()))));
     let ended = timeout(limit, child.wait()).await;
-    // Its children too, or they would pile up, or reload the process out of turn.
-    if ended.is_err()
-        && let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed()))
-    {
-        let _ = kill_process_group(group, Number::KILL);
+    if ended.is_err() {
+        kill_all(&child);
     }
     // A daemon that it has started may keep the pipes open.
     let _ = timeout(LAST_WORDS, join_all(relays)).await;

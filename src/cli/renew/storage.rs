@@ -293,7 +293,9 @@ fn parse_sets(mut contents: Contents) -> Result<Sets, Error> {
         current.metadata.own_roots.extend_from_slice(&earlier.metadata.own_roots);
     }
     Ok(Sets {
-        needs_copy: contents.is_foreign.contains(&true) || current.was_edited(),
+        needs_copy: contents.is_foreign.contains(&true)
+            || current.was_edited()
+            || (contents.lacks_further_file && current.keys.is_ok()),
         needs_links: contents.has_bad_link,
         current,
         is_confirmed: contents.is_confirmed,

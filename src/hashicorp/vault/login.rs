@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU64;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use hyper::Method;
 use secrecy::{ExposeSecret, SecretString};
@@ -11,6 +12,7 @@ use tokio::time::timeout_at;
 
 use super::client::Vault;
 use super::grant::{CALL_TIMEOUT, Term, authenticated};
+use super::kept_token::KeptToken;
 use super::secret::{log_warnings, secret};
 use crate::error::call::Error;
 use crate::error::finding::{Finding, LoadError};
@@ -29,6 +31,7 @@ use crate::refresh::requests::{Reload, Reloader};
 use crate::token::value::{Secret, Token, TokenSender, validate};
 use crate::util::digest::Digest;
 use crate::util::encoding::to_utf8;
+use crate::util::task::blocking;
 
 impl Vault {
     /// Begins a login at `auth/<mount>/login`, with the fields that you add. For the certificate
@@ -50,6 +53,7 @@ impl Vault {
             name,
             fields: Vec::new(),
             is_by_certificate: false,
+            kept: None,
         }
     }
 
@@ -132,6 +136,7 @@ pub struct Login {
     name: String,
     fields: Vec<(String, Field)>,
     is_by_certificate: bool,
+    pub(crate) kept: Option<KeptToken>,
 }
 
 #[derive(Clone, Debug)]
@@ -193,7 +198,7 @@ impl Login {
     pub(crate) async fn start_counted(self) -> Result<(Token, Option<NonZeroU64>), Error> {
         let changes = self.vault.keyloader().subscribe();
         let mut deadline = ReadDeadline::default();
-        let (secret, term, leaf) = self.log_in(&mut deadline).await?;
+        let (secret, term, leaf) = self.log_in(&mut deadline, true).await?;
         let sender = TokenSender::new(&self.name, secret, term.end());
         let renewal =
             LoginRenewal { login: self, sender: sender.clone(), changes, deadline, term, leaf };
@@ -216,6 +221,7 @@ impl Login {
     async fn log_in(
         &self,
         deadline: &mut ReadDeadline,
+        is_first: bool,
     ) -> Result<(Secret, Term, Option<Certificate>), Error> {
         let leaf = self.leaf();
         let mut body = Map::new();
@@ -232,6 +238,10 @@ impl Login {
                 !["role", "name", "username"].contains(&name.as_str())
                     && !value.expose_secret().is_empty()
             }));
+        }
+        let digest = self.digest(&body);
+        if is_first && let Some((secret, term)) = self.resume(digest).await? {
+            return Ok((secret, term, leaf));
         }
         let path = match body.get("username").and_then(Value::as_str) {
             Some(user) => {
@@ -257,12 +267,33 @@ impl Login {
         let reply = if self.is_by_certificate || body.contains_key("jwt") {
             send.await
         } else {
-            self.vault.refused_logins.guard(self.digest(&body), send).await
+            self.vault.refused_logins.guard(digest, send).await
         };
         let granted = secret::<IgnoredAny>(&reply.map_err(|error| self.explain(error, &body))?)?;
         log_warnings(granted.as_ref().map_or(&[], |it| &it.warnings));
         let (secret, term) = authenticated(granted)?;
+        // To ask whether it is still good would use up one that has few uses.
+        if let Some(kept) = self.kept.clone().filter(|_| term.uses == 0) {
+            let secret = secret.clone();
+            blocking(move || kept.write(digest, &secret)).await;
+        }
         Ok((secret, term, leaf))
+    }
+
+    /// The token that an earlier run has kept, if Vault still knows it.
+    async fn resume(&self, login: Digest) -> Result<Option<(Secret, Term)>, Error> {
+        let Some(kept) = self.kept.clone() else { return Ok(None) };
+        let Some(secret) = blocking(move || kept.read(login)).await else { return Ok(None) };
+        let token = TokenSender::new(&self.name, secret.clone(), None).token(None);
+        let vault = self.vault.with_token(token);
+        // A run may end at once, so it is now that a periodic token must be renewed.
+        match vault.renew_own_token().await {
+            Ok(term) if term.length().is_none_or(|left| left >= LEAST_TO_RESUME) => {
+                Ok(Some((secret, term)))
+            }
+            Err(error) if error.is_transient() => Err(error),
+            Ok(_) | Err(_) => Ok(None),
+        }
     }
 
     fn digest(&self, body: &Map<String, Value>) -> Digest {
@@ -352,7 +383,7 @@ impl Renewal for LoginRenewal {
             }
         }
         let secret;
-        (secret, self.term, self.leaf) = self.login.log_in(&mut self.deadline).await?;
+        (secret, self.term, self.leaf) = self.login.log_in(&mut self.deadline, false).await?;
         Ok(self.term.publish(&self.sender, secret))
     }
 
@@ -366,3 +397,6 @@ impl Renewal for LoginRenewal {
         }
     }
 }
+
+/// A token with less left could end in the middle of a renewal.
+const LEAST_TO_RESUME: Duration = Duration::from_secs(30);

@@ -6,6 +6,7 @@ pub(crate) mod calls;
 pub(crate) mod client;
 pub(crate) mod dialect;
 pub(crate) mod grant;
+pub(crate) mod kept_token;
 pub(crate) mod kv;
 pub(crate) mod kv_watch;
 pub(crate) mod lease;

@@ -12,8 +12,11 @@ use crate::identity::certificate::Certificate;
 #[derive(Clone)]
 pub(crate) struct ListedIssuer {
     /// Vault's ID for it.
-    #[cfg_attr(not(feature = "commands"), expect(dead_code, reason = "only `renew` picks one"))]
     pub(crate) reference: String,
+    #[cfg_attr(not(feature = "commands"), expect(dead_code, reason = "only `renew` picks one"))]
+    name: String,
+    #[cfg_attr(not(feature = "commands"), expect(dead_code, reason = "only `renew` picks one"))]
+    is_default: bool,
     /// Itself first. It is never empty.
     pub(crate) chain: Vec<Certificate>,
     /// False if Vault is too old to say.
@@ -27,9 +30,23 @@ pub(crate) struct IssuerList {
     pub(crate) error: Option<Error>,
 }
 
+impl IssuerList {
+    /// `reference` is an issuer's ID or name, or `default`.
+    #[cfg(feature = "commands")]
+    pub(crate) fn find(&self, reference: &str) -> Option<&Certificate> {
+        let is_it = |it: &&ListedIssuer| match reference {
+            "default" => it.is_default,
+            _ => it.reference == reference || it.name == reference,
+        };
+        self.issuers.iter().find(is_it)?.chain.first()
+    }
+}
+
 impl PkiRole {
     /// Peers may be under any of these, before us or after us. Vault before 1.11 has no such list.
-    pub(crate) async fn issuers(&self) -> IssuerList {
+    ///
+    /// While the mount has the same issuers as are `known`, their chains are not read again.
+    pub(crate) async fn issuers(&self, known: &[ListedIssuer]) -> IssuerList {
         let mut list = IssuerList::default();
         let listing = match self.listing().await {
             Ok(listing) => listing,
@@ -42,10 +59,22 @@ impl PkiRole {
             );
             list.error = Some(Error::new(ErrorKind::ReplyTooLarge, why));
         }
+        // A root that is imported changes the chains of the others.
+        let is_same = listing.keys.len() == known.len()
+            && known.iter().all(|it| listing.keys.contains(&it.reference));
         for reference in listing.keys.into_iter().take(MAX_ISSUERS) {
-            let has_key = listing.key_info.get(&reference).is_some_and(|it| !it.key_id.is_empty());
-            match self.issuer_chain(&reference).await {
-                Ok(chain) => list.issuers.push(ListedIssuer { reference, chain, has_key }),
+            let info = listing.key_info.get(&reference);
+            let has_key = info.is_some_and(|it| !it.key_id.is_empty());
+            let is_default = info.is_some_and(|it| it.is_default);
+            let name = info.map(|it| it.issuer_name.clone()).unwrap_or_default();
+            let chain = match known.iter().find(|it| is_same && it.reference == reference) {
+                Some(known) => Ok(known.chain.clone()),
+                None => self.issuer_chain(&reference).await,
+            };
+            match chain {
+                Ok(chain) => {
+                    list.issuers.push(ListedIssuer { reference, name, is_default, chain, has_key })
+                }
                 Err(error) if error.is_transient() => {
                     return IssuerList { error: Some(error), ..list };
                 }
@@ -104,6 +133,8 @@ record! {
 
     struct KeyInfo {
         "key_id" key_id: String,
+        "issuer_name" issuer_name: String,
+        "is_default" is_default: bool,
     }
 
     struct Chain {

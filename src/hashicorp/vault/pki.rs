@@ -216,7 +216,7 @@ impl Issuer for Requester {
 impl Requester {
     /// The certificate is good without them, and the next renewal asks for them again.
     async fn listed_issuers(&mut self) -> Vec<ListedIssuer> {
-        let list = tokio::time::timeout(ISSUERS_TIMEOUT, self.role.issuers()).await;
+        let list = tokio::time::timeout(ISSUERS_TIMEOUT, self.role.issuers(&[])).await;
         let list = list.unwrap_or_else(|_| IssuerList {
             issuers: Vec::new(),
             error: Some(Error::new(ErrorKind::TimedOut, "Vault has not listed them in 3 s")),

@@ -213,7 +213,9 @@ fn signing_request(
         });
     }
     params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, common_name);
+    if !common_name.is_empty() {
+        params.distinguished_name.push(DnType::CommonName, common_name);
+    }
     let key = Zeroizing::new(generate(key_type)?);
     Ok((Zeroizing::new(key.serialize_pem()), params.serialize_request(&*key)?.pem()?))
 }

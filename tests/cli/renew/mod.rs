@@ -3,6 +3,7 @@
 mod access;
 mod damage;
 mod delivery;
+mod fit;
 mod inputs;
 mod issuing;
 mod modes;

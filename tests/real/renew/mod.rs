@@ -1,6 +1,7 @@
 //! What `freshtls renew` guarantees, where that rests on how Vault behaves.
 
 mod alerts;
+mod fit;
 mod full_disk;
 mod leases;
 mod logins;

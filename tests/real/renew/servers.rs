@@ -10,8 +10,8 @@ const SERVER: &str =
     "--vault-pki pki/ec --common-name server.global.nomad --alt-name 127.0.0.1 --out out";
 
 /// A server whose config directory is `out`, and that has only ECDSA suites.
-struct Nomad {
-    process: Process,
+pub(super) struct Nomad {
+    pub(super) process: Process,
     /// Those of `renew`.
     flags: String,
 }
@@ -19,6 +19,10 @@ struct Nomad {
 impl Nomad {
     async fn start(rig: &Rig) -> Self {
         rig.once(SERVER, 0, &[]).await;
+        Self::reading(rig, ["cert.pem", "key.pem", "ca.pem"]).await
+    }
+
+    pub(super) async fn reading(rig: &Rig, [cert, key, ca]: [&str; 3]) -> Self {
         let [http, rpc, serf, nowhere] = [(); 4].map(|()| free_port());
         let out = rig.path("out").display().to_string();
         let config = format!(
@@ -32,7 +36,7 @@ impl Nomad {
             tls {{
                 http = true, rpc = true, verify_https_client = true
                 tls_cipher_suites = "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256"
-                cert_file = "{out}/cert.pem", key_file = "{out}/key.pem", ca_file = "{out}/ca.pem"
+                cert_file = "{out}/{cert}", key_file = "{out}/{key}", ca_file = "{out}/{ca}"
             }}"#,
             data = rig.path("data")
         );

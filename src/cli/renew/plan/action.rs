@@ -1,5 +1,7 @@
 //! What the planner answers: something to do, and what stands in the way.
 
+use std::time::Duration;
+
 use super::facts::{Earlier, RoleAccess, Slot};
 use super::time::Time;
 use crate::error::call::Error;
@@ -12,6 +14,12 @@ pub(crate) enum Action {
     Adopt,
     /// Ask Vault for its issuers, and read `--ca`.
     Poll(RoleAccess),
+    /// The same as a matter of routine. An answer will do that is up to `max_age` old, such as
+    /// another certificate has got, and only what has changed is read.
+    Glance {
+        access: RoleAccess,
+        max_age: Duration,
+    },
     /// See which chains Vault and the named peers serve.
     Survey,
     /// Connect to each listener.
@@ -168,6 +176,7 @@ impl Action {
             Self::Confirm => Some(Task::Confirm),
             Self::RollBack(_) => Some(Task::RollBack),
             Self::Poll(_)
+            | Self::Glance { .. }
             | Self::Survey
             | Self::ProbeListeners
             | Self::Try(_)

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::action::{Action, Need, Problem};
+use super::action::{Action, Need, Problem, Task};
 use super::facts::{Observed, Spec};
 use super::memory::Memory;
 use super::time::Time;
@@ -16,8 +16,10 @@ pub(super) struct Agenda<'a> {
     pub(super) seen: &'a Observed,
     pub(super) memory: Memory,
     pub(super) now: Time,
-    /// How often Vault and the listeners are looked at: ten times in a lifetime, within limits.
+    /// How often the listeners are looked at: ten times in a lifetime, within limits.
     pub(super) interval: Duration,
+    /// How often Vault is. A whole fleet asks it, so this grows with the lifetime.
+    pub(super) vault_interval: Duration,
     pub(super) new_work: Vec<Action>,
     pub(super) problems: Vec<Problem>,
     pub(super) kept_roots: Vec<(Digest, Need)>,
@@ -33,6 +35,8 @@ impl<'a> Agenda<'a> {
     pub(super) fn new(spec: &'a Spec, seen: &'a Observed, memory: &Memory, now: Time) -> Self {
         let lifetime = seen.current.leaf.as_ref().map_or(i64::MAX, |it| it.ends.0 - it.issued_at.0);
         let interval = Duration::from_millis((lifetime / 10).clamp(1_000, 60_000) as u64);
+        let long = seen.current.leaf.as_ref().map_or(Duration::ZERO, |leaf| leaf.lifetime() / 240);
+        let vault_interval = long.clamp(interval, LONGEST_VAULT_INTERVAL);
         let mut memory = memory.clone();
         memory.advance_to(now, interval * ISSUANCE_BURST);
         let revoked = &mut memory.stored.revoked;
@@ -48,13 +52,14 @@ impl<'a> Agenda<'a> {
             memory,
             now,
             interval,
+            vault_interval,
             new_work: Vec::new(),
             problems: Vec::new(),
             kept_roots: Vec::new(),
             is_delivering: false,
             wants_another_signal: false,
             next_repeat: None,
-            wake: now + interval,
+            wake: now + vault_interval,
         }
     }
 
@@ -101,7 +106,13 @@ impl<'a> Agenda<'a> {
             return false;
         };
         self.report(Problem::Failed(failure.task));
-        self.repeat_at(failure.next_try(self.retry_gap()), next);
+        let longest = match failure.task {
+            Task::Issue(_) => self.longest_vault_retry_gap(),
+            Task::Adopt | Task::Install | Task::Signal | Task::Confirm | Task::RollBack => {
+                self.retry_gap()
+            }
+        };
+        self.repeat_at(failure.next_try(longest), next);
         true
     }
 
@@ -119,6 +130,31 @@ impl<'a> Agenda<'a> {
     /// The longest gap between two tries of something that is in the way.
     pub(super) fn retry_gap(&self) -> Duration {
         self.spread(self.interval.min(LONGEST_RETRY_GAP))
+    }
+
+    pub(super) fn vault_poll_gap(&self) -> Duration {
+        if self.vault_interval == self.interval {
+            self.poll_gap()
+        } else {
+            self.narrow_spread(self.vault_interval)
+        }
+    }
+
+    /// The gap between two tries at a Vault that has been in the way for `so_far`.
+    pub(super) fn vault_retry_gap(&self, so_far: Duration) -> Duration {
+        (so_far / 2).clamp(self.retry_gap(), self.longest_vault_retry_gap())
+    }
+
+    /// Minutes while the leaf has hours left, and less as its end nears.
+    fn longest_vault_retry_gap(&self) -> Duration {
+        let leaf = self.seen.current.valid_leaf(self.now).filter(|leaf| !self.is_revoked(leaf));
+        let left = leaf.map_or(Duration::ZERO, |leaf| leaf.ends - self.now);
+        let longest = (left / 40).min(LONGEST_VAULT_RETRY_GAP).min(self.vault_interval);
+        self.narrow_spread(longest).max(self.retry_gap())
+    }
+
+    fn narrow_spread(&self, gap: Duration) -> Duration {
+        Duration::from_millis((gap.as_millis() as f64 * (0.75 + self.spec.spread / 4.0)) as u64)
     }
 
     pub(super) fn next_action(&self) -> Action {
@@ -140,6 +176,8 @@ impl<'a> Agenda<'a> {
 /// An observation that allows a write counts for this long.
 pub(super) const FRESH: Duration = Duration::from_secs(5);
 const LONGEST_RETRY_GAP: Duration = Duration::from_secs(10);
+const LONGEST_VAULT_RETRY_GAP: Duration = Duration::from_secs(300);
+const LONGEST_VAULT_INTERVAL: Duration = Duration::from_secs(3600);
 /// So many leaves may be issued in as many intervals. After that there is one in each.
 pub(super) const ISSUANCE_BURST: u32 = 10;
 /// Those that are not on disk are kept for a while, in case a file is only damaged.

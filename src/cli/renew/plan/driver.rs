@@ -80,7 +80,7 @@ impl Driver {
         host.store(&self.memory.stored).await;
         host.show(&plan);
         self.act(host, &plan.action).await;
-        if matches!(plan.action, Action::Issue { .. } | Action::Poll(_)) {
+        if matches!(plan.action, Action::Issue { .. } | Action::Poll(_) | Action::Glance { .. }) {
             // Before another process gets the directory, and sends a refused secret again.
             host.store(&self.memory.stored).await;
         }

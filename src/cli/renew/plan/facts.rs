@@ -296,6 +296,10 @@ impl Poll {
         self.errors.iter().any(|error| error.is_transient() || error.status().is_none())
     }
 
+    pub(crate) fn has_met_quota(&self) -> bool {
+        self.errors.iter().any(|error| error.kind() == ErrorKind::RateLimited)
+    }
+
     /// Our own files were at fault, so new ones are a reason to ask again.
     pub(crate) fn has_failed_locally(&self) -> bool {
         let kinds = [ErrorKind::Load, ErrorKind::ServerUntrusted, ErrorKind::CertificateRefused];

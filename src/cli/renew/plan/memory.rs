@@ -60,6 +60,8 @@ pub(crate) struct ThisRun {
     pub(crate) tally: Tally,
     /// The latest action was a look, so nothing has come between it and a signal.
     pub(crate) has_just_looked: bool,
+    /// When the first of the polls that have failed in a row ended.
+    pub(crate) polls_fail_since: Option<Time>,
     /// When SIGHUP came. What was learnt before then is asked for again.
     pub(crate) woken_at: Time,
     /// A candidate from before this time may do the harm that has been mended since.
@@ -123,6 +125,7 @@ impl Memory {
     pub(crate) fn wake(&mut self, now: Time) {
         self.run.woken_at = now;
         self.run.failures.clear();
+        self.run.polls_fail_since = None;
         for pause in &mut self.stored.pauses {
             pause.until = now;
         }

@@ -67,7 +67,7 @@ impl Agenda<'_> {
             } else if let Some(survey) = &seen.survey {
                 let need = server_in_need(&survey.anchors, is_needed_by);
                 if need.is_some() {
-                    self.refresh(survey.at, self.poll_gap(), Action::Survey);
+                    self.refresh(survey.at, self.vault_poll_gap(), Action::Survey);
                 }
                 need
             } else {

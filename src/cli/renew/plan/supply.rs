@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::action::{Action, Hold, LeafSource, Problem, Reason};
+use super::action::{Action, Hold, LeafSource, Problem, Reason, Task};
 use super::agenda::{Agenda, FRESH, ISSUANCE_BURST};
-use super::facts::{Candidate, FileState, Leaf, RoleAccess, RoleState, Slot, Trial, Verdict};
+use super::facts::{Candidate, FileState, Leaf, Poll, RoleAccess, RoleState, Slot, Trial, Verdict};
 use super::time::Time;
 use crate::hashicorp::vault::anchors::{Ca, has, has_any};
 use crate::hashicorp::vault::signing::LONGEST_CLOCK_WAIT;
@@ -23,15 +23,26 @@ impl<'a> Agenda<'a> {
         let valid = seen.current.valid_leaf(self.now);
         let reason = self.reissue_reason();
         let access = if reason.is_some() { RoleAccess::None } else { RoleAccess::Free };
-        let Some(poll) = &seen.poll else { return self.start(Action::Poll(access)) };
-        let gap = if poll.is_worth_repeating() { self.retry_gap() } else { self.poll_gap() };
+        let Some(poll) = &seen.poll else {
+            // A poll must not use up the quota that a leaf needs.
+            if let Some(reason @ (Reason::Due | Reason::NotValid)) = reason
+                && seen.candidate(Slot::Preferred).is_none()
+                && self.memory.failure(Task::Issue(Slot::Preferred)).is_none()
+            {
+                self.issue(
+                    Slot::Preferred,
+                    Action::Issue { slot: Slot::Preferred, issuer: None, reason },
+                );
+            }
+            return self.start(Action::Poll(access));
+        };
         if reason != Some(Reason::IssuerChanged) {
-            self.refresh(poll.at, gap, Action::Poll(access));
+            self.poll_again(poll, access);
         } else if poll.role == RoleState::NotAsked {
             // The role may name an issuer of its own, which has not changed.
             return self.start(Action::Poll(RoleAccess::LogIn));
         } else {
-            self.refresh(poll.at, gap, Action::Poll(RoleAccess::LogIn));
+            self.poll_again(poll, RoleAccess::LogIn);
         }
 
         let preferred = reason.and_then(|_| self.usable_candidate(Slot::Preferred));
@@ -63,6 +74,21 @@ impl<'a> Agenda<'a> {
 
     pub(super) fn is_revoked(&self, leaf: &Leaf) -> bool {
         self.memory.stored.revoked.contains(&leaf.id)
+    }
+
+    fn poll_again(&mut self, poll: &Poll, access: RoleAccess) {
+        let run = &mut self.memory.run;
+        run.polls_fail_since =
+            poll.is_worth_repeating().then(|| run.polls_fail_since.unwrap_or(poll.at));
+        // While a leaf is wanted, a quota that has refused a poll is left to the issuance.
+        let yields = access == RoleAccess::None && poll.has_met_quota();
+        let gap = match run.polls_fail_since.filter(|_| !yields) {
+            Some(since) => self.vault_retry_gap(poll.at - since),
+            None => self.vault_poll_gap(),
+        };
+        let is_routine = self.memory.run.woken_at <= poll.at && poll.at <= self.now;
+        let glance = Action::Glance { access, max_age: gap - gap / 20 };
+        self.refresh(poll.at, gap, if is_routine { glance } else { Action::Poll(access) });
     }
 
     fn reissue_reason(&self) -> Option<Reason> {
@@ -145,7 +171,8 @@ impl<'a> Agenda<'a> {
                 return Progress::UnderWay;
             };
             if !trial.verdicts.is_empty() {
-                self.refresh(trial.at, self.retry_gap(), Action::Try(slot));
+                let gap = self.vault_retry_gap(trial.at - candidate.at);
+                self.refresh(trial.at, gap, Action::Try(slot));
             }
             hold
         } else {
@@ -191,7 +218,8 @@ impl<'a> Agenda<'a> {
             };
             if let Some(peer) = trial.verdicts.iter().position(|peer| peer.takes_current) {
                 self.report(Problem::Held(slot, Hold::Refused(peer)));
-                self.refresh(trial.at, self.retry_gap(), Action::Try(slot));
+                let gap = self.vault_retry_gap(trial.at - candidate.at);
+                self.refresh(trial.at, gap, Action::Try(slot));
                 return Progress::Stuck;
             }
         }
@@ -277,7 +305,7 @@ impl<'a> Agenda<'a> {
             return Some(Hold::RootUnconfirmed);
         }
         let written = current.roots_changed_at.filter(|_| !self.spec.has_named_peers)?;
-        let spread_time = self.interval * 2;
+        let spread_time = self.vault_interval * 2;
         written.is_within(spread_time, self.now).then(|| Hold::RootIsNew(written + spread_time))
     }
 

@@ -81,7 +81,9 @@ impl driver::Host for Machine<'_> {
             println!("{now} host {index}: {action:?} {state:?} {stage:?} {problems:?}");
         }
         let state = world.bug.map_or(plan.state, |bug| bug.spoil_state(plan.state));
-        self.verdict = world.check(self.index, plan, state);
+        if world.load.is_none() {
+            self.verdict = world.check(self.index, plan, state);
+        }
     }
 
     async fn act(&mut self, action: &Action, _is_retry: bool) -> Result<(), Error> {
@@ -89,6 +91,7 @@ impl driver::Host for Machine<'_> {
             self.world.hosts[self.index].wake.0 += 5;
         }
         self.may_crash().await;
+        self.world.count_load(action);
         let result = self.world.act(self.index, action);
         self.may_crash().await;
         result
@@ -126,7 +129,7 @@ impl World {
                 host.seen.needs_adoption = false;
                 host.read_directory();
             }
-            Action::Poll(access) => self.poll(index, *access),
+            Action::Poll(access) | Action::Glance { access, .. } => self.poll(index, *access),
             Action::Survey => self.survey(index),
             Action::ProbeListeners => self.look(index),
             Action::Issue { slot, issuer, reason } => self.issue(index, *slot, *issuer, *reason)?,
@@ -210,6 +213,15 @@ impl World {
                 .copied()
                 .collect()
         });
+        if let (None, Some(candidate)) = (&host.seen.poll, &mut host.seen.candidates[0]) {
+            let guess = issuers.iter().find(|it| it.is_in_use).map(|it| it.chain[0].id);
+            let leaf = &mut candidate.leaf;
+            (leaf.expected_issuer, leaf.default_issuer) =
+                (leaf.expected_issuer.or(guess), leaf.default_issuer.or(guess));
+            if let Some(real) = &mut host.candidates[0] {
+                Rc::make_mut(real).facts = leaf.clone();
+            }
+        }
         let mut errors = Vec::from_iter(list_error.clone());
         errors.extend(host.are_further_cas_cut.then(|| Error::new(ErrorKind::Load, "")));
         host.seen.poll = Some(Poll {

@@ -85,6 +85,7 @@ impl World {
             Action::Wait { is_busy: true, .. }
             | Action::Adopt
             | Action::Poll(_)
+            | Action::Glance { .. }
             | Action::Survey
             | Action::ProbeListeners
             | Action::Try(_) => Ok(()),

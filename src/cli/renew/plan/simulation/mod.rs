@@ -9,6 +9,7 @@ mod actions;
 mod bugs;
 mod host;
 mod invariants;
+mod load;
 mod operator;
 mod process;
 mod rules;

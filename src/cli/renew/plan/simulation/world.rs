@@ -1,5 +1,6 @@
 //! Makes a fleet from a seed, and has each host's loop take its steps in the order of time.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -16,6 +17,13 @@ use crate::cli::renew::plan::driver::{Change, Next};
 use crate::cli::renew::plan::facts::{FileState, SetFacts, Spec, Verdict};
 use crate::cli::renew::plan::time::{Time, Turn};
 use crate::hashicorp::vault::anchors::Ca;
+
+/// What Vault and the processes are asked, by the second.
+#[derive(Default)]
+pub(super) struct Load {
+    pub(super) requests: BTreeMap<i64, u64>,
+    pub(super) reloads: BTreeMap<i64, u64>,
+}
 
 pub(super) struct World {
     pub(super) rng: Rng,
@@ -36,6 +44,8 @@ pub(super) struct World {
     pub(super) is_traced: bool,
     pub(super) steps: u32,
     pub(super) checks: Checks,
+    /// Set if the load on Vault is measured, in place of the rules.
+    pub(super) load: Option<Load>,
 }
 
 impl World {
@@ -62,6 +72,7 @@ impl World {
             is_traced,
             steps: 0,
             checks: Checks::new(),
+            load: None,
         };
         let count = if world.rng.u8(..4) == 0 { 3 } else { 2 };
         for index in 0..count {
@@ -104,7 +115,7 @@ impl World {
         }
     }
 
-    fn new_host(&mut self, index: usize, count: usize) -> Host {
+    pub(super) fn new_host(&mut self, index: usize, count: usize) -> Host {
         let Self { rng, vault, now, lifetime, .. } = self;
         let issued = Time(now.0 - rng.i64(10_000..*lifetime * 6 / 10));
         let skew = [0, 0, 0, 0, 2_000, -2_000, -33_000][rng.usize(..7)];

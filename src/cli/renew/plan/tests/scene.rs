@@ -177,7 +177,7 @@ impl Scene {
         for _ in 0..1000 {
             match self.step(outcome) {
                 Action::ProbeListeners => self.look(listeners),
-                Action::Poll(_) => self.poll().at = self.now,
+                Action::Poll(_) | Action::Glance { .. } => self.poll().at = self.now,
                 Action::Wait { is_busy: true, .. } => {}
                 action => return action,
             }

@@ -93,6 +93,11 @@ fn the_first_poll_spares_the_token_when_an_issuance_is_coming() {
     for (seconds, access) in [(10.0, RoleAccess::Free), (5000.0, RoleAccess::None)] {
         let mut scene = Scene::at(seconds);
         scene.seen.poll = None;
+        if access == RoleAccess::None {
+            // The leaf that is due goes first.
+            assert_eq!(reason(&scene), Some(Reason::Due));
+            scene.offer(OLD, &[]);
+        }
         assert_eq!(scene.plan().action, Action::Poll(access));
     }
 }
@@ -214,7 +219,7 @@ fn a_refused_leaf_is_tried_again_and_now_and_then_issued_again() {
     // For a new issuer, it is the peer that must change.
     let mut scene = Scene::at(1000.0).with_new_issuer();
     scene.offer(NEW, &[(true, Refuses)]).at = at(0.0);
-    assert_eq!(scene.plan().action, rest_until(1010.0));
+    assert_eq!(scene.plan().action, rest_until(1060.0));
 }
 
 #[test]

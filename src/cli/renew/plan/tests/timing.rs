@@ -55,7 +55,8 @@ fn polls_come_ten_times_in_a_lifetime_and_sooner_after_a_failure() {
     assert_eq!(scene.plan().action, rest_until(7.5));
     scene.leaf().ends = at(40.0);
     assert_eq!(scene.step(Outcome::Done), rest_until(3.0));
-    assert_eq!(scene.plan().action, Action::Poll(RoleAccess::Free));
+    let max_age = Duration::from_millis(2850);
+    assert_eq!(scene.plan().action, Action::Glance { access: RoleAccess::Free, max_age });
     scene.spec.is_once = true;
     assert!(matches!(scene.plan().action, Action::Wait { is_busy: false, .. }));
 }
@@ -73,8 +74,8 @@ fn sighup_or_a_clock_that_is_set_back_brings_a_poll() {
 }
 
 #[test]
-fn a_failure_is_retried_after_pauses_that_double_up_to_ten_seconds() {
-    let mut scene = Scene::at(4200.0);
+fn a_failure_is_retried_after_pauses_that_double_and_near_the_end_stop_at_ten_seconds() {
+    let mut scene = Scene::at(5800.0);
     let mut pauses = Vec::new();
     for _ in 0..6 {
         assert!(matches!(scene.step(Outcome::NotDone), Action::Issue { .. }));
@@ -109,4 +110,28 @@ fn a_pause_ends_on_time_and_keeps_its_length_when_the_clock_is_set_back() {
         scene.plan().memory.stored.pauses.first().map(|pause| pause.until)
     };
     assert_eq!([20.0, 599.0, 600.0].map(&mut end_at), [Some(at(120.0)), Some(at(600.0)), None]);
+}
+
+#[test]
+fn a_leaf_of_72_hours_has_vault_polled_each_18_minutes_and_an_outage_each_5_at_least() {
+    let mut scene = Scene::at(0.0);
+    (scene.leaf().ends, scene.leaf().expires) = (at(72.0 * 3600.0), at(72.0 * 3600.0));
+    assert_eq!(scene.plan().action, rest_until(1080.0));
+    scene.poll().errors.push(timeout());
+    let mut gaps = Vec::new();
+    for _ in 0..12 {
+        let before = scene.now;
+        scene.step(Outcome::Done);
+        gaps.push((scene.now - before).as_secs());
+        scene.poll().at = scene.now;
+    }
+    assert_eq!(gaps, [10, 10, 10, 15, 22, 33, 50, 75, 113, 170, 256, 300]);
+}
+
+#[test]
+fn a_leaf_that_is_due_is_issued_before_the_first_poll() {
+    let mut scene = Scene::at(4300.0);
+    scene.seen.poll = None;
+    assert!(matches!(scene.step(Outcome::NotDone), Action::Issue { .. }));
+    assert_eq!(scene.plan().action, Action::Poll(RoleAccess::None));
 }

@@ -1,15 +1,18 @@
-//! The command of `--exec`, which runs with no shell and so must not count on one.
+//! A command from the settings, which runs with no shell and so must not count on one.
 
+use std::process::Stdio;
 use std::str::FromStr;
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
+use tokio::process::{Child, Command};
 
-use crate::config::values::one_or_many;
+use super::values::one_or_many;
 
 /// A program and its arguments. It is never empty.
-#[derive(Clone, Debug)]
-pub(super) struct CommandLine(pub(super) Vec<String>);
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+pub(crate) struct CommandLine(pub(crate) Vec<String>);
 
 impl FromStr for CommandLine {
     type Err = &'static str;
@@ -37,6 +40,20 @@ impl<'de> Deserialize<'de> for CommandLine {
 }
 
 impl CommandLine {
+    /// It has no input, and is the leader of a group of processes, so that all can be ended.
+    pub(crate) fn command(&self) -> Command {
+        let mut command = Command::new(self.program());
+        command.args(self.0.iter().skip(1)).stdin(Stdio::null()).process_group(0);
+        // `systemctl` and others would report to our service manager in our name.
+        command.env_remove("NOTIFY_SOCKET").kill_on_drop(true);
+        command
+    }
+
+    /// Its arguments may hold a secret, so messages name only this.
+    pub(crate) fn program(&self) -> &str {
+        self.0.first().map_or("", String::as_str)
+    }
+
     fn of(words: Vec<String>) -> Result<Self, &'static str> {
         if words.first().is_none_or(String::is_empty) {
             return Err("it is empty");
@@ -45,6 +62,13 @@ impl CommandLine {
             return Err(NO_SHELL);
         }
         Ok(Self(words))
+    }
+}
+
+/// Its children too, or they would pile up.
+pub(crate) fn kill_all(child: &Child) {
+    if let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+        let _ = kill_process_group(group, Signal::KILL);
     }
 }
 
