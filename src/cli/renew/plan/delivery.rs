@@ -13,6 +13,10 @@ use crate::hashicorp::vault::anchors::{Ca, has_any};
 impl<'a> Agenda<'a> {
     pub(super) fn deliver(&mut self) {
         let seen = self.seen;
+        // Also with no leaf to deliver: the set that had the root may be gone by the next look.
+        if !self.spec.listeners.is_empty() {
+            self.remember_removed_roots();
+        }
         // A process must never be told to read files that are torn.
         let Some(leaf) = seen.current.usable_leaf(self.now) else { return };
         if self.memory.stored.delivery.set != Some(seen.current.id) {
@@ -48,7 +52,7 @@ impl<'a> Agenda<'a> {
             self.report_failed_signal();
             return self.look_after(self.memory.run.signals.map(|signals| signals.at));
         };
-        self.track_removed_roots(look);
+        self.forget_unloaded_roots(look);
         let fault = self.worst_fault(look, leaf);
         self.is_delivering = fault.is_some() || self.needs_signal(leaf);
         self.count(look, fault);

@@ -66,9 +66,9 @@ impl Agenda<'_> {
     }
 
     /// A root that has left the file is remembered until each listener is seen without it.
-    pub(super) fn track_removed_roots(&mut self, look: &ListenerSnapshot) {
+    pub(super) fn remember_removed_roots(&mut self) {
         let seen = self.seen;
-        let mut removed = std::mem::take(&mut self.memory.stored.removed_roots);
+        let removed = &mut self.memory.stored.removed_roots;
         for (_, set) in seen.earlier() {
             let Some(set) = set else { continue };
             for root in &set.roots {
@@ -81,6 +81,10 @@ impl Agenda<'_> {
                 }
             }
         }
+    }
+
+    pub(super) fn forget_unloaded_roots(&mut self, look: &ListenerSnapshot) {
+        let mut removed = std::mem::take(&mut self.memory.stored.removed_roots);
         removed.retain(|root| {
             // A handshake that we break off shows no list.
             let may_keep = |listener: &ListenerState| {

@@ -224,6 +224,15 @@ fn the_worst_listener_is_named_and_one_that_is_silent_confirms_nothing() {
 }
 
 #[test]
+fn a_root_that_leaves_while_there_is_no_leaf_to_deliver_is_remembered() {
+    let (mut scene, _, _) = signalled();
+    scene.seen.current.roots = vec![root(NEW)];
+    scene.seen.current.leaf = None;
+    let removed = scene.plan().memory.stored.removed_roots;
+    assert_eq!(Vec::from_iter(removed.iter().map(|root| root.subject)), [id(OLD)]);
+}
+
+#[test]
 fn a_listener_with_old_client_cas_is_the_way_back_and_is_reported_until_it_has_the_new() {
     let (mut scene, _, new) = signalled();
     scene.seen.current.roots = vec![root(NEW)];
