@@ -146,7 +146,10 @@ fn keys_for(identity: &ClientSettings) -> Result<Keys, Error> {
         .flatten()
         .map_or(found.gid().to_string(), |it| it.name);
     keys.push(("owner", format!("{user}:{group}").into()));
-    keys.push(("key_mode", format!("{:04o}", found.mode() & 0o777).into()));
+    // A key that everybody may read stays so on this host, but a new host's is private.
+    if found.mode() & 0o007 == 0 {
+        keys.push(("key_mode", format!("{:04o}", found.mode() & 0o777).into()));
+    }
     Ok(keys)
 }
 

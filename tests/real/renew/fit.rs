@@ -1,6 +1,7 @@
 //! A host keeps its file names, its programs and its way of logging in.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use freshtls::{Certificate, Files, Keyloader};
 use serde_json::json;
@@ -68,6 +69,7 @@ async fn a_host_moves_from_vault_agent_with_the_printed_config_and_a_new_host_ta
     rig.write("new.toml", &config.replace(&out, "new"));
     ends_with(&mut rig.renew("--config new.toml --write-only"), 0, &[]).await;
     assert_eq!(leaf_of(&rig, "new").await.names(), before.names());
+    assert_eq!(fs::metadata(rig.path("new").join(NAMES[1])).unwrap().mode() & 0o077, 0);
 }
 
 #[tokio::test]
