@@ -50,10 +50,6 @@ pub(crate) enum Carries {
     Bytes,
     /// The owner starts no request unless the peer [is trusted](PeerTrust::is_trusted). The peer may
     /// have a new certificate long since, so those in flight outlast an expiry.
-    #[cfg_attr(
-        not(any(feature = "http", feature = "nomad", feature = "server")),
-        expect(dead_code, reason = "only they see requests")
-    )]
     Requests,
 }
 

@@ -117,7 +117,7 @@ async fn discovery_finds_every_server_and_a_dead_one_is_never_safe() {
 
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
-async fn consuls_grpc_and_rpc_ports_are_healthy_and_show_their_certificates() {
+async fn consuls_grpc_and_rpc_ports_let_us_in_and_show_their_certificates() {
     let (pki, grpc) = (Pki::new(), free_port());
     let extra = format!("ports {{ grpc = {grpc} }}\nconnect {{ enabled = true }}");
     let consul =
@@ -135,9 +135,11 @@ async fn consuls_grpc_and_rpc_ports_are_healthy_and_show_their_certificates() {
             &ours,
         ))
         .await;
+        // This Consul's gRPC port asks for no certificate, whatever `verify_incoming` says.
+        let open = Vec::from_iter(url.ends_with(&format!(":{grpc}")).then_some("accepts_anybody"));
         assert_eq!(
             (faults(&report), answers(&report, "serves"), answers(&report, "lets_us_in")),
-            (vec![], "y".into(), "y".into()),
+            (open, "y".into(), "y".into()),
             "{url}"
         );
     }

@@ -130,8 +130,9 @@ impl Host {
             fs::set_permissions(self.path(&path), Permissions::from_mode(0o755)).unwrap();
         }
         symlink(env!("CARGO_BIN_EXE_freshtls"), self.path("/run/bin/freshtls")).unwrap();
+        fs::create_dir(self.path("/run/real")).unwrap();
         for program in BTreeSet::from([self.server, "vault"]) {
-            let link = self.path(&format!("/run/bin/real-{program}"));
+            let link = self.path(&format!("/run/real/{program}"));
             symlink(Release::Current.find(program), link).unwrap();
         }
     }
@@ -143,7 +144,10 @@ impl Host {
             _ => "agent -config-dir=/etc/consul.d",
         };
         let server = self.server;
-        self.write(&format!("/etc/units/{server}"), &format!("exec real-{server} {arguments}"));
+        self.write(
+            &format!("/etc/units/{server}"),
+            &format!("exec /run/real/{server} {arguments}"),
+        );
 
         let unit = include_str!("../../../deploy/freshtls-renew.service");
         let value = |key| unit.lines().find_map(|line| line.strip_prefix(key)).unwrap();

@@ -119,7 +119,8 @@ impl Host {
     }
 
     async fn run(&mut self, example: &Example) {
-        let line = example.command.as_str();
+        // We are root here.
+        let line = example.command.trim_start_matches("sudo ");
         if let Some(unit) = line.strip_prefix("systemctl enable --now ") {
             return self.start_daemon(&exec_start(unit)).await;
         }

@@ -54,6 +54,8 @@ async fn the_running_one_takes_over_a_forced_run_whose_secret_is_spent() {
     let daemon = Daemon::start(&mut rig.renew(&flags));
     daemon.until_healthy().await;
     let first = rig.leaf("out").await;
+    // As where the secret ID is on a read-only mount.
+    std::fs::remove_file(rig.path("secret-id.token")).unwrap();
     rig.once(&format!("{flags} --force"), 1, &["goes on trying to replace it"]).await;
 
     rig.leaf_after(&first, &daemon).await;
