@@ -4,13 +4,16 @@ use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+
 use super::bugs::Bug;
-use super::host::{CertificateSet, Login};
+use super::host::Login;
+use super::process::CertificateSet;
 use super::rules::Rule;
 use super::vault::{Listing, RealLeaf, end_of};
 use super::world::World;
 use crate::cli::renew::plan::action::{Action, LeafSource, Reason};
-use crate::cli::renew::plan::driver::{self, Outdated, Reading};
+use crate::cli::renew::plan::driver::{self, Change, Next, Outdated, Reading};
 use crate::cli::renew::plan::facts::{
     Candidate, Earlier, FileState, ListenerSnapshot, Observed, PeerVerdict, Poll, RoleAccess,
     RoleState, SetFacts, Slot, Spec, Survey, Trial, Verdict,
@@ -23,21 +26,55 @@ use crate::error::kind::ErrorKind;
 use crate::hashicorp::vault::anchors::Ca;
 use crate::util::digest::Digest;
 
+impl World {
+    pub(super) fn step(&mut self, index: usize) -> Result<(), Rule> {
+        let now = self.now;
+        let host = &mut self.hosts[index];
+        let mut driver = std::mem::take(&mut host.driver);
+        host.wake = now;
+        if let Some(bug) = self.bug {
+            bug.spoil_memory(&mut driver.memory);
+        }
+        let mut machine = Machine::new(self, index);
+        // A step that does not end is a crash.
+        let next = driver.step(&mut machine).now_or_never().map(Result::unwrap);
+        machine.verdict?;
+        if matches!(next, Some(Next::Rest(_))) && machine.take_hangup() {
+            driver.hang_up(&mut machine, Change { of_request: false, of_listeners: false });
+            self.hosts[index].driver = driver;
+            return Ok(());
+        }
+        let host = &mut self.hosts[index];
+        host.driver = driver;
+        match next {
+            None => host.restart_renew(false),
+            Some(Next::Step) => {}
+            Some(Next::Rest(_)) if host.spec.is_once => {
+                // A timer starts the next run.
+                host.wake.0 += (self.vault.lifetime / 20).min(30_000);
+                host.restart_renew(false);
+            }
+            Some(Next::Sleep(pause) | Next::Rest(pause)) => host.wake.0 += pause.as_millis() as i64,
+        }
+        Ok(())
+    }
+}
+
 /// One host for one step.
-pub(super) struct Machine<'a> {
+struct Machine<'a> {
     world: &'a mut World,
     index: usize,
     /// What a planted bug has the planner see.
     spoilt: Option<(Spec, Observed)>,
-    pub(super) verdict: Result<(), Rule>,
+    verdict: Result<(), Rule>,
 }
 
 impl<'a> Machine<'a> {
-    pub(super) fn new(world: &'a mut World, index: usize) -> Self {
+    fn new(world: &'a mut World, index: usize) -> Self {
         Self { world, index, spoilt: None, verdict: Ok(()) }
     }
 
-    pub(super) fn take_hangup(&mut self) -> bool {
+    fn take_hangup(&mut self) -> bool {
         let host = &mut self.world.hosts[self.index];
         let has_come = std::mem::take(&mut host.is_hangup_pending) && !host.spec.is_once;
         host.history.harm.take_if(|_| has_come);

@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use super::process::Process;
+use super::process::{CertificateSet, Process};
 use super::vault::RealLeaf;
 use crate::cli::renew::plan::action::LeafSource;
 use crate::cli::renew::plan::driver::Driver;
-use crate::cli::renew::plan::facts::{FileState, Observed, SetFacts, Slot, Spec, Verdict};
+use crate::cli::renew::plan::facts::{FileState, Observed, Slot, Spec, Verdict};
 use crate::cli::renew::plan::memory::Stored;
 use crate::cli::renew::plan::time::Time;
 use crate::hashicorp::vault::anchors::Ca;
@@ -55,12 +55,6 @@ pub(super) enum Login {
     Costly,
     /// The token has a few uses, or may not read the role.
     Limited,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct CertificateSet {
-    pub(super) facts: SetFacts,
-    pub(super) leaf: Option<Rc<RealLeaf>>,
 }
 
 /// What has truly happened, for the rules. It outlives a crash. Times are the true clock's.

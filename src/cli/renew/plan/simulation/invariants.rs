@@ -1,6 +1,7 @@
 //! Checks each plan against what is truly so, before its action begins.
 
-use super::host::{CertificateSet, Host};
+use super::host::Host;
+use super::process::CertificateSet;
 use super::rules::{Checks, Rule};
 use super::vault::{Layout, RealLeaf, end_of};
 use super::world::World;

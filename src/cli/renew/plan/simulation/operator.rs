@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 
-use super::host::{CertificateSet, Host};
+use super::host::Host;
+use super::process::CertificateSet;
 use super::rules::Rule;
 use super::vault::{Layout, Listing, NEVER, end_of};
 use super::world::World;

@@ -2,11 +2,16 @@
 
 use std::rc::Rc;
 
-use super::host::CertificateSet;
 use super::vault::RealLeaf;
-use crate::cli::renew::plan::facts::{Condition, ListenerState, Served, Verdict};
+use crate::cli::renew::plan::facts::{Condition, ListenerState, Served, SetFacts, Verdict};
 use crate::cli::renew::plan::time::Time;
 use crate::hashicorp::vault::anchors::Ca;
+
+#[derive(Clone, Debug)]
+pub(super) struct CertificateSet {
+    pub(super) facts: SetFacts,
+    pub(super) leaf: Option<Rc<RealLeaf>>,
+}
 
 pub(super) struct Process {
     pub(super) is_up: bool,

@@ -5,15 +5,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::FutureExt;
 
-use super::actions::Machine;
 use super::bugs::Bug;
-use super::host::{CertificateSet, Host, Login};
-use super::process::{Listener, Process};
+use super::host::{Host, Login};
+use super::process::{CertificateSet, Listener, Process};
 use super::rules::{Checks, Rule};
 use super::vault::{Layout, Vault};
-use crate::cli::renew::plan::driver::{Change, Next};
 use crate::cli::renew::plan::facts::{FileState, SetFacts, Spec, Verdict};
 use crate::cli::renew::plan::time::{Time, Turn};
 use crate::hashicorp::vault::anchors::Ca;
@@ -164,37 +161,5 @@ impl World {
             skew,
             ..Host::new(spec, CertificateSet { facts, leaf: Some(leaf) }, process, *now)
         }
-    }
-
-    fn step(&mut self, index: usize) -> Result<(), Rule> {
-        let now = self.now;
-        let host = &mut self.hosts[index];
-        let mut driver = std::mem::take(&mut host.driver);
-        host.wake = now;
-        if let Some(bug) = self.bug {
-            bug.spoil_memory(&mut driver.memory);
-        }
-        let mut machine = Machine::new(self, index);
-        // A step that does not end is a crash.
-        let next = driver.step(&mut machine).now_or_never().map(Result::unwrap);
-        machine.verdict?;
-        if matches!(next, Some(Next::Rest(_))) && machine.take_hangup() {
-            driver.hang_up(&mut machine, Change { of_request: false, of_listeners: false });
-            self.hosts[index].driver = driver;
-            return Ok(());
-        }
-        let host = &mut self.hosts[index];
-        host.driver = driver;
-        match next {
-            None => host.restart_renew(false),
-            Some(Next::Step) => {}
-            Some(Next::Rest(_)) if host.spec.is_once => {
-                // A timer starts the next run.
-                host.wake.0 += (self.vault.lifetime / 20).min(30_000);
-                host.restart_renew(false);
-            }
-            Some(Next::Sleep(pause) | Next::Rest(pause)) => host.wake.0 += pause.as_millis() as i64,
-        }
-        Ok(())
     }
 }
