@@ -22,7 +22,8 @@ async fn old_nomad_says_when_events_may_be_missing() {
 
 async fn overflows(release: Release) {
     let pki = Pki::new();
-    let extra = "server { event_buffer_size = 20 }".into();
+    // A scheduler that lags would push the last jobs out of the buffer with events of its own.
+    let extra = "server { event_buffer_size = 20, num_schedulers = 0 }".into();
     let config = NomadConfig { release, extra, ..NomadConfig::default() };
     let server = NomadServer::start_with(&pki, &config).await;
     let (address, link) = relay(server.address()).await;
