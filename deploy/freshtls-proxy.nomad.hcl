@@ -19,6 +19,9 @@ job "freshtls-proxy" {
   datacenters = ["*"]
   priority    = 90
 
+  # Nomad before 1.6 has no node pools, so delete this line there.
+  node_pool = "all"
+
   group "proxy" {
     restart {
       attempts = 10

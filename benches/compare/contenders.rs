@@ -7,13 +7,14 @@ use crate::rig::{Build, Rig, Server, free_port, socket_path};
 /// What they are asked to do.
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
+    pub(crate) host: &'static str,
     pub(crate) upstream: u16,
     pub(crate) on_unix: bool,
 }
 
 impl Route {
     pub(crate) fn to(upstream: u16) -> Self {
-        Self { upstream, on_unix: false }
+        Self { host: "127.0.0.1", upstream, on_unix: false }
     }
 
     /// The two peers, and then each build of ours.
@@ -31,10 +32,11 @@ impl Route {
     pub(crate) async fn nginx(self, rig: &Rig, server_options: &str) -> Server {
         let (cert, key, ca) = (rig.client.cert(), rig.client.key(), rig.client.ca());
         let port = free_port();
-        let (listen, upstream) = (self.address(port), self.upstream);
+        let (listen, Self { host, upstream, .. }) = (self.address(port), self);
         let site = format!(
-            "upstream up {{ server 127.0.0.1:{upstream} {server_options}; keepalive 64; keepalive_requests 100000000; }}
+            "upstream up {{ server {host}:{upstream} {server_options}; keepalive 64; keepalive_requests 100000000; }}
              server {{ listen {listen} backlog=4096; error_log stderr crit; location / {{ proxy_pass https://up; proxy_http_version 1.1;
+               client_max_body_size 0; proxy_max_temp_file_size 0; proxy_request_buffering off;
                proxy_set_header Connection ''; proxy_ssl_protocols TLSv1.3; proxy_ssl_verify on; proxy_ssl_name localhost;
                proxy_ssl_certificate {cert:?}; proxy_ssl_certificate_key {key:?}; proxy_ssl_trusted_certificate {ca:?}; }} }}"
         );
@@ -46,12 +48,12 @@ impl Route {
         let port = free_port();
         let bind = self.address(port).replace("unix:", "unix@");
         let pair = rig.file("pair.pem", &(rig.issued.chain_pem() + rig.issued.key_pem()));
-        let (upstream, ca) = (self.upstream, rig.client.ca());
+        let (Self { host, upstream, .. }, ca) = (self, rig.client.ca());
         let (reuse, alpn) =
             if mode == "http" { ("http-reuse always", "alpn h2,http/1.1") } else { ("", "") };
         let config = format!(
             "global\n nbthread 1\n maxconn 4096\nlisten in\n mode {mode}\n {reuse}\n timeout connect 5s\n timeout client 1m\n \
-             timeout server 1m\n bind {bind}\n server up 127.0.0.1:{upstream} ssl {alpn} crt {pair:?} ca-file {ca:?} {server_options}\n"
+             timeout server 1m\n bind {bind}\n server up {host}:{upstream} ssl {alpn} crt {pair:?} ca-file {ca:?} {server_options}\n"
         );
         let config = rig.file("haproxy.cfg", &config);
         Server::start(Command::new("haproxy").arg("-f").arg(config), port).await
@@ -60,8 +62,9 @@ impl Route {
     /// `scheme` is `https` or `tls`.
     pub(crate) async fn freshtls(self, rig: &Rig, build: &Build, scheme: &str) -> Server {
         let port = free_port();
-        let to = format!("{scheme}://127.0.0.1:{}", self.upstream);
-        Server::start(&mut build.proxy(&self.address(port), &to, &rig.client), port).await
+        let to = format!("{scheme}://{}:{}", self.host, self.upstream);
+        let mut command = build.proxy(&self.address(port), &to, &rig.client);
+        Server::start(command.args(["--server-name", "localhost"]), port).await
     }
 
     fn address(self, port: u16) -> String {

@@ -1,6 +1,7 @@
 //! The figures of docs/performance.md. `scripts/bench` installs what this needs and runs it.
 //!
-//! Arguments pick parts: `clients`, `nomad`, `proxy`, `inbound`, `burst`, `crowd`, `reload`, `scale`.
+//! Arguments pick parts: `clients`, `nomad`, `proxy`, `inbound`, `burst`, `crowd`, `memory`, `link`,
+//! `reload`, `scale`.
 
 #![allow(clippy::unwrap_used)]
 
@@ -10,7 +11,9 @@ mod contenders;
 mod crowd;
 mod go;
 mod inbound;
+mod link;
 mod measure;
+mod memory;
 mod nomad;
 mod proxy;
 mod reload;
@@ -26,6 +29,9 @@ async fn main() {
     let limit = rustix::process::Rlimit { current: files, maximum: files };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
 
+    if std::env::var_os(link::INSIDE).is_some() {
+        return link::run_inside().await;
+    }
     let rig = rig::Rig::start().await;
     if let Ok(case) = std::env::var(scale::CASE) {
         return scale::run_case(&rig, &case).await;
@@ -48,6 +54,12 @@ async fn main() {
     }
     if wanted("crowd") {
         crowd::run(&rig).await;
+    }
+    if wanted("memory") {
+        memory::run(&rig).await;
+    }
+    if wanted("link") {
+        link::run();
     }
     if wanted("reload") {
         reload::run(&rig).await;

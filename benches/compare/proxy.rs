@@ -16,7 +16,7 @@ pub(crate) async fn run(rig: &Rig, chart: &mut Chart) {
     for (name, route) in [
         ("HTTP/1.1", Route::to(rig.port)),
         ("HTTP/2", Route::to(rig.http2_port)),
-        ("HTTP/2 from a Unix socket", Route { upstream: rig.http2_port, on_unix: true }),
+        ("HTTP/2 from a Unix socket", Route { on_unix: true, ..Route::to(rig.http2_port) }),
     ] {
         let (names, proxies) = route.contenders(rig).await;
         for (clients, is_one_shot) in [("kept-alive", false), ("one-shot", true)] {
@@ -59,23 +59,6 @@ async fn memory(rig: &Rig) {
         let idle = resident_mib(proxy.pid());
         let _clients = idle_clients(proxy, 2000).await;
         println!("  {name:<22} {idle:.1} and {:.1} MiB", resident_mib(proxy.pid()));
-    }
-    for (protocol, upstream) in [("HTTP/1.1", rig.port), ("HTTP/2", rig.http2_port)] {
-        println!("\nProxy resident memory with 100 stalled downloads over {protocol}");
-        let (names, proxies) = Route::to(upstream).contenders(rig).await;
-        for (name, proxy) in names.iter().zip(&proxies).skip(2) {
-            let mut clients = Vec::new();
-            for _ in 0..100 {
-                let mut client = TcpStream::connect(("127.0.0.1", proxy.port)).await.unwrap();
-                client.write_all(GET.replace("/ ", "/large ").as_bytes()).await.unwrap();
-                let mut status = [0; 12];
-                client.read_exact(&mut status).await.unwrap();
-                assert_eq!(&status, b"HTTP/1.1 200");
-                clients.push(client);
-            }
-            tokio::time::sleep(Duration::from_secs(3)).await;
-            println!("  {name:<22} {:.1} MiB", resident_mib(proxy.pid()));
-        }
     }
 }
 

@@ -8,9 +8,9 @@ use hyper::client::conn::{http1, http2};
 use hyper::header::{DATE, HOST};
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::net::TcpStream;
 
 use crate::net::address::Address;
+use crate::net::silence::WatchedTcp;
 use crate::tls::stream::ClientStream;
 use crate::util::time::Timestamp;
 
@@ -26,7 +26,7 @@ pub(super) enum HttpReply {
 pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 pub(super) async fn get(
-    tls: ClientStream<TcpStream>,
+    tls: ClientStream<WatchedTcp>,
     address: &Address,
 ) -> Result<HttpReply, Failure> {
     let path = if address.prefix.is_empty() { "/" } else { &address.prefix };

@@ -7,7 +7,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::http_reply::{HttpReply, get};
@@ -20,6 +19,7 @@ use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::net::options::Options;
+use crate::net::silence::WatchedTcp;
 use crate::net::tcp::connect_tcp;
 use crate::tls::connector::Connector;
 use crate::tls::predicted_refusal::predicted_refusal;
@@ -164,7 +164,7 @@ impl Probe<'_> {
 
     async fn request(
         &self,
-        tls: ClientStream<TcpStream>,
+        tls: ClientStream<WatchedTcp>,
         target: &Target,
         recorder: &Recorder,
     ) -> Result<Reply, Error> {

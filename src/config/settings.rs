@@ -54,9 +54,13 @@ impl Settings {
             pairs.filter(|(_, value)| !value.is_empty()).collect();
         // With two servers named, one's token must not go to the other.
         if all.get("VAULT_ADDR").zip(all.get("BAO_ADDR")).is_none_or(|(vault, bao)| vault == bao) {
+            // The `bao` command prefers its own variables.
+            let is_openbao = all.contains_key("BAO_ADDR") && !all.contains_key("VAULT_ADDR");
             for (name, value) in all.clone() {
-                if let Some(rest) = name.strip_prefix("BAO_") {
-                    all.entry(format!("VAULT_{rest}")).or_insert(value);
+                let Some(rest) = name.strip_prefix("BAO_") else { continue };
+                let name = format!("VAULT_{rest}");
+                if is_openbao || !all.contains_key(&name) {
+                    all.insert(name, value);
                 }
             }
         }

@@ -88,6 +88,7 @@ impl Error {
                 | Leaderless
                 | RateLimited
                 | Unavailable
+                | RedirectRefused
         )
     }
 

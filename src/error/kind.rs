@@ -33,7 +33,8 @@ pub enum ErrorKind {
     NotFound,
     /// The server answered with another error.
     Rejected,
-    /// The server sent us to an origin that is neither listed nor allowed.
+    /// The server sent us to an origin that is neither listed nor allowed. That may pass: Vault's
+    /// standby does it between the death of the active node and the election of the next.
     RedirectRefused,
     /// The reply is larger or deeper than the limits.
     ReplyTooLarge,

@@ -17,6 +17,7 @@ use crate::error::kind::ErrorKind;
 use crate::http::client::Client;
 use crate::http::request_body::Payload;
 use crate::http::response_body::ResponseBody;
+use crate::http::semantics::is_health_report;
 use crate::net::pool::Checkout;
 use crate::net::retry::Call;
 use crate::token::refusal::{advice, scrub};
@@ -168,6 +169,7 @@ impl Api {
         let words = scrub(&words, secret.or(current.as_ref()));
         let kind =
             (self.dialect.judge)(reply.status, &words).unwrap_or(match reply.status.as_u16() {
+                429 | 503 if is_health_report(reply.origin.uri.path()) => ErrorKind::Rejected,
                 401 | 403 => ErrorKind::TokenTooWeak,
                 404 => ErrorKind::NotFound,
                 429 => ErrorKind::RateLimited,

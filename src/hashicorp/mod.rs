@@ -9,6 +9,8 @@ pub(crate) mod api;
 mod call_name;
 #[cfg(feature = "consul")]
 pub mod consul;
+#[cfg(any(feature = "consul", feature = "vault"))]
+mod consul_outage;
 #[cfg(feature = "nomad")]
 pub mod nomad;
 #[cfg(any(feature = "consul", feature = "vault"))]

@@ -21,6 +21,8 @@ pub struct Indexed<T> {
     pub value: T,
     /// Pass this to a blocking query to wait for the next change.
     pub index: u64,
+    /// Consul has left out results that the token may not read. It says so from version 1.11.
+    pub is_filtered: bool,
 }
 
 /// An endless stream that survives rotations and server restarts.
@@ -185,7 +187,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn follows_the_index_rules() {
         let lost = || Err(Error::new(ErrorKind::ConnectionLost, "lost"));
-        let read = |value, index| Ok(Indexed { value, index });
+        let read = |value, index| Ok(Indexed { value, index, is_filtered: false });
         let replies = [
             read('a', 0),
             read('a', 7),

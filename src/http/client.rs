@@ -18,13 +18,14 @@ use super::grpc;
 use super::long_poll::{blocking_wait, with_wait_left};
 use super::request_body::{BoxError, Payload};
 use super::response_body::ResponseBody;
-use super::semantics::{is_read, other_server};
+use super::semantics::{is_health_report, is_read, other_server};
 use super::sharing::sharing_for;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::error::redact::Redacted;
 use crate::identity::keyloader::Keyloader;
 use crate::net::address::{Address, Unparsed};
+use crate::net::failover::MAX_NODES_LEFT;
 use crate::net::handshake::TlsSettings;
 use crate::net::options::Options;
 use crate::net::pool::{Checkout, Pool};
@@ -85,8 +86,8 @@ impl Client {
     /// A path goes to any of the client's servers, after its address's prefix. An absolute URI must
     /// name one of them, and goes only there, as it is written.
     ///
-    /// GET, HEAD, OPTIONS
-    /// and LIST are tried again after a passing fault, and on another server after a 503. Other
+    /// GET, HEAD, OPTIONS and LIST are tried again after a passing fault, and on another server
+    /// after a 503, unless that is what Consul's `agent/health` or Vault's `sys/health` reports. Other
     /// methods are sent again only if the server provably did not act on them. A body is kept
     /// for that if its length is known and at most 64 KiB. Dropping the future cancels the
     /// request. The server may still be working on it, so an HTTP/2 connection is replaced after 50
@@ -128,19 +129,33 @@ impl Client {
         };
         // Counts the 503s that were passed over, so that the last server's answer is returned.
         let passed_over = AtomicUsize::new(0);
-        let attempt = async |checkout, resend: Resend| {
+        let attempt = async |checkout: Checkout<Http>, resend: Resend| {
+            let (pool, node) = (checkout.pool().clone(), checkout.node().cloned());
             let response = self.attempt(checkout, &head, &payload, resend).await?;
             let status = response.status();
             // The query that was to be moved is still waiting, so the caller need not see this.
             let failed_move = resend.is_move()
                 && (status.is_client_error() || status.is_server_error())
                 && status != StatusCode::NOT_FOUND;
+            let mut others = 0;
+            if status == StatusCode::SERVICE_UNAVAILABLE
+                && server.is_none()
+                && !is_health_report(head.uri.path())
+            {
+                // Also after a write, which is not sent again.
+                servers.move_on_from(pool.address());
+                others = servers.pools().len() - 1;
+                if let Some(node) = &node
+                    && Box::pin(node.leave()).await
+                {
+                    others += MAX_NODES_LEFT;
+                }
+            }
             let try_next = || {
-                status == StatusCode::SERVICE_UNAVAILABLE
+                others > 0
                     && call.repeatable
-                    && server.is_none()
                     && !payload.is_spent()
-                    && passed_over.fetch_add(1, Relaxed) + 1 < servers.pools().len()
+                    && passed_over.fetch_add(1, Relaxed) < others
             };
             if failed_move || try_next() {
                 let message = format!("answered {}", status.as_u16());
@@ -193,7 +208,8 @@ impl Client {
             let origin = format!("{}://{origin}", if origin.tls { "https" } else { "http" });
             let message = format!(
                 "the server redirects to {origin}, which is not one of our addresses, so nothing was sent there. \
-                 Fix: add it as an address, or allow it (`allow_redirect`)"
+                 A standby does this for some seconds after the active node has died. \
+                 Fix: if it lasts and that server is alive, add it as an address, or allow it (`allow_redirect`)"
             );
             return Err(Error::new(ErrorKind::RedirectRefused, message));
         };

@@ -3,6 +3,7 @@
 use std::error::Error as _;
 use std::future::poll_fn;
 use std::io;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,17 +18,19 @@ use hyper::rt::Executor;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::AlertDescription;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::failure::lost;
 use super::request_body::Outgoing;
+use super::short_reads::ShortReads;
+use super::window::Window;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::net::address::{Address, Endpoint};
 use crate::net::dialer::Dialer;
 use crate::net::options::Options;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
+use crate::net::silence::WatchedTcp;
 use crate::net::tcp::connect_tcp;
 use crate::tls::stream::ClientStream;
 
@@ -35,7 +38,7 @@ pub(crate) struct Http;
 
 pub(crate) enum Sender {
     Http1(Mutex<http1::SendRequest<Outgoing>>, HeaderValue),
-    Http2(http2::SendRequest<Outgoing>, Authority),
+    Http2(http2::SendRequest<Outgoing>, Authority, Window),
 }
 
 impl Protocol for Http {
@@ -44,23 +47,32 @@ impl Protocol for Http {
     /// Go starts no handler on a connection while 250 still run, even for streams that were reset.
     const COUNTS_ABANDONED_CALLS: bool = true;
 
+    fn is_outdated(sender: &Sender) -> bool {
+        match sender {
+            Sender::Http1(..) => false,
+            Sender::Http2(.., window) => window.is_outdated(),
+        }
+    }
+
     async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
         let address = &dialer.address;
         let options = &dialer.options;
         if let Endpoint::Unix(path) = &address.endpoint {
             let stream = dialer.connect_unix(path).await?;
-            return open_http1(stream, address.host(), None, options).await;
+            return open_http1(stream, address.host(), None, None, options).await;
         }
         let authority = &authority(address);
         if !address.tls {
             let tcp = connect_tcp(address, options).await?;
-            return open_http1(tcp, authority, None, options).await;
+            let peer = tcp.peer();
+            return open_http1(tcp, authority, None, peer, options).await;
         }
         let tls = dialer.connect_tls().await?;
         let info = TlsInfo::of(&tls, options);
+        let peer = tls.get_ref().peer();
         match tls.alpn_protocol() {
-            Some(b"h2") => open_http2(tls, authority, info, options).await,
-            _ => open_http1(tls, authority, Some(info), options).await,
+            Some(b"h2") => open_http2(tls, authority, info, dialer).await,
+            _ => open_http1(tls, authority, Some(info), peer, options).await,
         }
     }
 
@@ -69,7 +81,9 @@ impl Protocol for Http {
         match dialer.connect_tls_offering("http/1.1").await {
             Ok(tls) if tls.alpn_protocol().is_some() => {
                 let info = TlsInfo::of(&tls, options);
-                return open_http1(tls, &authority(&dialer.address), Some(info), options).await;
+                let peer = tls.get_ref().peer();
+                return open_http1(tls, &authority(&dialer.address), Some(info), peer, options)
+                    .await;
             }
             Err(error) if !refuses_protocol(&error) => return Err(error),
             // The server has not agreed, so it may have only HTTP/2.
@@ -95,16 +109,19 @@ async fn open_http1<S>(
     stream: S,
     authority: &str,
     tls: Option<TlsInfo>,
+    peer: Option<IpAddr>,
     options: &Options,
 ) -> Result<Opened<Http>, Error>
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
     let host = HeaderValue::from_str(authority).map_err(Error::invalid)?;
-    // A stalled reply holds two or three buffers. The size of one also limits the reply's head.
+    // The buffer's size limits the reply's head. A read just short of 16 KiB keeps it at that.
+    let (buffer, limit) =
+        if options.frugal { (64 << 10, (16 << 10) - 1) } else { (512 << 10, usize::MAX) };
     let (sender, connection) = http1::Builder::new()
-        .max_buf_size(options.read_ahead as usize / 2)
-        .handshake(TokioIo::new(stream))
+        .max_buf_size(buffer)
+        .handshake(TokioIo::new(ShortReads { stream, limit }))
         .await
         .map_err(|error| lost(error).unprocessed())?;
     let driver = connection.with_upgrades().map(drop).boxed();
@@ -113,15 +130,19 @@ where
         driver,
         capacity: Capacity::Serial,
         tls,
+        peer,
     })
 }
 
 async fn open_http2(
-    tls: ClientStream<TcpStream>,
+    tls: ClientStream<WatchedTcp>,
     authority: &str,
     info: TlsInfo,
-    options: &Options,
+    dialer: &Dialer,
 ) -> Result<Opened<Http>, Error> {
+    let options = &dialer.options;
+    let peer = tls.get_ref().peer();
+    let window = Window::new(dialer.round_trip(tls.get_ref()), options.frugal);
     let authority = authority.parse().map_err(Error::invalid)?;
     let mut builder = http2::Builder::new(BoxingExecutor);
     builder
@@ -129,8 +150,8 @@ async fn open_http2(
         .keep_alive_interval(options.keepalive)
         .keep_alive_timeout(options.keepalive);
     builder
-        .initial_stream_window_size(options.read_ahead)
-        .initial_connection_window_size(options.read_ahead * WINDOWS_PER_CONNECTION);
+        .initial_stream_window_size(window.bytes)
+        .initial_connection_window_size(window.for_connection(MAX_STREAMS));
     builder.initial_max_send_streams(0).max_header_list_size(MAX_HEADER_BYTES);
     // Frames that cross our reset of a stream count as errors, and would close the connection.
     builder.max_local_error_reset_streams(None);
@@ -166,10 +187,11 @@ async fn open_http2(
         Pin::new(&mut connection).poll(cx).map(drop)
     });
     Ok(Opened {
-        sender: Sender::Http2(sender, authority),
+        sender: Sender::Http2(sender, authority, window),
         driver: driver.boxed(),
         capacity: Capacity::Multiplexed(streams),
         tls: Some(info),
+        peer,
     })
 }
 
@@ -185,9 +207,4 @@ impl<F: Future<Output = ()> + Send + 'static> Executor<F> for BoxingExecutor {
 }
 
 const MAX_STREAMS: usize = 100;
-/// The connection's window, in stream windows. One for each stream keeps unread replies from
-/// stalling the others. The rest is for h2, which charges each unread frame what it lacks of 256
-/// bytes, and closes the connection when that reaches half of this window. With eight for each
-/// stream, all can stall on frames of 52 bytes. With more, those frames could fill the memory.
-const WINDOWS_PER_CONNECTION: u32 = 8 * MAX_STREAMS as u32;
 const MAX_HEADER_BYTES: u32 = 256 << 10;

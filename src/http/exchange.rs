@@ -52,7 +52,7 @@ pub(crate) async fn exchange(
     if head.extensions.get::<SameOrigin>().is_some() {
         let host = match checkout.sender() {
             Sender::Http1(_, host) => host.as_bytes(),
-            Sender::Http2(_, authority) => authority.as_str().as_bytes(),
+            Sender::Http2(_, authority, _) => authority.as_str().as_bytes(),
         };
         let origin =
             HeaderValue::from_bytes(&[b"https://", host].concat()).map_err(Error::invalid)?;
@@ -65,7 +65,7 @@ pub(crate) async fn exchange(
             let response = lock(sender).try_send_request(request);
             response.await
         }
-        Sender::Http2(sender, authority) => {
+        Sender::Http2(sender, authority, _) => {
             let host =
                 request.headers_mut().remove(HOST).and_then(|host| host.as_bytes().try_into().ok());
             let uri = Uri::builder()

@@ -10,6 +10,8 @@ pub(crate) mod request_body;
 pub(crate) mod response_body;
 pub(crate) mod semantics;
 pub(crate) mod sharing;
+mod short_reads;
+pub(crate) mod window;
 
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub use crate::hashicorp::{reply::ApiReply, request::ApiRequest};

@@ -59,6 +59,15 @@ impl ResponseBody {
         Ok(whole.into())
     }
 
+    /// The stream's window. `None` over HTTP/1.1.
+    #[cfg(feature = "proxy")]
+    pub(crate) fn window(&self) -> Option<usize> {
+        match self.checkout.as_ref()?.sender() {
+            super::connection::Sender::Http1(..) => None,
+            super::connection::Sender::Http2(.., window) => Some(window.bytes as usize),
+        }
+    }
+
     fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         match &mut self.incoming {
             Some(incoming) => Pin::new(incoming).poll_frame(cx),

@@ -10,6 +10,12 @@ pub(crate) fn is_read(method: &Method) -> bool {
     matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method == "LIST"
 }
 
+/// Whether the status of a reply is itself what was asked for, so that another server's would be
+/// the answer to another question.
+pub(crate) fn is_health_report(path: &str) -> bool {
+    path.contains("/v1/agent/health/service/") || path.ends_with("/v1/sys/health")
+}
+
 /// The origin in a redirect to the same path on another server, as a standby sends it. Any other
 /// redirect is the caller's business.
 pub(crate) fn other_server<B>(response: &Response<B>, asked: &Uri) -> Option<Address> {

@@ -11,18 +11,20 @@ use crate::net::sharing::Sharing;
 
 /// `streams` is the client's choice for a body that is streamed.
 pub(super) fn sharing_for(head: &Parts, payload: &Payload, streams: Sharing) -> Sharing {
+    let alone = if needs_http2(head) { Sharing::Unshared } else { Sharing::Serial };
     // Over HTTP/2, nginx and Go close the connection at a head that they find too large. Over
     // HTTP/1.1 they answer it.
     if is_oversized(head) {
-        return if needs_http2(head) { Sharing::Unshared } else { Sharing::Serial };
+        return alone;
     }
     // What a server leaves unread stays in the send window of the whole connection.
     match payload {
         Payload::Whole(body) if body.is_empty() => Sharing::Shared,
         _ if is_read(&head.method) || !blocking_wait(&head.uri).is_zero() => Sharing::Unshared,
         Payload::Whole(body) if body.len() <= MAX_REPLAYABLE_BYTES => Sharing::Shared,
-        Payload::Whole(_) => Sharing::Unshared,
-        Payload::Stream { .. } => streams,
+        Payload::Stream { .. } if streams == Sharing::Shared => Sharing::Shared,
+        // Over HTTP/2, Go takes only 1 MiB in each round trip.
+        Payload::Whole(_) | Payload::Stream { .. } => alone,
     }
 }
 

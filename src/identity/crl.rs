@@ -10,16 +10,17 @@ use super::parse::item::Kind;
 use super::revocation_list::Crl;
 use crate::error::finding::{Fault, Finding};
 use crate::util::named_bytes::NamedBytes;
+use crate::util::task::on_heavy_thread;
 
 /// The content of one file of lists. It is parsed only once, however many generations use it.
 pub(crate) struct CrlFile {
-    source: NamedBytes,
+    source: Arc<NamedBytes>,
     parsed: OnceLock<Result<Crls, Finding>>,
 }
 
 impl CrlFile {
     pub(crate) fn new(source: NamedBytes) -> Self {
-        Self { source, parsed: OnceLock::new() }
+        Self { source: Arc::new(source), parsed: OnceLock::new() }
     }
 
     pub(crate) fn content(&self) -> &NamedBytes {
@@ -31,7 +32,15 @@ impl CrlFile {
     }
 
     fn parsed(&self) -> Result<&Crls, Finding> {
-        self.parsed.get_or_init(|| parse(&self.source)).as_ref().map_err(Finding::clone)
+        let parsed = self.parsed.get_or_init(|| {
+            let source = self.source.clone();
+            if source.bytes.len() < LARGE_BYTES {
+                parse(&source)
+            } else {
+                on_heavy_thread(move || parse(&source))
+            }
+        });
+        parsed.as_ref().map_err(Finding::clone)
     }
 }
 
@@ -181,5 +190,7 @@ fn parse(source: &NamedBytes) -> Result<Crls, Finding> {
 }
 
 pub(crate) const MAX_CRL_MIB: u64 = 64;
+/// Parsing takes about ten times the size of the file.
+const LARGE_BYTES: usize = 256 << 10;
 /// Beyond this, the oldest go.
 const MAX_KEPT: usize = 64;

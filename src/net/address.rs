@@ -1,11 +1,11 @@
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 
 use rustls::pki_types::ServerName;
 
-use super::host::Host;
+use super::host::{Host, Node};
 use crate::error::call::Error;
 use crate::error::printable::printable;
 use crate::error::redact::{Redacted, WITHHELD, holds_secret};
@@ -79,10 +79,18 @@ impl Address {
         }
     }
 
+    /// `None` unless the host is a name.
+    pub(super) fn node(&self, peer: Option<IpAddr>) -> Option<Node> {
+        match &self.endpoint {
+            Endpoint::Tcp { host, .. } => host.node(peer?),
+            Endpoint::Unix(_) => None,
+        }
+    }
+
     /// Whether what is sent to it crosses a network in the clear.
     #[cfg(feature = "http")]
     pub(crate) fn is_exposed(&self) -> bool {
-        let is_loopback = |ip: std::net::IpAddr| ip.to_canonical().is_loopback();
+        let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
         !self.tls && self.host() != "localhost" && !self.host().parse().is_ok_and(is_loopback)
     }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use tokio_util::sync::CancellationToken;
 
+use super::host::Node;
 use super::protocol::{Capacity, Protocol, TlsInfo};
 use crate::identity::generation::Generation;
 use crate::tls::peer_trust::PeerTrust;
@@ -27,23 +28,30 @@ pub(super) struct Connection<P: Protocol> {
 }
 
 /// What can be watched of a connection without holding it open.
-#[derive(Default)]
 pub(super) struct Activity {
     /// How many calls it has taken.
     pub(super) checkouts: AtomicU64,
     /// Cancelled once it takes no more.
     pub(super) retired: CancellationToken,
+    /// `None` unless the server's address has a name.
+    pub(super) node: Option<Node>,
 }
 
 impl<P: Protocol> Connection<P> {
-    pub(super) fn new(sender: P::Sender, capacity: Capacity, tls: Option<&TlsInfo>) -> Arc<Self> {
+    pub(super) fn new(
+        sender: P::Sender,
+        capacity: Capacity,
+        tls: Option<&TlsInfo>,
+        node: Option<Node>,
+    ) -> Arc<Self> {
+        let retired = node.as_ref().map(|node| node.left.child_token()).unwrap_or_default();
         Arc::new(Self {
             sender,
             generation: tls.map(|tls| tls.generation.clone()),
             refusal: tls.map(|tls| tls.refusal.clone()),
             trust: tls.map(|tls| tls.trust.clone()),
             capacity,
-            activity: Arc::default(),
+            activity: Arc::new(Activity { checkouts: AtomicU64::new(0), retired, node }),
             calls: AtomicUsize::new(0),
             listed: AtomicBool::new(false),
             abandoned: AtomicUsize::new(0),
@@ -88,9 +96,10 @@ impl<P: Protocol> Connection<P> {
             || self.generation.as_ref().is_some_and(|own| own.is_withdrawn())
     }
 
-    /// Its timer would retire it too, but that can be late, as after a step of the clock.
-    pub(super) fn retire_if_untrusted(&self) {
-        if self.trust.as_ref().is_some_and(|trust| !trust.is_trusted()) {
+    pub(super) fn retire_if_unfit(&self) {
+        // Its timer would see an expiry too, but that can be late, as after a step of the clock.
+        let is_untrusted = self.trust.as_ref().is_some_and(|trust| !trust.is_trusted());
+        if is_untrusted || P::is_outdated(&self.sender) {
             self.retire();
         }
     }
@@ -117,6 +126,14 @@ impl Trace {
 
     pub(super) async fn retired(&self) {
         self.activity.retired.cancelled().await;
+    }
+
+    /// Returns whether the server's name has another node, to which calls go from now on.
+    pub(super) async fn leave_node(&self) -> bool {
+        match &self.activity.node {
+            Some(node) => Box::pin(node.leave()).await,
+            None => false,
+        }
     }
 
     /// How many calls the connection took after this one.

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
 use super::address::Address;
 use super::fall_back::driver::FallBack;
 use super::handshake::{Handshaker, TlsSettings};
 use super::options::Options;
+use super::silence::WatchedTcp;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::identity::store::Store;
@@ -21,7 +21,7 @@ pub(crate) struct Dialer {
     pub(crate) options: Arc<Options>,
     pub(super) store: Arc<Store>,
     pub(super) calls: Arc<CallCounter>,
-    handshaker: Arc<Handshaker>,
+    pub(super) handshaker: Arc<Handshaker>,
     fall_back: Arc<FallBack>,
     /// Bounds the threads that a dead mount under a Unix socket can hold.
     #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only HTTP has URLs"))]
@@ -35,8 +35,7 @@ impl Dialer {
         store: Arc<Store>,
         tls: Arc<TlsSettings>,
     ) -> Arc<Self> {
-        let handshaker =
-            Arc::new(Handshaker { address: address.clone(), options: options.clone(), tls });
+        let handshaker = Arc::new(Handshaker::new(address.clone(), options.clone(), tls));
         let fall_back = FallBack::new(store.clone(), handshaker.clone(), options.fall_back);
         let calls = store.call_counter(address.to_string());
         let unix_turns = Arc::new(Semaphore::new(4));
@@ -51,7 +50,7 @@ impl Dialer {
         super::tcp::connect_unix(path, &self.unix_turns, &self.options).await
     }
 
-    pub(crate) async fn connect_tls(&self) -> Result<ClientStream<TcpStream>, Error> {
+    pub(crate) async fn connect_tls(&self) -> Result<ClientStream<WatchedTcp>, Error> {
         self.connect(None).await
     }
 
@@ -60,8 +59,15 @@ impl Dialer {
     pub(crate) async fn connect_tls_offering(
         &self,
         protocol: &str,
-    ) -> Result<ClientStream<TcpStream>, Error> {
+    ) -> Result<ClientStream<WatchedTcp>, Error> {
         self.connect(Some(protocol)).await
+    }
+
+    /// The kernel's figure is exact, but ends at a relay such as a load balancer or an SSH tunnel.
+    #[cfg(feature = "http")]
+    pub(crate) fn round_trip(&self, tcp: &WatchedTcp) -> std::time::Duration {
+        let measured = super::tcp_info::TcpInfo::of(&tcp.socket).map(|info| info.round_trip);
+        measured.unwrap_or_default().max(self.handshaker.round_trip())
     }
 
     /// Whether another connection may get past `error` with an earlier certificate.
@@ -71,7 +77,10 @@ impl Dialer {
             && self.fall_back.has_alternative()
     }
 
-    async fn connect(&self, only_protocol: Option<&str>) -> Result<ClientStream<TcpStream>, Error> {
+    async fn connect(
+        &self,
+        only_protocol: Option<&str>,
+    ) -> Result<ClientStream<WatchedTcp>, Error> {
         let generation = self.fall_back.choose().await?;
         let observer = Arc::downgrade(&self.fall_back);
         let tls = self.handshaker.connect(generation, only_protocol, observer).await?;

@@ -13,7 +13,8 @@ use super::long_poll::LongPoll;
 use super::pool::{Checkout, Pool};
 use super::protocol::Protocol;
 use super::retry::{
-    Call, ConnectionLosses, Failures, Resend, Retry, blames_server, retry_for, timed_out,
+    Call, ConnectionLosses, Failures, Resend, Retry, blames_server, is_silence, retry_for,
+    timed_out,
 };
 use super::servers::Servers;
 use super::sharing::Sharing;
@@ -153,8 +154,8 @@ impl<'a, P: Protocol> Run<'a, P> {
         round
     }
 
-    /// Makes the call on one server. If that server is to blame for a failure, later calls
-    /// begin at the next, whether or not this one can be sent again.
+    /// Makes the call on one server, or on one node of its name after another. If that server is
+    /// to blame for a failure, later calls begin at the next, whether or not this one can be sent again.
     async fn try_server<T, F: Future<Output = Result<T, Error>>>(
         &mut self,
         shared: &Arc<Pool<P>>,
@@ -162,6 +163,7 @@ impl<'a, P: Protocol> Run<'a, P> {
         attempt: &impl Fn(Checkout<P>, Resend) -> F,
     ) -> Result<T, Error> {
         let mut stale_connections = 0;
+        let mut nodes_left = 0;
         loop {
             let sharing = self.sharing(shared);
             let checkout = match shared.try_acquire(sharing) {
@@ -178,7 +180,8 @@ impl<'a, P: Protocol> Run<'a, P> {
             self.failures.maybe_processed |= error.may_have_been_processed();
             self.losses.note(&error, &trace, sent);
             // A pooled connection that has died says nothing about its server.
-            let stale = trace.reused && error.kind() == ErrorKind::ConnectionLost;
+            let stale =
+                trace.reused && error.kind() == ErrorKind::ConnectionLost && !is_silence(&error);
             stale_connections += 1;
             if stale_connections <= MAX_STALE_CONNECTIONS
                 && pool.dialer().may_fall_back_from(&error)
@@ -186,10 +189,16 @@ impl<'a, P: Protocol> Run<'a, P> {
                 continue;
             }
             if !stale || stale_connections > MAX_STALE_CONNECTIONS {
-                if blames_server(&error) {
-                    self.servers.move_on_from(pool.address());
+                if !blames_server(&error) {
+                    return Err(error);
                 }
-                return Err(error);
+                self.servers.move_on_from(pool.address());
+                nodes_left += 1;
+                let must_wait =
+                    error.kind() == ErrorKind::TimedOut || error.retry_after().is_some();
+                if !trace.leave_node().await || must_wait || nodes_left > MAX_NODES_LEFT {
+                    return Err(error);
+                }
             }
             if retry_for(&error, self.call) == Retry::Never {
                 return Err(error);
@@ -233,8 +242,9 @@ impl<'a, P: Protocol> Run<'a, P> {
         is_last: bool,
         attempt: &impl Fn(Checkout<P>, Resend) -> F,
     ) -> Result<T, Error> {
-        let waited = self.first_sent.map_or(Duration::ZERO, |sent| sent.elapsed());
-        let first_sent = *self.first_sent.get_or_insert_with(Instant::now);
+        let sent = Instant::now();
+        let first_sent = *self.first_sent.get_or_insert(sent);
+        let waited = sent - first_sent;
         // A write cannot move on once it is sent, so it may as well have all the time.
         let hold = self.call.hold().saturating_sub(waited);
         let until = self.turn_end(is_last || !self.call.repeatable, hold);
@@ -245,7 +255,18 @@ impl<'a, P: Protocol> Run<'a, P> {
             let first = Box::pin(attempt(checkout, Resend::retry(waited)));
             timeout_at(until, poll.follow(first, trace, attempt)).await
         } else {
-            timeout_at(until, pin!(attempt(checkout, Resend::retry(Duration::ZERO)))).await
+            let is_quick = self.call.repeatable && self.call.sharing == Sharing::Shared;
+            let mut unanswered = Unanswered {
+                servers: self.servers,
+                pool,
+                trace,
+                answers,
+                sent: is_quick.then_some(sent),
+            };
+            let outcome =
+                timeout_at(until, pin!(attempt(checkout, Resend::retry(Duration::ZERO)))).await;
+            unanswered.sent = None;
+            outcome
         };
         let Ok(outcome) = outcome else {
             pool.note_timeout(answers);
@@ -315,6 +336,34 @@ impl<'a, P: Protocol> Run<'a, P> {
     }
 }
 
+/// Blames the server if a read is cancelled after a long silence. A caller whose own time limit is
+/// shorter than ours would otherwise never get past a server that hangs.
+struct Unanswered<'a, P: Protocol> {
+    servers: &'a Servers<P>,
+    pool: &'a Pool<P>,
+    trace: &'a Trace,
+    answers: u64,
+    /// `None` once the read has ended by itself.
+    sent: Option<Instant>,
+}
+
+impl<P: Protocol> Drop for Unanswered<'_, P> {
+    fn drop(&mut self) {
+        if self.sent.is_some_and(|sent| sent.elapsed() >= LONG_SILENCE)
+            && self.pool.answers() == self.answers
+        {
+            self.servers.move_on_from(self.pool.address());
+            if let Some(node) = &self.trace.activity.node {
+                node.note_failure();
+                self.pool.note_timeout(self.answers);
+            }
+        }
+    }
+}
+
+const LONG_SILENCE: Duration = Duration::from_secs(2);
+/// In one round of a call. Five servers behind a name are usual.
+pub(crate) const MAX_NODES_LEFT: usize = 4;
 const DEFAULT_RETRY_WINDOW: Duration = Duration::from_secs(5);
 const MAX_STALE_CONNECTIONS: usize = 3;
 const MAX_SUSPECTS: usize = 32;

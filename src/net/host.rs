@@ -2,13 +2,16 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 
+use super::nodes::Nodes;
 use crate::util::single_flight::SingleFlight;
+use crate::util::sync::lock;
 use crate::util::task::blocking;
 
 /// A DNS name or an IP address. Clones share their lookups.
@@ -22,6 +25,9 @@ struct Lookups {
     /// A lookup cannot be cancelled, so a silent resolver must not get one for each dial.
     running: SingleFlight<Result<Addresses, Arc<io::Error>>>,
     last_good: ArcSwapOption<Vec<SocketAddr>>,
+    /// When the latest lookup began.
+    looked_up: Mutex<Option<Instant>>,
+    nodes: Nodes,
 }
 
 /// Their ports are zero.
@@ -33,11 +39,23 @@ impl Host {
             name: name.to_ascii_lowercase(),
             running: SingleFlight::default(),
             last_good: ArcSwapOption::empty(),
+            looked_up: Mutex::default(),
+            nodes: Nodes::default(),
         }))
     }
 
     pub(super) fn name(&self) -> &str {
         &self.0.name
+    }
+
+    pub(super) fn nodes(&self) -> &Nodes {
+        &self.0.nodes
+    }
+
+    /// `None` if the host is an IP address, which has no other node.
+    pub(super) fn node(&self, ip: IpAddr) -> Option<Node> {
+        let is_name = self.name().parse::<IpAddr>().is_err();
+        is_name.then(|| Node { host: self.clone(), ip, left: self.nodes().left(ip) })
     }
 
     /// Looks the name up anew.
@@ -66,6 +84,7 @@ impl Host {
 
     async fn look_up(self) -> Result<Addresses, Arc<io::Error>> {
         let name = self.name().to_owned();
+        *lock(&self.0.looked_up) = Some(Instant::now());
         match blocking(move || (name, 0).to_socket_addrs()).await {
             Ok(found) => {
                 let addresses = Arc::new(Vec::from_iter(found));
@@ -90,3 +109,43 @@ impl PartialEq for Host {
 }
 
 impl Eq for Host {}
+
+/// The node behind a name that a connection leads to.
+#[derive(Clone)]
+pub(crate) struct Node {
+    host: Host,
+    ip: IpAddr,
+    /// Cancelled when calls leave it.
+    pub(super) left: CancellationToken,
+}
+
+impl Node {
+    /// New connections go to another node, if the name has one.
+    pub(crate) fn note_failure(&self) {
+        self.host.nodes().note_failure(self.ip);
+    }
+
+    /// It cannot serve. Retires its connections if the name leads to another node by now, and
+    /// returns whether it does.
+    pub(crate) async fn leave(&self) -> bool {
+        if self.left.is_cancelled() {
+            return true;
+        }
+        self.note_failure();
+        let lookups = &self.host.0;
+        let is_fresh = lock(&lookups.looked_up).is_some_and(|at| at.elapsed() < MIN_LOOKUP_GAP);
+        let addresses = match lookups.last_good.load_full().filter(|_| is_fresh) {
+            Some(known) => known,
+            None => self.host.resolve_or_recall(RESOLVER_PATIENCE).await.unwrap_or_default(),
+        };
+        let has_other = lookups.nodes.has_other_than(self.ip, &addresses);
+        if has_other {
+            lookups.nodes.retire_connections(self.ip);
+        }
+        has_other
+    }
+}
+
+pub(super) const RESOLVER_PATIENCE: Duration = Duration::from_millis(250);
+/// Calls that fail must not flood the resolver.
+const MIN_LOOKUP_GAP: Duration = Duration::from_millis(500);

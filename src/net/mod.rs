@@ -8,6 +8,7 @@ pub(crate) mod fall_back;
 pub(crate) mod handshake;
 pub(crate) mod host;
 pub(crate) mod long_poll;
+pub(crate) mod nodes;
 pub(crate) mod options;
 pub(crate) mod pace;
 pub(crate) mod pool;
@@ -16,5 +17,9 @@ pub(crate) mod retirement;
 pub(crate) mod retry;
 pub(crate) mod servers;
 pub(crate) mod sharing;
+pub(crate) mod silence;
+#[cfg(target_os = "linux")]
+pub(crate) mod sock_diag;
 pub(crate) mod startup;
 pub(crate) mod tcp;
+pub(crate) mod tcp_info;

@@ -26,8 +26,8 @@ pub struct Options {
     pub(crate) drain_deadline: Option<Duration>,
     pub(crate) fall_back: Duration,
     pub(crate) max_reply_bytes: usize,
-    /// About how many bytes of an HTTP reply are taken in ahead of its reader.
-    pub(crate) read_ahead: u32,
+    /// Takes in as little of an HTTP reply ahead of its reader as its speed allows.
+    pub(crate) frugal: bool,
 }
 
 impl Options {
@@ -43,7 +43,7 @@ impl Options {
             drain_deadline: None,
             fall_back: Duration::ZERO,
             max_reply_bytes: 64 << 20,
-            read_ahead: 1 << 20,
+            frugal: false,
         }
     }
 
@@ -72,7 +72,8 @@ impl Options {
     }
 
     /// How long a connection may be silent before the peer is probed, and then how long it has
-    /// to answer. HTTP/2 and RPC send pings; HTTP/1.1 has only TCP's probes. From 100 ms to 1 h.
+    /// to answer. HTTP/2 and RPC send pings, which also find a process that is frozen. HTTP/1.1 and
+    /// tunnels have only TCP's acknowledgements, and take at least 4 s. From 100 ms to 1 h.
     pub fn keepalive(self, interval: Duration) -> Self {
         Self {
             keepalive: interval.clamp(Duration::from_millis(100), Duration::from_secs(3600)),

@@ -155,7 +155,7 @@ impl<P: Protocol> Pool<P> {
         loop {
             let connection = state.available.pop()?;
             connection.listed.store(false, Relaxed);
-            connection.retire_if_untrusted();
+            connection.retire_if_unfit();
             if connection.takes_calls() && !connection.is_older_than(current) {
                 let checkout = Checkout::new(self, connection.clone(), true);
                 state.list(&connection);
@@ -209,7 +209,7 @@ impl<P: Protocol> Pool<P> {
     }
 
     fn adopt(self: &Arc<Self>, opened: Opened<P>) {
-        let Opened { sender, driver, mut capacity, tls } = opened;
+        let Opened { sender, driver, mut capacity, tls, peer } = opened;
         let multiplexing = matches!(capacity, Capacity::Multiplexed(_));
         self.multiplexing.store(multiplexing, Relaxed);
         if multiplexing && self.sharing != Sharing::Shared {
@@ -225,7 +225,7 @@ impl<P: Protocol> Pool<P> {
             // The pause is over, but the backoff grows on until a call has been answered.
             state.pause = None;
         }
-        let connection = Connection::new(sender, capacity, tls.as_ref());
+        let connection = Connection::new(sender, capacity, tls.as_ref(), self.address().node(peer));
         let kept = if self.sharing == Sharing::Shared { MAX_KEPT_IDLE } else { MAX_UNSHARED_IDLE };
         let is_surplus = self.live.fetch_add(1, Relaxed) >= kept;
         let retirement = Retirement {
@@ -327,7 +327,7 @@ impl<P: Protocol> State<P> {
     fn next_waiter_for(&mut self, connection: &Connection<P>) -> Option<Waiter<P>> {
         self.forget_cancelled();
         let generation = self.waiters.front()?.generation;
-        connection.retire_if_untrusted();
+        connection.retire_if_unfit();
         if connection.takes_calls() && !connection.is_older_than(generation) {
             self.waiters.pop_front()
         } else {
@@ -368,7 +368,6 @@ impl<P: Protocol> Checkout<P> {
         self
     }
 
-    /// The call has ended in good order.
     /// The connection leaves the pool, and carries bytes that we do not understand.
     #[cfg(feature = "http")]
     pub(crate) fn note_upgrade(&self) {
@@ -377,6 +376,7 @@ impl<P: Protocol> Checkout<P> {
         }
     }
 
+    /// The call has ended in good order.
     pub(crate) fn finish(mut self) {
         self.mid_call = false;
     }
@@ -397,6 +397,11 @@ impl<P: Protocol> Checkout<P> {
     #[cfg(feature = "http")]
     pub(crate) fn address(&self) -> &Address {
         self.pool.address()
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn node(&self) -> Option<&super::host::Node> {
+        self.connection.activity.node.as_ref()
     }
 
     pub(super) fn is_older_than(&self, generation: u64) -> bool {

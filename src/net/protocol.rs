@@ -1,13 +1,14 @@
 //! What a pool needs of the protocol that its connections speak.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use futures_util::future::BoxFuture;
-use tokio::net::TcpStream;
 
 use super::dialer::Dialer;
 use super::options::Options;
+use super::silence::WatchedTcp;
 use super::tcp::ShutdownHandle;
 use crate::error::call::Error;
 use crate::identity::generation::Generation;
@@ -23,6 +24,11 @@ pub(crate) trait Protocol: Send + Sync + Sized + 'static {
     const COUNTS_ABANDONED_CALLS: bool = false;
 
     fn open(dialer: &Arc<Dialer>) -> impl Future<Output = Result<Opened<Self>, Error>> + Send;
+
+    /// Whether a new connection would suit calls better by now.
+    fn is_outdated(_sender: &Self::Sender) -> bool {
+        false
+    }
 
     /// Opens a connection that does not multiplex, if the protocol and the server allow that.
     fn open_serial(
@@ -40,6 +46,8 @@ pub(crate) struct Opened<P: Protocol> {
     pub(crate) capacity: Capacity,
     /// `None` without TLS.
     pub(crate) tls: Option<TlsInfo>,
+    /// `None` on a Unix socket.
+    pub(crate) peer: Option<IpAddr>,
 }
 
 /// How many calls a connection carries.
@@ -62,12 +70,12 @@ pub(crate) struct TlsInfo {
 }
 
 impl TlsInfo {
-    pub(crate) fn of(stream: &ClientStream<TcpStream>, options: &Options) -> Self {
+    pub(crate) fn of(stream: &ClientStream<WatchedTcp>, options: &Options) -> Self {
         Self {
             generation: stream.generation().clone(),
             trust: stream.trust.clone(),
             refusal: stream.refusal().clone(),
-            shutdown: ShutdownHandle::attach(stream.get_ref(), options),
+            shutdown: ShutdownHandle::attach(&stream.get_ref().socket, options),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The retry rule. A read is tried again after any passing fault; a write only when the server
 //! provably did not act on it.
 
+use std::io;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -109,7 +110,7 @@ pub(super) fn retry_for(error: &Error, call: Call) -> Retry {
         {
             Retry::Never
         }
-        CertificateRefused | ServerUntrusted | RedirectRefused => Retry::OnAnotherServer,
+        CertificateRefused | ServerUntrusted => Retry::OnAnotherServer,
         Unreachable
             if error.finding().is_some_and(|finding| finding.fault() == Fault::Plaintext) =>
         {
@@ -123,8 +124,16 @@ pub(super) fn retry_for(error: &Error, call: Call) -> Retry {
 /// Whether another server might have done better.
 pub(super) fn blames_server(error: &Error) -> bool {
     use ErrorKind::*;
-    error.is_transient()
-        || matches!(error.kind(), CertificateRefused | ServerUntrusted | RedirectRefused)
+    error.is_transient() || matches!(error.kind(), CertificateRefused | ServerUntrusted)
+}
+
+/// Whether the connection ended because its peer had gone silent.
+pub(super) fn is_silence(error: &Error) -> bool {
+    let first: &dyn std::error::Error = error;
+    let causes = std::iter::successors(Some(first), |cause| cause.source());
+    causes
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::TimedOut)
 }
 
 /// The multiplexed connections that closed just after one call was sent on them.

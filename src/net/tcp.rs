@@ -7,17 +7,20 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use socket2::{SockRef, Socket, TcpKeepalive};
+use socket2::{SockRef, Socket};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::address::{Address, Endpoint};
+use super::host::RESOLVER_PATIENCE;
 use super::options::Options;
+use super::silence::WatchedTcp;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
+use crate::util::keepalive::set_keepalive;
 
 /// Resolves the host anew, and connects to the first of its addresses that answers.
-pub(crate) async fn connect_tcp(address: &Address, options: &Options) -> Result<TcpStream, Error> {
+pub(crate) async fn connect_tcp(address: &Address, options: &Options) -> Result<WatchedTcp, Error> {
     let Endpoint::Tcp { host, port } = &address.endpoint else {
         return Err(Error::invalid("this needs a TCP address"));
     };
@@ -35,21 +38,16 @@ pub(crate) async fn connect_tcp(address: &Address, options: &Options) -> Result<
         for address in &mut addresses {
             address.set_port(*port);
         }
+        host.nodes().sort(&mut addresses);
         race(addresses.into_iter()).await.map_err(|error| failed("connect", error))
     };
     let stream = timeout(options.connect_timeout, connect).await.map_err(|_| {
         let limit = humantime::format_duration(options.connect_timeout);
         Error::new(ErrorKind::Unreachable, format!("cannot connect: no answer in {limit}"))
     })??;
-    let idle = options.keepalive.max(Duration::from_secs(1));
-    let probes = TcpKeepalive::new()
-        .with_time(idle)
-        .with_interval((idle / 3).max(Duration::from_secs(1)))
-        .with_retries(3);
-    let tuned =
-        stream.set_nodelay(true).and_then(|()| SockRef::from(&stream).set_tcp_keepalive(&probes));
-    tuned.map_err(|error| failed("set up the connection", error))?;
-    Ok(stream)
+    let limit = stream.set_nodelay(true).and_then(|()| set_keepalive(&stream, options.keepalive));
+    let limit = limit.map_err(|error| failed("set up the connection", error))?;
+    Ok(WatchedTcp::new(stream, Some(limit)))
 }
 
 /// Finding the path hangs on a dead mount, so it has a thread, which holds one of `turns`.
@@ -111,5 +109,4 @@ impl ShutdownHandle {
     }
 }
 
-const RESOLVER_PATIENCE: Duration = Duration::from_millis(250);
 const HEAD_START: Duration = Duration::from_millis(250);

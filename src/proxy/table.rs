@@ -1,6 +1,7 @@
 //! The routes of a proxy: which of them serve, and on which sockets.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -341,18 +342,24 @@ impl Entry {
         let service = self.service.clone();
         let limits = self.route.limits.clone();
         let shutdown = self.shutdown.clone();
-        let accept = self.shutdown.draining.clone().run_until_cancelled_owned(async move {
+        self.accepting = Some(spawn_logged(async move {
             let warnings = Throttle::seconds(5);
+            let mut draining = pin!(shutdown.draining.cancelled());
             loop {
-                let stream = next_connection(|| listener.accept(), &warnings, || ()).await;
-                // It must not yield while a permit is free, or a drain could drop this client.
-                let permit = unconstrained(limits.acquire(&shutdown)).await;
+                let stream = tokio::select! {
+                    biased;
+                    () = &mut draining => return,
+                    stream = next_connection(|| listener.accept(), &warnings, || ()) => stream,
+                };
+                let permit = tokio::select! {
+                    biased;
+                    // It must not yield while a permit is free, or a stop could drop this client.
+                    permit = unconstrained(limits.acquire(&shutdown)) => permit,
+                    () = &mut draining => return listener.give_back(stream),
+                };
                 let service = service.clone();
                 tokio::spawn(async move { service.serve(stream, permit).await });
             }
-        });
-        self.accepting = Some(spawn_logged(async move {
-            accept.await;
         }));
     }
 }

@@ -12,6 +12,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::util::accept::next_connection;
 use crate::util::descriptors::is_reserved;
+use crate::util::keepalive::{CLIENT_KEEPALIVE, set_keepalive};
 use crate::util::throttle::Throttle;
 
 /// Accepts TCP connections, and yields those whose handshake worked.
@@ -95,6 +96,7 @@ impl Listener {
             end_oldest(&mut self.oldest_first);
         }
         let _ = tcp.set_nodelay(true);
+        let _ = set_keepalive(&tcp, CLIENT_KEEPALIVE);
         let acceptor = self.acceptor.clone();
         self.oldest_first
             .push_back(self.handshakes.spawn(async move { (address, acceptor.accept(tcp).await) }));

@@ -10,6 +10,7 @@ pub(crate) mod digest;
 pub(crate) mod encoding;
 #[cfg(feature = "consul")]
 pub(crate) mod hcl;
+pub(crate) mod keepalive;
 pub(crate) mod named_bytes;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub(crate) mod single_flight;

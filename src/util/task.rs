@@ -1,7 +1,7 @@
 //! Work in the background, which logs where its starter logs.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, mpsc};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
@@ -27,7 +27,7 @@ pub(crate) fn run_on_thread(
     work: impl Future<Output = ()> + Send + 'static,
 ) -> std::io::Result<()> {
     let logs = subscriber();
-    let (sender, built) = std::sync::mpsc::channel();
+    let (sender, built) = mpsc::channel();
     std::thread::Builder::new().name("freshtls".into()).spawn(move || {
         let _logs = logs.as_ref().map(tracing::dispatcher::set_default);
         // Built here, since a caller inside a runtime may not drop another.
@@ -78,6 +78,31 @@ pub(crate) async fn blocking<R: Send + 'static>(work: impl FnOnce() -> R + Send 
         Ok(Err(panic)) => resume_unwind(panic),
         // The job answers before it is dropped, and `job` keeps it until then.
         Err(_) => std::future::pending().await,
+    }
+}
+
+/// Runs work that needs much memory and no I/O, and blocks until it has ended.
+///
+/// All such work shares one thread, because glibc keeps a heap for each thread at the largest size
+/// that it has had.
+pub(crate) fn on_heavy_thread<R: Send + 'static>(work: impl FnOnce() -> R + Send + 'static) -> R {
+    type Job = Box<dyn FnOnce() + Send>;
+    static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let thread = std::thread::Builder::new().name("freshtls-parser".into());
+        let _ = thread.spawn(move || queue.into_iter().for_each(|job| job()));
+        jobs
+    });
+    let (sender, result) = mpsc::channel();
+    let job = move || drop(sender.send(catch_unwind(AssertUnwindSafe(work))));
+    // There was no thread to be had.
+    if let Err(mpsc::SendError(job)) = JOBS.send(Box::new(job)) {
+        job();
+    }
+    match result.recv() {
+        Ok(Ok(value)) => value,
+        Ok(Err(panic)) => resume_unwind(panic),
+        Err(lost) => resume_unwind(Box::new(lost)),
     }
 }
 

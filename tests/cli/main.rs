@@ -6,6 +6,8 @@
 mod call;
 mod check;
 mod demo;
+#[path = "../common/descriptors.rs"]
+mod descriptors;
 mod journal;
 mod messages;
 mod proxy;

@@ -23,6 +23,7 @@ mod local_users;
 mod manual;
 mod monitoring;
 mod named_calls;
+mod networks;
 mod nomad_calls;
 mod nomad_connections;
 mod other_clients;

@@ -75,7 +75,10 @@ async fn a_standby_redirect_is_followed_only_to_listed_or_allowed_origins() {
 
     write(standby.client(&keys).address(active.url()), "listed").await.unwrap();
     write(standby.client(&keys).allow_redirect(active.url()), "allowed").await.unwrap();
-    let error = fails_with(ErrorKind::RedirectRefused, write(standby.client(&keys), "no").await);
+    let error = fails_with(
+        ErrorKind::RedirectRefused,
+        write(standby.client(&keys).options(no_retries()), "no").await,
+    );
     assert_says(&error, &[&active.port.to_string()]);
     assert!(!error.may_have_been_processed());
     assert_eq!(active.admin.list("cubbyhole").await.unwrap(), ["allowed", "listed"]);

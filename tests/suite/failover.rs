@@ -151,6 +151,7 @@ async fn a_redirect_takes_the_token_only_to_an_origin_that_is_listed_or_allowed(
     let vault = Vault::builder(&world.keys, world.url()).token(Token::fixed("s3cret").unwrap());
     let write = async |vault: freshtls::vault::VaultBuilder, to: &str| {
         world.server.script([redirect(to)]);
+        let vault = vault.options(Options::new().retry_window(ms(0)));
         soon(vault.build().unwrap().request(Method::PUT, "kv/a").send()).await
     };
 

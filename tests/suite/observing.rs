@@ -216,3 +216,61 @@ fn openbaos_variables_count_unless_vaults_name_another_server() {
         ("https://vault:8200".into(), false)
     );
 }
+
+#[test]
+fn openbaos_variables_win_where_only_openbao_is_named() {
+    let ca_with = |address| {
+        let all = [(address, "https://a:8200"), ("BAO_CACERT", "/bao"), ("VAULT_CACERT", "/vault")];
+        format!("{:?}", Settings::from_vars(all).resolve(Product::Vault).unwrap())
+    };
+    assert!(ca_with("BAO_ADDR").contains("/bao") && ca_with("VAULT_ADDR").contains("/vault"));
+}
+
+#[tokio::test]
+async fn the_words_of_todays_consul_for_a_lost_leader_are_known() {
+    let rig = rig(|seen| Answer::error(500, std::str::from_utf8(&seen.body).unwrap())).await;
+    let once = freshtls::Options::new().retry_window(std::time::Duration::ZERO);
+    let consul =
+        Consul::builder(&rig.keys, rig.server.url()).options(once.clone()).build().unwrap();
+    let vault = Vault::builder(&rig.keys, rig.server.url()).options(once).build().unwrap();
+    for (words, may_have_acted) in [
+        ("Raft leader not found in server lookup mapping", false),
+        ("rpc error making call: Remote DC has no server currently reachable", false),
+        ("rpc error making call: i/o deadline reached", true),
+        ("raft apply failed: leadership transfer in progress", true),
+    ] {
+        let put = freshtls::http::Method::PUT;
+        let error = consul.request(put.clone(), "kv/a").body(words).send().await.unwrap_err();
+        assert!(
+            error.is_transient() && error.may_have_been_processed() == may_have_acted,
+            "{error}"
+        );
+        let error = vault.request(put, "consul/creds/a").body(words).send().await.unwrap_err();
+        assert!(error.is_transient() && error.may_have_been_processed(), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_query_says_when_consul_has_left_results_out() {
+    let rig = rig(|seen| {
+        let is_filtered = seen.target.contains("tag=").to_string();
+        Answer::json(json!([])).header("x-consul-results-filtered-by-acls", &is_filtered)
+    })
+    .await;
+    let consul = Consul::builder(&rig.keys, rig.server.url()).build().unwrap();
+    let all = consul.query::<Vec<Value>>("catalog/nodes");
+    assert!(all.clone().tag("a").indexed().await.unwrap().is_filtered);
+    assert!(!all.indexed().await.unwrap().is_filtered);
+}
+
+#[tokio::test]
+async fn a_check_from_a_config_file_warns_no_sooner_than_it_turns_critical() {
+    let rig = rig(|_| Answer::json(())).await;
+    let check = r#"check { ttl = "1s", failures_before_critical = 3 }"#;
+    let file = format!("service {{ name = \"web\"\n{check} }}");
+    let service = ServiceDefinition::parse_all(file.as_bytes()).unwrap().remove(0);
+    let consul = Consul::builder(&rig.keys, rig.server.url()).build().unwrap();
+    consul.register_service(&service).await.unwrap();
+    let sent: Value = serde_json::from_slice(&rig.server.seen()[0].body).unwrap();
+    assert_eq!(sent["Checks"][0]["FailuresBeforeWarning"], 3);
+}

@@ -3,18 +3,20 @@
 use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use freshtls::Timestamp;
 use freshtls::testing::{Authority, CertDir, Leaf};
 use rustix::process::{Signal, getpid, kill_process};
 use secrecy::ExposeSecret;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Exposure, Mood};
+use crate::network::{NETWORK, Network, WAIT_BOUND};
+use crate::oracle::Violation;
 use crate::run::Bug;
-use crate::world::{Lane, Trigger};
+use crate::world::{CLIENTS, Client, Lane, Trigger};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Step {
@@ -65,6 +67,9 @@ pub(crate) const MUST_HAPPEN: [&str; 17] = [
     "long polls sent again",
 ];
 
+pub(crate) const MUST_HAPPEN_IN_NETWORK: [&str; 3] =
+    ["servers silent", "servers sealed", "names moved"];
+
 pub(crate) struct Tormentor {
     pub(crate) lane: Arc<Lane>,
     ca: Authority,
@@ -87,6 +92,9 @@ impl Tormentor {
     }
 
     pub(crate) async fn step(&mut self) {
+        if let Some(network) = NETWORK.get() {
+            return self.break_network(network).await;
+        }
         if self.deck.is_empty() {
             self.deck = DECK.iter().flat_map(|(step, times)| vec![*step; *times]).collect();
             self.rng.shuffle(&mut self.deck);
@@ -301,6 +309,57 @@ impl Tormentor {
         };
         cluster.during_fault(reach, fault).await;
         self.calls += self.calls_per_rotation;
+    }
+
+    /// One server of each client goes silent or is sealed, and the other stays well.
+    async fn break_network(&mut self, network: &Network) {
+        let lane = self.lane.clone();
+        let (victim, seals, moves) = (self.rng.usize(..2), self.rng.bool(), self.rng.bool());
+        // A tunnel cannot see a 503, and Nomad has none.
+        let is_sealed =
+            |index| seals && !moves && ![Client::Nomad, Client::Tunnel].contains(&CLIENTS[index]);
+        for cluster in &lane.clusters {
+            cluster.point_name_at(if moves { victim..victim + 1 } else { 0..2 });
+        }
+        self.rotate().await;
+        self.let_calls_turn_over().await;
+        for (index, cluster) in lane.clusters.iter().enumerate() {
+            cluster.advance(Exposure::Write);
+            if moves && cluster.name.is_some() {
+                cluster.point_name_at(1 - victim..2 - victim);
+                self.count("names moved");
+            }
+            if is_sealed(index) {
+                cluster.servers[victim].mood.send_replace(Mood::Sealed);
+                self.count("servers sealed");
+            } else {
+                network.firewall.set_silent(cluster.servers[victim].address(), true).await;
+                self.count("servers silent");
+            }
+        }
+        let began = Instant::now();
+        let before = lane.progress();
+        if timeout(WAIT_BOUND, self.let_calls_turn_over()).await.is_err() {
+            let what = format!("the callers went from {before:?} to {:?}", lane.progress());
+            lane.oracle.report_in(&lane.name, Violation::Blocked, &what);
+        }
+        let waited = began.elapsed().as_millis() as u64;
+        lane.oracle
+            .tally
+            .keep_highest("ms until every caller had got past a fault, at most", waited);
+        for (index, cluster) in lane.clusters.iter().enumerate() {
+            cluster.servers[victim].mood.send_replace(Mood::Well);
+            if !is_sealed(index) {
+                network.firewall.set_silent(cluster.servers[victim].address(), false).await;
+            }
+            cluster.point_name_at(0..2);
+        }
+        // A client goes back to a node of a name only a second after that has failed.
+        sleep(Duration::from_secs(1)).await;
+        self.rotate().await;
+        for cluster in &lane.clusters {
+            cluster.advance(Exposure::Write);
+        }
     }
 
     fn count(&self, what: &'static str) {

@@ -14,6 +14,9 @@ mod descriptors;
 mod faults;
 mod load;
 mod local_client;
+#[path = "../common/namespace.rs"]
+mod namespace;
+mod network;
 mod oracle;
 mod routes;
 mod run;

@@ -21,7 +21,7 @@ pub(crate) enum Violation {
     Late,
     /// A well-behaved call that failed, although every server was well.
     Harmed,
-    /// A well-behaved call that got no answer in time, although every server was well.
+    /// A well-behaved call that got no answer in time, although a server was well.
     Blocked,
     /// A revoked or distrusted client that kept its connection, or was served on a new one. Or a
     /// revoked or expired server that got a new request.

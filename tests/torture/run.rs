@@ -9,7 +9,8 @@ use futures_util::future::join_all;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::faults::{MUST_HAPPEN, Tormentor, authority};
+use crate::faults::{MUST_HAPPEN, MUST_HAPPEN_IN_NETWORK, Tormentor, authority};
+use crate::network::NETWORK;
 use crate::oracle::{Tally, Violation};
 use crate::usage::Usage;
 use crate::world::{CALLERS, Client, LANES, Lane};
@@ -23,6 +24,7 @@ pub(crate) enum Bug {
     NeverFailsOver,
     MissesFileEvents,
     FallsBackUnrecorded,
+    NeverProbes,
 }
 
 impl Bug {
@@ -33,6 +35,7 @@ impl Bug {
             Self::RepeatsWrites => Violation::AppliedTwice,
             Self::NeverFailsOver => Violation::Spread,
             Self::MissesFileEvents => Violation::Late,
+            Self::NeverProbes => Violation::Blocked,
         }
     }
 }
@@ -63,10 +66,19 @@ impl Plan {
         Self { calls: 500, rotations, lanes: 5, bug: Some(bug), ..Self::from_env() }
     }
 
+    /// Each step takes seconds there, so the run is short.
+    pub(crate) fn in_network(bug: Option<Bug>) -> Self {
+        let rotations = if bug.is_some() { 1 } else { number_from_env("TORTURE_ROTATIONS", 40) };
+        Self { calls: 500, rotations, lanes: 6, bug, ..Self::from_env() }
+    }
+
     fn is_done(&self, tally: &Tally) -> bool {
         self.has_reached(1, tally)
             && match self.bug {
                 Some(bug) => tally.violations().contains(&bug.shows_as()),
+                None if NETWORK.initialized() => {
+                    MUST_HAPPEN_IN_NETWORK.iter().all(|what| tally.get(what) > 0)
+                }
                 None => MUST_HAPPEN.iter().all(|what| tally.get(what) > 0),
             }
     }
@@ -150,7 +162,7 @@ async fn drive(plan: Plan, tally: &Arc<Tally>) -> (Usage, Usage) {
         Tormentor::new(lane, ca, rng, plan.calls / plan.rotations)
     };
     let lanes = join_all((0..plan.lanes).map(|number| (number, rng.fork())).map(start)).await;
-    if plan.bug.is_some() {
+    if plan.bug.is_some() || NETWORK.initialized() {
         torment(lanes, &mut rng, move |tally| plan.is_done(tally)).await;
         return Default::default();
     }

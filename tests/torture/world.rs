@@ -4,11 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+use freshtls::consul::ConsulBuilder;
+use freshtls::nomad::NomadBuilder;
 use freshtls::proxy::{Monitor, Proxy, Route};
 use freshtls::testing::{Authority, CertDir, Leaf, Speaks, Writer};
+use freshtls::vault::VaultBuilder;
 use freshtls::{Consul, Keyloader, Nomad, Options, Token, TokenSender, Vault};
 
 use crate::cluster::Cluster;
+use crate::network::{KEEPALIVE, NETWORK};
 use crate::oracle::{Oracle, ROTATION_BOUND, Tally};
 use crate::run::Bug;
 
@@ -102,37 +106,44 @@ impl Lane {
         let http = |turn: usize| [Speaks::Http1, Speaks::Http2][(number / 2 + turn) % 2];
         let mut clusters = Vec::new();
         for speaks in [Speaks::NomadRpc, http(0), http(1), http(0), Speaks::Http1] {
-            clusters.push(Cluster::start(speaks, ca, &oracle).await);
+            let is_named = NETWORK.initialized() && !number.is_multiple_of(3);
+            let name = is_named.then(|| format!("servers-{number}-{}.test", clusters.len()));
+            clusters.push(Cluster::start(speaks, ca, &oracle, name).await);
         }
         let falls_back = bug == Some(Bug::FallsBackUnrecorded) || (bug.is_none() && number % 4 < 2);
-        let options = |options: Options| match bug {
-            Some(Bug::CutsAtRotation) => options.drain_deadline(Duration::ZERO),
-            _ if falls_back => options.fall_back(Duration::from_secs(3600)),
-            _ => options,
+        let mut options = match bug {
+            Some(Bug::CutsAtRotation) => Options::new().drain_deadline(Duration::ZERO),
+            _ if falls_back => Options::new().fall_back(Duration::from_secs(3600)),
+            _ => Options::new(),
         };
-        let urls = |client: Client, scheme| match (clusters[client as usize].urls(scheme), bug) {
-            ([first, _], Some(Bug::NeverFailsOver)) => [first.clone(), first],
-            (both, _) => both,
+        if NETWORK.initialized() {
+            let keepalive = if bug == Some(Bug::NeverProbes) { Duration::MAX } else { KEEPALIVE };
+            options = options.keepalive(keepalive).connect_timeout(KEEPALIVE);
+        }
+        let urls = |client: Client, scheme| {
+            let (first, second) = clusters[client as usize].urls(scheme);
+            (first, second.filter(|_| bug != Some(Bug::NeverFailsOver)).into_iter())
         };
-        let [a, b] = urls(Client::Nomad, "");
-        let nomad = Nomad::builder(&used).address(a).address(b).token(token.clone());
-        let [a, b] = urls(Client::Consul, "https://");
-        let consul = Consul::builder(&used, a).address(b).token(token.clone());
-        let [a, b] = urls(Client::Vault, "https://");
-        let vault = Vault::builder(&used, a).address(b).token(token.clone());
-        let [a, b] = urls(Client::Proxy, "https://");
-        let route = Route::new(&name, &used, "127.0.0.1:0", a).upstream(b);
-        let [a, b] = urls(Client::Tunnel, "tls://");
-        let tunnel = Route::new("tunnel", &used, "127.0.0.1:0", a).upstream(b);
-        let routes = [route, tunnel].map(|route| route.options(options(Options::new())));
+        let (a, b) = urls(Client::Nomad, "");
+        let nomad = b.fold(Nomad::builder(&used).address(a), NomadBuilder::address);
+        let (a, b) = urls(Client::Consul, "https://");
+        let consul = b.fold(Consul::builder(&used, a), ConsulBuilder::address);
+        let (a, b) = urls(Client::Vault, "https://");
+        let vault = b.fold(Vault::builder(&used, a), VaultBuilder::address);
+        let (a, b) = urls(Client::Proxy, "https://");
+        let route = b.fold(Route::new(&name, &used, "127.0.0.1:0", a), Route::upstream);
+        let (a, b) = urls(Client::Tunnel, "tls://");
+        let tunnel = b.fold(Route::new("tunnel", &used, "127.0.0.1:0", a), Route::upstream);
+        let routes = [route, tunnel].map(|it| it.server_name("localhost").options(options.clone()));
+        let (consul, vault) = (consul.server_name("localhost"), vault.server_name("localhost"));
         let server = Proxy::bind(routes).await.unwrap();
         let proxy = server.monitor();
         tokio::spawn(server.serve(std::future::pending(), Duration::ZERO));
 
         Self {
-            nomad: nomad.options(options(Options::new())).build().unwrap(),
-            consul: consul.options(options(Options::new())).build().unwrap(),
-            vault: vault.options(options(Options::new())).build().unwrap(),
+            nomad: nomad.token(token.clone()).options(options.clone()).build().unwrap(),
+            consul: consul.token(token.clone()).options(options.clone()).build().unwrap(),
+            vault: vault.token(token.clone()).options(options.clone()).build().unwrap(),
             token_version: AtomicU64::new(0),
             last_id: AtomicU64::new(0),
             progress: Default::default(),

@@ -16,6 +16,7 @@ use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::hashicorp::api::{escape_name, sensitive};
 use crate::hashicorp::consul::client::Consul;
+use crate::hashicorp::consul::query::is_filtered;
 use crate::hashicorp::consul::types::CatalogService;
 use crate::hashicorp::nomad::client::Nomad;
 use crate::http::client::Client;
@@ -247,7 +248,7 @@ impl Found {
         what: &str,
     ) -> Result<Vec<T>, Error> {
         let reply = consul.request(Method::GET, path).send().await?;
-        if reply.headers().get("x-consul-results-filtered-by-acls").is_some_and(|it| it == "true") {
+        if is_filtered(&reply) {
             let cause =
                 format!("Consul's ACLs have hidden a part of {what}, so listeners may be missing");
             let fix = "put a token that may read all nodes and services in CONSUL_HTTP_TOKEN";

@@ -8,7 +8,9 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::client::Consul;
+use super::config_form::for_old_consul;
 use super::definition::{CheckDefinition, ServiceDefinition};
+use super::dialect::Complaint;
 use super::query::Query;
 use super::types::{
     AgentSelf, CatalogService, Check, CheckStatus, KvPair, Node, Service, ServiceHealth,
@@ -50,7 +52,7 @@ impl Consul {
 
     /// Registers a service and its checks with the agent, once.
     pub async fn register_service(&self, service: &ServiceDefinition) -> Result<(), Error> {
-        done(self.request(Method::PUT, "agent/service/register").json(service)).await
+        send_definition(self.request(Method::PUT, "agent/service/register"), service).await
     }
 
     /// Removes a service and its checks from the agent.
@@ -152,6 +154,21 @@ impl Consul {
 
     fn kv(&self, method: Method, key: &str) -> ApiRequest {
         self.named(method, "kv", escape_name(key))
+    }
+}
+
+/// An agent before 1.11 refuses one field, and behaves as asked without it.
+pub(super) async fn send_definition(
+    request: ApiRequest,
+    service: &ServiceDefinition,
+) -> Result<(), Error> {
+    match done(request.clone().json(service)).await {
+        Err(error) if Complaint::of(&error) == Some(Complaint::NoWarningThreshold) => {
+            let mut fields = json!(service);
+            for_old_consul(&mut fields);
+            done(request.json(&fields)).await
+        }
+        outcome => outcome,
     }
 }
 

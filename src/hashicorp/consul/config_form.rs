@@ -166,7 +166,27 @@ fn for_check(check: Object, form: Form) -> Object {
     let mut fields = for_api(check, form);
     // Inside a service, the API has no such field.
     fields.retain(|key, _| !is_among(key, &["serviceid"]));
+    // In a config file this is the default. The API's is 0, which warns at the first failure.
+    let critical = fields.iter().find(|(key, _)| is_among(key, &["failuresbeforecritical"]));
+    if let Some((_, count)) = critical
+        && form == Form::Config
+        && !fields.keys().any(|key| is_among(key, &[FAILURES_BEFORE_WARNING]))
+    {
+        fields.insert(FAILURES_BEFORE_WARNING.into(), count.clone());
+    }
     fields.into_iter().map(|(key, value)| (rename(key), value)).collect()
+}
+
+/// Takes out what [`for_check`] has added for Consul 1.11 and later.
+pub(super) fn for_old_consul(value: &mut Value) {
+    match value {
+        Value::Object(object) => {
+            object.remove(FAILURES_BEFORE_WARNING);
+            object.values_mut().for_each(for_old_consul);
+        }
+        Value::Array(items) => items.iter_mut().for_each(for_old_consul),
+        _ => {}
+    }
 }
 
 fn nested(value: Value, form: Form) -> Value {
@@ -195,6 +215,7 @@ fn is_among(key: &str, names: &[&str]) -> bool {
     names.iter().any(|name| key.eq_ignore_ascii_case(name))
 }
 
+const FAILURES_BEFORE_WARNING: &str = "FailuresBeforeWarning";
 const WRAPPERS: &[&str] = &["service", "services"];
 const BLOCKS: &[&str] = &[
     "meta",

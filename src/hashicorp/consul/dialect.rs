@@ -1,4 +1,4 @@
-//! What Consul's errors mean. Only this file reads their words.
+//! What Consul's errors mean.
 
 use hyper::StatusCode;
 use hyper::header::HeaderName;
@@ -6,6 +6,7 @@ use hyper::header::HeaderName;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::api::Dialect;
+use crate::hashicorp::consul_outage::{CONSUL_INTERRUPTED, CONSUL_LEADERLESS};
 
 /// A refusal that a caller acts on.
 #[derive(Clone, Copy, PartialEq)]
@@ -14,6 +15,7 @@ pub(super) enum Complaint {
     AccessorInUse,
     NoSuchToken,
     ConnectOff,
+    NoWarningThreshold,
 }
 
 impl Complaint {
@@ -27,6 +29,7 @@ impl Complaint {
             ("already in use", Self::AccessorInUse),
             ("Cannot find token", Self::NoSuchToken),
             ("Connect must be enabled", Self::ConnectOff),
+            ("unknown field \"FailuresBeforeWarning\"", Self::NoWarningThreshold),
         ];
         phrases.into_iter().find(|(phrase, _)| words.contains(phrase)).map(|(_, meaning)| meaning)
     }
@@ -50,31 +53,19 @@ fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
     Some(match status.as_u16() {
         403 | 500 if words.ends_with("ACL not found") => ErrorKind::TokenDead,
-        500 | 503
-            if words.ends_with("No cluster leader")
-                || words.ends_with("No known Consul servers") =>
-        {
+        500 | 503 if CONSUL_LEADERLESS.iter().any(|phrase| words.ends_with(phrase)) => {
             ErrorKind::Leaderless
         }
-        // The limiter runs before the handler.
-        503 if words.contains("rate limit exceeded") => ErrorKind::RateLimited,
+        // The limiters run before the handler.
+        429 | 503 if says(&["rate limit exceeded", "too many concurrent connections"]) => {
+            ErrorKind::RateLimited
+        }
         500 if words.ends_with("Permission denied") => ErrorKind::TokenTooWeak,
         500 if says(&["Unknown service", "Unknown check", "does not have associated TTL"]) => {
             ErrorKind::NotFound
         }
-        500 if says(&[
-            "leadership lost",
-            "not the leader",
-            "Not ready to serve",
-            "rpc error getting client",
-            "EOF",
-            "connection re",
-            "stream closed",
-            "i/o timeout",
-            "raft is already shutdown",
-            // For a moment after a start.
-            "currently in legacy mode",
-        ]) =>
+        500 if says(&CONSUL_INTERRUPTED)
+            || says(&["EOF", "connection re", "stream closed", "i/o timeout"]) =>
         {
             ErrorKind::Unavailable
         }

@@ -13,7 +13,8 @@ use crate::hashicorp::watch::{Indexed, WATCH_WAIT, Watch};
 
 /// A read from Consul. Await it for the value, block on an index, or watch it.
 ///
-/// Where the token lacks the right to read, Consul gives an empty list rather than an error.
+/// Where the token lacks the right to read, Consul gives a shorter list rather than an error.
+/// [`Indexed::is_filtered`] tells.
 #[must_use = "a query does nothing until it is awaited"]
 pub struct Query<T> {
     consul: Consul,
@@ -69,7 +70,11 @@ impl<T> Query<T> {
         if reply.status() == StatusCode::NOT_FOUND && index.is_none() {
             return Err(self.consul.api.judge(&reply, None));
         }
-        Ok(Indexed { value: (self.decode)(&reply)?, index: index.unwrap_or(0) })
+        Ok(Indexed {
+            value: (self.decode)(&reply)?,
+            index: index.unwrap_or(0),
+            is_filtered: is_filtered(&reply),
+        })
     }
 
     /// A blocking query: answers once the index has passed `index`, or after `wait` (at most
@@ -114,4 +119,8 @@ impl<T> fmt::Debug for Query<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Query").field(&self.request).finish()
     }
+}
+
+pub(crate) fn is_filtered(reply: &ApiReply) -> bool {
+    reply.headers().get("x-consul-results-filtered-by-acls").is_some_and(|value| value == "true")
 }

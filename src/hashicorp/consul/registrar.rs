@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use hyper::Method;
 
+use super::calls::send_definition;
 use super::client::Consul;
 use super::definition::ServiceDefinition;
 use super::types::Check;
@@ -43,7 +44,7 @@ impl Consul {
 /// Checks that the definition no longer has stay, until [`remove_earlier_checks`].
 pub(super) async fn register(consul: &Consul, service: &ServiceDefinition) -> Result<(), Error> {
     let request = consul.for_service(service).request(Method::PUT, "agent/service/register");
-    request.json(service).repeatable().timeout(CALL_TIMEOUT).send().await.map(drop)
+    send_definition(request.repeatable().timeout(CALL_TIMEOUT), service).await
 }
 
 /// Removes the checks that an earlier definition of the service had: those among `ours`, and those

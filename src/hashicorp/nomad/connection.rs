@@ -13,7 +13,6 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
@@ -25,6 +24,7 @@ use crate::error::kind::ErrorKind;
 use crate::net::dialer::Dialer;
 use crate::net::pool::Checkout;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
+use crate::net::silence::WatchedTcp;
 use crate::tls::stream::ClientStream;
 use crate::util::sync::lock;
 
@@ -40,7 +40,7 @@ pub(super) enum Mode {
 pub(super) async fn dial(
     dialer: &Arc<Dialer>,
     mode: Mode,
-) -> Result<ClientStream<TcpStream>, Error> {
+) -> Result<ClientStream<WatchedTcp>, Error> {
     let mut tls = dialer.connect_tls().await?;
     let written = tls.write_all(&[mode as u8]).await;
     written.map_err(|error| lost(error).unprocessed())?;
@@ -54,6 +54,7 @@ impl Protocol for Rpc {
         let tls = dial(dialer, Mode::Multiplexed).await?;
         let options = &dialer.options;
         let info = Some(TlsInfo::of(&tls, options));
+        let peer = tls.get_ref().peer();
         let mut config = yamux::Config::default();
         // Going over this limit would fail every call, so it is far above what the pool lends.
         config.set_max_num_streams(2048);
@@ -77,6 +78,7 @@ impl Protocol for Rpc {
             driver: driver.boxed(),
             capacity: Capacity::Multiplexed(Arc::new(AtomicUsize::new(MAX_CALLS))),
             tls: info,
+            peer,
         })
     }
 }
@@ -161,7 +163,7 @@ async fn until_dead(
 
 /// Moves all data and opens streams, until the connection fails or its last user is gone.
 async fn drive(
-    mut connection: yamux::Connection<Batched<ClientStream<TcpStream>>>,
+    mut connection: yamux::Connection<Batched<ClientStream<WatchedTcp>>>,
     batcher: Batcher,
     mut requests: mpsc::UnboundedReceiver<oneshot::Sender<yamux::Stream>>,
 ) {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rmpv::Value;
-use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
@@ -22,6 +21,7 @@ use crate::hashicorp::wire::{record, undecodable};
 use crate::identity::generation::Generation;
 use crate::net::pool::Checkout;
 use crate::net::retry::Call;
+use crate::net::silence::WatchedTcp;
 use crate::tls::stream::ClientStream;
 use crate::token::value::Secret;
 
@@ -302,7 +302,7 @@ fn possible_overflow(index: u64) -> Error {
 }
 
 struct Feed {
-    channel: Channel<Compat<ClientStream<TcpStream>>>,
+    channel: Channel<Compat<ClientStream<WatchedTcp>>>,
     generation: Arc<Generation>,
     opened: Instant,
     limit: usize,

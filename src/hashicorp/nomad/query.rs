@@ -204,6 +204,10 @@ impl<T: DeserializeOwned> Reply<T> {
 impl<T: Default> Reply<T> {
     fn indexed(self) -> Indexed<T> {
         // A table that was never written has index 0, on which a query would not block.
-        Indexed { value: self.value.unwrap_or_default(), index: self.index.max(1) }
+        Indexed {
+            value: self.value.unwrap_or_default(),
+            index: self.index.max(1),
+            is_filtered: false,
+        }
     }
 }

@@ -38,6 +38,9 @@ impl Vault {
     }
 
     /// The names under a path. Folders end in `/`.
+    ///
+    /// OpenBao gives no more than a policy's `pagination_limit`, and does not say so. Under such a
+    /// policy, page with [`request`](Self::request) and the parameter `after`.
     pub async fn list(&self, path: &str) -> Result<Vec<String>, Error> {
         Ok(self.listing::<Listing>(path).await?.keys)
     }

@@ -8,6 +8,7 @@ use hyper::header::HeaderName;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::api::Dialect;
+use crate::hashicorp::consul_outage::{CONSUL_INTERRUPTED, CONSUL_LEADERLESS};
 use crate::hashicorp::wire::record;
 use crate::util::time::Timestamp;
 
@@ -125,6 +126,7 @@ pub(super) fn message(body: &[u8]) -> Cow<'_, str> {
 }
 
 fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
+    let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
     Some(match status.as_u16() {
         403 if words.contains("invalid token") => ErrorKind::TokenDead,
         503 if words.contains(SEALED) => ErrorKind::Sealed,
@@ -138,7 +140,9 @@ fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
             ErrorKind::Unavailable
         }
         // The Consul secrets engine says it with 400, and the others and the storage with 500.
-        400 | 500 if BACKEND_DOWN.iter().any(|phrase| words.contains(phrase)) => {
+        400 | 500
+            if says(&BACKEND_DOWN) || says(&CONSUL_LEADERLESS) || says(&CONSUL_INTERRUPTED) =>
+        {
             ErrorKind::Unavailable
         }
         // All that it tells when its storage fails while it checks a token or prepares a write.
@@ -149,16 +153,13 @@ fn judge(status: StatusCode, words: &str) -> Option<ErrorKind> {
 }
 
 const SEALED: &str = "Vault is sealed";
-/// Vault passes on the words of Go's network code, or those of the Consul or Nomad behind it.
-const BACKEND_DOWN: [&str; 9] = [
+/// Vault passes on the words of Go's network code.
+const BACKEND_DOWN: [&str; 7] = [
     "dial tcp",
     "connection refused",
     "connection reset by peer",
     "i/o timeout",
     "broken pipe",
-    "No cluster leader",
-    // An old Consul, for a moment after its start.
-    "currently in legacy mode",
     // After a quoted URL. Without one, it may be about a body of ours that is cut short.
     "\": EOF",
     "\": unexpected EOF",

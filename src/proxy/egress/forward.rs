@@ -10,7 +10,11 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 
-use super::headers::{Peer, ask_upgrade, prepare_request, remove_hop_by_hop, upgrade_protocol};
+use super::download::Download;
+use super::headers::{
+    Peer, ask_upgrade, forbid_caching_by_client, prepare_request, remove_hop_by_hop,
+    upgrade_protocol,
+};
 use super::splice::splice;
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
@@ -27,7 +31,7 @@ use crate::proxy::ingress::limits::ConnectionPermit;
 use crate::proxy::monitor::RouteState;
 use crate::proxy::spec::unix_path;
 
-pub(crate) type ReplyBody = Either<ResponseBody, Full<Bytes>>;
+pub(crate) type ReplyBody = Either<Download, Full<Bytes>>;
 
 pub(crate) struct Forwarder {
     client: Client,
@@ -44,7 +48,7 @@ impl Forwarder {
         let route = &state.spec.config;
         let url =
             |text: &String| unix_path(text).map_or(text.clone(), |path| format!("unix://{path}"));
-        let options = Options { read_ahead: READ_AHEAD_BYTES, ..route.options.clone() };
+        let options = Options { frugal: true, ..route.options.clone() };
         let mut builder = Client::builder(&state.keys, url(&route.upstreams[0])).options(options);
         // The clients are strangers to each other, and any of them may stall its upload.
         builder.streamed_bodies = Sharing::Unshared;
@@ -188,6 +192,9 @@ impl Forwarder {
         let agreed = upgrade_protocol(response.headers())
             .filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
         remove_hop_by_hop(response.headers_mut());
+        if peer.is_some() {
+            forbid_caching_by_client(response.headers_mut());
+        }
         let allowed = response.headers_mut().get_mut(header::ACCESS_CONTROL_ALLOW_ORIGIN);
         if let Some((allowed, origin)) = allowed.filter(|allowed| *allowed != "*").zip(origin) {
             *allowed = origin;
@@ -202,7 +209,7 @@ impl Forwarder {
                 permit.until_cut(splice(TokioIo::new(local), TokioIo::new(upstream))).await
             });
         }
-        Ok(response.map(Either::Left))
+        Ok(response.map(|body| Either::Left(Download::new(body, permit))))
     }
 
     /// When the route drains, a blocking query gets the present value, as at the end of its wait.
@@ -234,7 +241,3 @@ pub(crate) fn own_reply(status: StatusCode, text: impl std::fmt::Display) -> Res
         .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }
-
-/// A client that stops reading holds two or three times this in memory. Over HTTP/2, a download
-/// gets at most this much in each round trip.
-const READ_AHEAD_BYTES: u32 = 128 << 10;

@@ -68,6 +68,14 @@ fn name_client(headers: &mut HeaderMap, client: &Peer) {
     }
 }
 
+/// A cache beyond us never sees `Client-Cert`, so it could give one client's reply to another
+/// (RFC 9440, section 2.4).
+pub(super) fn forbid_caching_by_client(headers: &mut HeaderMap) {
+    if lists(headers, header::VARY, "client-cert") {
+        headers.insert(header::VARY, HeaderValue::from_static("*"));
+    }
+}
+
 /// The name that a server may take this one for. On the way to a CGI variable, some make an
 /// underscore of a dot or of any other sign, just as of a hyphen.
 pub(crate) fn with_hyphens(name: &HeaderName) -> String {

@@ -1,5 +1,6 @@
 //! The side of a route that leads to its upstreams.
 
+pub(crate) mod download;
 pub(crate) mod forward;
 pub(crate) mod headers;
 pub(crate) mod splice;

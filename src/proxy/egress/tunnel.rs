@@ -23,6 +23,7 @@ use crate::net::pool::Checkout;
 use crate::net::protocol::{Capacity, Opened, Protocol, TlsInfo};
 use crate::net::retry::Call;
 use crate::net::servers::Servers;
+use crate::net::silence::WatchedTcp;
 use crate::net::tcp::connect_tcp;
 use crate::proxy::access_log::AccessEntry;
 use crate::proxy::ingress::stream::{Stream, all_sent, as_tcp, reset_on_close};
@@ -120,6 +121,9 @@ impl Tunneller {
         }
         let lost = Error::new(ErrorKind::ConnectionLost, format!("the tunnel broke: {error}"));
         self.servers.move_on_from(checkout.address());
+        if let Some(node) = checkout.node() {
+            node.note_failure();
+        }
         self.state
             .upstream_failed(&self.servers.attribute(checkout.broke(lost), checkout.address()));
     }
@@ -148,12 +152,12 @@ impl TunnelEnd for ServerStream<Stream> {
     }
 }
 
-type Upstream = Either<ClientStream<TcpStream>, Stream>;
+type Upstream = Either<ClientStream<WatchedTcp>, Stream>;
 
 impl TunnelEnd for Upstream {
     fn tcp(&self) -> Option<&TcpStream> {
         match self {
-            Self::Left(tls) => Some(tls.get_ref()),
+            Self::Left(tls) => Some(&tls.get_ref().socket),
             Self::Right(plain) => as_tcp(plain),
         }
     }
@@ -167,7 +171,7 @@ impl Protocol for RawStream {
     type Sender = (Mutex<Option<Upstream>>, DropGuard);
 
     async fn open(dialer: &Arc<Dialer>) -> Result<Opened<Self>, Error> {
-        let (stream, info) = match &dialer.address.endpoint {
+        let (stream, info): (Upstream, _) = match &dialer.address.endpoint {
             Endpoint::Unix(path) => {
                 (Either::Right(Either::Right(dialer.connect_unix(path).await?)), None)
             }
@@ -182,12 +186,14 @@ impl Protocol for RawStream {
                 (Either::Left(tls), Some(info))
             }
         };
+        let peer = stream.tcp().and_then(|tcp| tcp.peer_addr().ok()).map(|peer| peer.ip());
         let ended = CancellationToken::new();
         Ok(Opened {
             sender: (Mutex::new(Some(stream)), ended.clone().drop_guard()),
             driver: ended.cancelled_owned().boxed(),
             capacity: Capacity::SingleUse,
             tls: info,
+            peer,
         })
     }
 }

@@ -63,7 +63,8 @@ impl RouteLimits {
         let account = Account::Connections(self.route.clone());
         let charge = self.charge(account, self.max_connections).await;
         self.open.fetch_add(1, Relaxed);
-        let shutdown = shutdown.clone();
+        let shutdown =
+            Shutdown { draining: shutdown.draining.clone(), cut: shutdown.cut.child_token() };
         ConnectionPermit(Arc::new(Held {
             limits: self.clone(),
             shutdown,
@@ -128,11 +129,20 @@ impl ConnectionPermit {
         &self.0.shutdown.draining
     }
 
-    /// Cuts this connection alone, with anything that was upgraded from it, when `cause` ends.
+    pub(crate) fn route(&self) -> &str {
+        &self.0.limits.route
+    }
+
+    /// Cuts this connection alone, with anything that was upgraded from it.
+    pub(crate) fn cut(&self) {
+        self.0.shutdown.cut.cancel();
+    }
+
+    /// The same, when `cause` ends.
     pub(crate) fn cut_after(mut self, cause: impl Future<Output = ()> + Send + 'static) -> Self {
         if let Some(held) = Arc::get_mut(&mut self.0) {
-            let cut = held.shutdown.cut.child_token();
-            (held.shutdown.cut, held.ends_watch) = (cut.clone(), Some(cut.clone().drop_guard()));
+            let cut = held.shutdown.cut.clone();
+            held.ends_watch = Some(cut.clone().drop_guard());
             spawn_logged(async move {
                 // The cause comes first, as it may have closed the connection before this task runs.
                 tokio::select! {

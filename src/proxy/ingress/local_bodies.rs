@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http_body_util::Either;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use super::local_io::{LocalIo, Phase};
@@ -62,6 +63,13 @@ impl Body for TrackedBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         self.unfinished = true;
+        // hyper would go on filling its buffer for a client that has stalled.
+        if self.io.lock().is_full() {
+            if let Either::Left(download) = &mut self.body {
+                download.note_stall();
+            }
+            return Poll::Pending;
+        }
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         self.unfinished = match &frame {
             Some(Ok(frame)) => !frame.is_trailers() && !self.body.is_end_stream(),

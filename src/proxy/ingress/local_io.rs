@@ -25,6 +25,8 @@ pub(crate) struct Local {
     /// Something was written since this was last cleared.
     pub(crate) has_written: bool,
     output: Output,
+    /// The socket has refused a write since it last took all that hyper held.
+    is_full: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +72,7 @@ impl LocalIo {
             request: RequestTraits::default(),
             has_written: false,
             output: Output::Flushed,
+            is_full: false,
         })))
     }
 
@@ -82,6 +85,11 @@ impl Local {
     /// Whether hyper still holds a part of a response.
     pub(crate) fn is_unflushed(&self) -> bool {
         self.output == Output::Unflushed
+    }
+
+    /// While this holds, the task is woken once it ends.
+    pub(crate) fn is_full(&self) -> bool {
+        self.is_full
     }
 
     pub(crate) fn break_off(&mut self) {
@@ -148,7 +156,10 @@ impl AsyncWrite for LocalIo {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.lock().for_writing().poll_write(cx, buf)
+        let mut local = self.lock();
+        let written = local.for_writing().poll_write(cx, buf);
+        local.is_full |= written.is_pending();
+        written
     }
 
     fn poll_write_vectored(
@@ -156,7 +167,10 @@ impl AsyncWrite for LocalIo {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.lock().for_writing().poll_write_vectored(cx, bufs)
+        let mut local = self.lock();
+        let written = local.for_writing().poll_write_vectored(cx, bufs);
+        local.is_full |= written.is_pending();
+        written
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -167,6 +181,9 @@ impl AsyncWrite for LocalIo {
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut local = self.lock();
         local.set_output(Output::Flushed);
+        if std::mem::take(&mut local.is_full) {
+            cx.waker().wake_by_ref();
+        }
         Pin::new(&mut local.stream).poll_flush(cx)
     }
 

@@ -11,11 +11,13 @@ use tokio::io::Interest;
 use tokio::net::{TcpStream, UnixStream};
 use tokio_util::either::Either;
 
-pub(crate) type Stream = Either<TcpStream, UnixStream>;
+use crate::net::silence::WatchedTcp;
+
+pub(crate) type Stream = Either<WatchedTcp, UnixStream>;
 
 pub(crate) fn poll_readable(stream: &Stream, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
     match stream {
-        Either::Left(tcp) => tcp.poll_read_ready(cx),
+        Either::Left(tcp) => tcp.socket.poll_read_ready(cx),
         Either::Right(unix) => unix.poll_read_ready(cx),
     }
 }
@@ -27,7 +29,9 @@ pub(crate) fn poll_closed(stream: &Stream, cx: &mut Context<'_>) -> Poll<io::Res
     loop {
         ready!(poll_readable(stream, cx))?;
         let peeked = match stream {
-            Either::Left(tcp) => tcp.try_io(Interest::READABLE, || peek(tcp.into())),
+            Either::Left(WatchedTcp { socket, .. }) => {
+                socket.try_io(Interest::READABLE, || peek(socket.into()))
+            }
             Either::Right(unix) => unix.try_io(Interest::READABLE, || peek(unix.into())),
         };
         match peeked {
@@ -41,7 +45,7 @@ pub(crate) fn poll_closed(stream: &Stream, cx: &mut Context<'_>) -> Poll<io::Res
 /// The TCP socket. A Unix socket has none of the options below.
 pub(crate) fn as_tcp(stream: &Stream) -> Option<&TcpStream> {
     match stream {
-        Either::Left(tcp) => Some(tcp),
+        Either::Left(tcp) => Some(&tcp.socket),
         Either::Right(_) => None,
     }
 }

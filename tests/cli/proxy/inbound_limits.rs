@@ -3,7 +3,7 @@
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::inbound_rig::{ANY, Http2, Inbound, OK, PREFACE, agree_on_http2};
-use super::wire::{Wire, soon};
+use super::wire::{Wire, get, soon};
 
 #[tokio::test]
 async fn a_head_may_have_64_kib_over_either_version() {
@@ -123,3 +123,16 @@ const WINDOW_UPDATE: u8 = 8;
 const MAX_CONCURRENT_STREAMS: u8 = 3;
 const INITIAL_WINDOW_SIZE: u8 = 4;
 const END_STREAM_AND_HEADERS: u8 = 5;
+
+#[tokio::test]
+async fn a_reply_that_varies_by_client_may_not_be_cached_beyond_the_proxy() {
+    let inbound = Inbound::start("https", &ANY).await;
+    for (vary, passed_on) in [("Accept, Client-Cert", "*"), ("Accept", "Accept")] {
+        let mut client = inbound.client().await;
+        client.send(get("/")).await;
+        let mut backend = inbound.accept().await;
+        backend.head().await;
+        backend.send(OK.replace("OK", &format!("OK\r\nConnection: close\r\nVary: {vary}"))).await;
+        assert_eq!(client.message().await.header("vary"), Some(passed_on));
+    }
+}

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 
 use super::rig::{Rig, TCP, dead_end};
 use super::route_file::{route, save, socket, start};
-use super::wire::Wire;
+use super::wire::{Wire, get};
 use crate::support::{Running, finish, freshtls};
 
 const NOWHERE: &str = "https://127.0.0.1:1";
@@ -144,4 +144,23 @@ async fn the_size_limit_is_the_same_at_a_start_and_at_sighup() {
     save_padded("c", LIMIT + 1);
     reload_refuses(&mut running, "512 KiB").await;
     each_command_refuses(&rig, "512 KiB").await;
+}
+
+#[tokio::test]
+async fn a_client_that_waits_for_room_is_served_by_the_changed_route() {
+    let rig = Rig::new();
+    let (old, new) = (rig.scripted(&[]).await, rig.server(Speaks::Http2).await);
+    let full = route(&rig, "a", &old.url("https")) + "max_connections = 1\n";
+    let (running, _) = start(&rig, &full).await;
+    let mut busy = Wire::connect(&socket(&rig, "a")).await;
+    busy.send(get("/")).await;
+    let mut waiting = Wire::connect(&socket(&rig, "a")).await;
+    waiting.send(get("/")).await;
+    // The handshake takes the proxy's one thread several turns, so it has accepted both by now.
+    let mut held = old.accept().await;
+    held.head().await;
+
+    save(&rig, &route(&rig, "a", &new.url()));
+    running.signal(Signal::HUP);
+    waiting.message().await.is(200, rig.first.serial());
 }

@@ -25,11 +25,13 @@ struct Seen {
     pieces: AtomicUsize,
     /// The connection of each upload.
     uploads: Mutex<Vec<usize>>,
+    /// Lets `/held` be answered.
+    release: tokio::sync::Notify,
 }
 
-/// A proxy whose upstream speaks `protocol`.
+/// A proxy whose upstream speaks `protocol`, or several with a space between them.
 async fn start(rig: &Rig, protocol: &str) -> (Proxy, Arc<Seen>) {
-    let upstream = rig.scripted(&[protocol]).await;
+    let upstream = rig.scripted(&Vec::from_iter(protocol.split(' '))).await;
     let proxy = rig.proxy(&rig.socket(), &upstream.url("https"), &[]).await;
     let seen = Arc::new(Seen::default());
     let record = seen.clone();
@@ -63,6 +65,14 @@ async fn answer(
             Ok(Frame::data(piece))
         });
         return Ok(Response::new(StreamBody::new(frames).boxed_unsync()));
+    }
+    if request.uri().path() == "/version" {
+        let version = format!("{:?}", request.version());
+        request.into_body().collect().await?;
+        return Ok(Response::new(Full::from(version).boxed_unsync()));
+    }
+    if request.uri().path() == "/held" {
+        seen.release.notified().await;
     }
     if request.uri().path() == "/upload" {
         seen.uploads.lock().unwrap().push(connection);
@@ -110,27 +120,35 @@ async fn begin_uploads(proxy: &Proxy, count: usize) -> Vec<Wire> {
 async fn stalled_readers_of_short_lines_close_no_connection() {
     let rig = Rig::new();
     let (proxy, seen) = start(&rig, "h2").await;
+    let mut held = proxy.connect().await;
+    held.ask(&post("/", "x")).await.is(200, "done");
+    held.send(post("/held", "x")).await;
     let _readers = stall(&proxy, &seen, 90, 100).await;
-    assert_eq!(seen.connections.load(SeqCst), 1);
+    seen.release.notify_one();
+    held.message().await.is(200, "done");
 }
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
-async fn a_stalled_download_holds_less_than_half_a_megabyte() {
+async fn any_number_of_stalled_downloads_fits_in_the_budget() {
+    crate::descriptors::raise_limit();
     for protocol in ["http/1.1", "h2"] {
         let rig = Rig::new();
-        let (proxy, seen) = start(&rig, protocol).await;
+        let (mut proxy, seen) = start(&rig, protocol).await;
         let before = proxy.memory("RssAnon:");
-        let _readers = stall(&proxy, &seen, 100, 1 << 20).await;
-        let each = proxy.memory("RssAnon:").saturating_sub(before) / 100;
-        assert!(each < 512, "{each} kB over {protocol}");
+        let mut readers = stall(&proxy, &seen, 1200, 1 << 20).await;
+        let all = proxy.memory("RssAnon:").saturating_sub(before) >> 10;
+        assert!(all < 100, "{all} MiB over {protocol}");
+        proxy.running.logged_line("have read nothing for longest").await;
+        assert!(readers[0].rest().await.len() < 4 << 20);
+        readers[1199].exactly(4 << 20).await;
     }
 }
 
 #[tokio::test]
 async fn uploads_share_no_connection_and_queue_beyond_64() {
     let rig = Rig::new();
-    let (proxy, seen) = start(&rig, "h2").await;
+    let (proxy, seen) = start(&rig, "h2 http/1.1").await;
     let mut clients = begin_uploads(&proxy, 80).await;
     until("the uploads arrive", async || seen.uploads.lock().unwrap().len() >= 64).await;
     proxy.connect().await.ask(&post("/", "x")).await.is(200, "done");
@@ -150,7 +168,7 @@ async fn uploads_share_no_connection_and_queue_beyond_64() {
 #[tokio::test]
 async fn uploads_that_are_abandoned_make_room_for_those_that_queue() {
     let rig = Rig::new();
-    let (proxy, seen) = start(&rig, "h2").await;
+    let (proxy, seen) = start(&rig, "h2 http/1.1").await;
     let first = begin_uploads(&proxy, 64).await;
     until("the uploads arrive", async || seen.uploads.lock().unwrap().len() == 64).await;
     let _second = begin_uploads(&proxy, 64).await;
@@ -164,4 +182,13 @@ async fn uploads_to_an_http1_server_do_not_queue() {
     let (proxy, seen) = start(&rig, "http/1.1").await;
     let _clients = begin_uploads(&proxy, 80).await;
     until("the uploads arrive", async || seen.uploads.lock().unwrap().len() == 80).await;
+}
+
+#[tokio::test]
+async fn a_large_upload_takes_http1_which_has_no_window() {
+    let rig = Rig::new();
+    let (proxy, _) = start(&rig, "h2 http/1.1").await;
+    let mut client = proxy.connect().await;
+    client.ask(&post("/version", "x")).await.is(200, "HTTP/2");
+    client.ask(&post("/version", &"x".repeat(1 << 20))).await.is(200, "HTTP/1.1");
 }

@@ -1,5 +1,8 @@
 //! How the settings reach Vault, and what is said when a part of that fails.
 
+use std::future::pending;
+
+use freshtls::testing::{Leaf, Speaks, StandIn};
 use serde_json::json;
 
 use super::rig::*;
@@ -79,6 +82,24 @@ async fn a_dead_address_of_vault_is_passed_over() {
         ends_with(command.arg("--once").env_remove("VAULT_ADDR"), 0, &["wrote serial"]).await;
     assert!(!said.contains("ERROR"), "{said}");
     assert_eq!(rig.requests_to("pki/sign/ec"), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn polls_get_past_an_address_that_takes_requests_and_hangs() {
+    let rig = Rig::new().await;
+    rig.once(WEB, 0, &["wrote serial"]).await;
+    let hanging = StandIn::builder(Speaks::Http2, &rig.pki.issuer).handler(|_| pending());
+    let hanging = hanging.start().await;
+    hanging.reconfigure(&rig.pki.issuer.issue(Leaf::server()), &rig.pki.roots());
+    let flags =
+        format!("{WEB} --vault-address {} --vault-address {}", hanging.url(), rig.vault.url());
+    let before = rig.requests().len();
+    let daemon = Daemon::start(rig.renew(&flags).env_remove("VAULT_ADDR"));
+    daemon.running.logged("has not answered a poll", 1).await;
+    daemon.running.signal(rustix::process::Signal::HUP);
+    until("a poll reaches Vault", async || rig.requests().len() > before).await;
+    assert_eq!(hanging.seen().len(), 1);
 }
 
 #[tokio::test]

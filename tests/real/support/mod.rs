@@ -3,6 +3,7 @@
 mod consul;
 pub(crate) mod front;
 mod load;
+#[path = "../../common/namespace.rs"]
 mod namespace;
 mod nomad;
 mod pki;
@@ -16,7 +17,7 @@ use std::time::Duration;
 pub(crate) use consul::{Acl, ConsulAgent, ConsulConfig};
 use freshtls::{Error, ErrorKind, Options, Token};
 pub(crate) use load::Load;
-pub(crate) use namespace::{assert_isolated, in_namespace, shell};
+pub(crate) use namespace::{Firewall, Hosts, assert_isolated, in_namespace, shell};
 pub(crate) use nomad::{NomadConfig, NomadServer};
 pub(crate) use pki::{Identity, Pki};
 pub(crate) use process::{Process, Release, curl, free_port, freshtls, usual_port, with_files};
