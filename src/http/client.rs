@@ -127,8 +127,8 @@ impl Client {
             wait: blocking_wait(&head.uri),
             timeout: Some(limit),
         };
-        // Counts the 503s that were passed over, so that the last server's answer is returned.
-        let passed_over = AtomicUsize::new(0);
+        // These count the 503s that were passed over, so that the last one is returned.
+        let (nodes_passed, servers_passed) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let attempt = async |checkout: Checkout<Http>, resend: Resend| {
             let (pool, node) = (checkout.pool().clone(), checkout.node().cloned());
             let response = self.attempt(checkout, &head, &payload, resend).await?;
@@ -137,27 +137,21 @@ impl Client {
             let failed_move = resend.is_move()
                 && (status.is_client_error() || status.is_server_error())
                 && status != StatusCode::NOT_FOUND;
-            let mut others = 0;
+            let mut has_other = false;
             if status == StatusCode::SERVICE_UNAVAILABLE
                 && server.is_none()
                 && !is_health_report(head.uri.path())
             {
                 // Also after a write, which is not sent again.
                 servers.move_on_from(pool.address());
-                others = servers.pools().len() - 1;
-                if let Some(node) = &node
-                    && Box::pin(node.leave()).await
-                {
-                    others += MAX_NODES_LEFT;
+                if let Some(node) = &node {
+                    has_other = Box::pin(node.leave()).await
+                        && nodes_passed.fetch_add(1, Relaxed) < MAX_NODES_LEFT;
                 }
+                has_other =
+                    has_other || servers_passed.fetch_add(1, Relaxed) + 1 < servers.pools().len();
             }
-            let try_next = || {
-                others > 0
-                    && call.repeatable
-                    && !payload.is_spent()
-                    && passed_over.fetch_add(1, Relaxed) < others
-            };
-            if failed_move || try_next() {
+            if failed_move || (has_other && call.repeatable && !payload.is_spent()) {
                 let message = format!("answered {}", status.as_u16());
                 return Err(Error::new(ErrorKind::Unavailable, message));
             }

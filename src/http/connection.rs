@@ -178,6 +178,7 @@ async fn open_http2(
             .unprocessed())
     };
     let greeted = timeout(options.handshake_timeout, greeting).await.unwrap_or_else(silent);
+    let greeted = greeted.inspect_err(|_| dialer.address.note_failure_of(peer));
     let (sender, mut connection) = greeted.map_err(|error| info.refusal().unwrap_or(error))?;
     let streams =
         Arc::new(AtomicUsize::new(connection.current_max_send_streams().min(MAX_STREAMS)));

@@ -42,7 +42,7 @@ impl Window {
 }
 
 fn affordable(ample: u32) -> u32 {
-    if IS_MEMORY_SHORT.load(Relaxed) { MIN } else { ample }
+    if IS_MEMORY_SHORT.load(Relaxed) { MIN.max(ample / 16) } else { ample }
 }
 
 /// The speed that a window is to allow: about a gigabit a second.

@@ -87,6 +87,13 @@ impl Address {
         }
     }
 
+    /// A dial to `peer` has failed, so the next one tries another node of the name.
+    pub(crate) fn note_failure_of(&self, peer: Option<IpAddr>) {
+        if let Some(node) = self.node(peer) {
+            node.note_failure();
+        }
+    }
+
     /// Whether what is sent to it crosses a network in the clear.
     #[cfg(feature = "http")]
     pub(crate) fn is_exposed(&self) -> bool {

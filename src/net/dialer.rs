@@ -21,7 +21,7 @@ pub(crate) struct Dialer {
     pub(crate) options: Arc<Options>,
     pub(super) store: Arc<Store>,
     pub(super) calls: Arc<CallCounter>,
-    pub(super) handshaker: Arc<Handshaker>,
+    handshaker: Arc<Handshaker>,
     fall_back: Arc<FallBack>,
     /// Bounds the threads that a dead mount under a Unix socket can hold.
     #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only HTTP has URLs"))]

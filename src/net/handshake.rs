@@ -1,7 +1,6 @@
 //! Opens a TLS connection to one server, with the certificate that it is given.
 
 use std::future::poll_fn;
-use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -33,22 +32,13 @@ pub(super) struct Handshaker {
     pub(super) address: Address,
     pub(super) options: Arc<Options>,
     pub(super) tls: Arc<TlsSettings>,
-    /// The node of the latest handshake.
-    last_peer: Mutex<Option<IpAddr>>,
     /// The shortest that a handshake has shown of late, since load only adds to it, and when that was.
     round_trip: Mutex<Option<(Duration, Instant)>>,
 }
 
 impl Handshaker {
     pub(super) fn new(address: Address, options: Arc<Options>, tls: Arc<TlsSettings>) -> Self {
-        Self { address, options, tls, last_peer: Mutex::default(), round_trip: Mutex::default() }
-    }
-
-    /// A dial has failed, so the next one tries another node of the name.
-    pub(super) fn note_failure(&self) {
-        if let Some(node) = self.address.node(lock(&self.last_peer).take()) {
-            node.note_failure();
-        }
+        Self { address, options, tls, round_trip: Mutex::default() }
     }
 
     #[cfg(feature = "http")]
@@ -64,7 +54,7 @@ impl Handshaker {
         observer: Weak<dyn Observer>,
     ) -> Result<ClientStream<WatchedTcp>, Error> {
         let mut tcp = connect_tcp(&self.address, &self.options).await?;
-        *lock(&self.last_peer) = tcp.peer();
+        let peer = tcp.peer();
         tcp.write_all(self.tls.preamble).await.map_err(|error| {
             Error::new(ErrorKind::ConnectionLost, format!("the connection was lost: {error}"))
                 .unprocessed()
@@ -80,7 +70,8 @@ impl Handshaker {
             hello_sent.get_or_insert_with(Instant::now);
             step
         })
-        .await?;
+        .await
+        .inspect_err(|_| self.address.note_failure_of(peer))?;
         if let Some(sent) = hello_sent {
             self.note_round_trip(sent.elapsed().saturating_sub(HANDSHAKE_WORK));
         }

@@ -59,7 +59,7 @@ impl WatchedTcp {
     }
 
     /// Fails once the peer is silent, and otherwise has the task woken for the next look.
-    fn watch(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+    pub(crate) fn watch(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
         while let (State::NextLook(timer), Some(limit)) = (&mut self.state, self.limit)
             && timer.as_mut().poll(cx).is_ready()
         {

@@ -33,7 +33,6 @@ impl<P: Protocol> Dial<P> {
         match opened {
             Ok(opened) => pool.adopt(opened),
             Err(error) => {
-                pool.dialer.handshaker.note_failure();
                 pool.note_failure(generation);
                 pool.fail_waiters(&error, generation);
             }

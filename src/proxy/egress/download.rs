@@ -1,6 +1,6 @@
 //! Bounds the memory that replies hold while their clients do not read, for the whole process.
 //!
-//! When they hold a third of the budget, new requests take connections with the smallest window.
+//! When they hold a third of the budget, new requests take connections with a smaller window.
 //! Beyond the whole budget, the clients that have read nothing for longest are cut off.
 
 use std::collections::BTreeMap;
@@ -19,34 +19,31 @@ use crate::proxy::ingress::limits::ConnectionPermit;
 use crate::util::sync::lock;
 use crate::util::throttle::Throttle;
 
-/// An upstream's reply. It counts as stalled from each frame until the next one is asked for.
+/// An upstream's reply.
 pub(crate) struct Download {
     body: ResponseBody,
-    client: ConnectionPermit,
+    /// The client of an inbound route, whose socket does not show that one stream has stalled. It
+    /// counts as stalled from each frame until the next one is asked for.
+    inbound: Option<ConnectionPermit>,
+    stall: Option<Stall>,
     bytes: usize,
     frames: usize,
-    stall: Option<Stall>,
 }
 
 impl Download {
-    pub(super) fn new(body: ResponseBody, client: &ConnectionPermit) -> Self {
-        Self { body, client: client.clone(), bytes: 0, frames: 0, stall: None }
+    pub(super) fn new(body: ResponseBody, inbound: Option<ConnectionPermit>) -> Self {
+        Self { body, inbound, stall: None, bytes: 0, frames: 0 }
     }
 
-    /// The client takes nothing more for now.
-    pub(crate) fn note_stall(&mut self) {
-        // Up to that size, a reply lies in the kernel's buffers.
-        if self.stall.is_none() && self.bytes > SMALL_REPLY && !self.body.is_end_stream() {
-            self.stall = Some(Stall::begin(self.most_held(), self.client.clone()));
-        }
-    }
-
-    fn most_held(&self) -> usize {
+    /// What it comes to hold if its client stalls now.
+    pub(crate) fn most_held(&self) -> usize {
         let Some(window) = self.body.window() else { return HELD_OVER_HTTP1 };
         let left = self.body.size_hint().upper().map_or(window, |left| window.min(left as usize));
-        let unread_frames = left / (self.bytes / self.frames).max(1);
+        let frame = self.bytes.checked_div(self.frames).unwrap_or(window).max(1);
         let on_its_way_out = window.min(MAX_ON_ITS_WAY_OUT);
-        left + unread_frames * HELD_BY_A_FRAME + on_its_way_out + HELD_BY_A_REQUEST
+        let held = left + left / frame * HELD_BY_A_FRAME + on_its_way_out + HELD_BY_A_REQUEST;
+        // A guess from a few tiny frames must not cut off all other clients.
+        held.min(BUDGET / 8)
     }
 }
 
@@ -65,7 +62,9 @@ impl Body for Download {
         {
             self.bytes = self.bytes.saturating_add(data.len());
             self.frames = self.frames.saturating_add(1);
-            self.note_stall();
+            if let Some(client) = self.inbound.as_ref().filter(|_| !self.body.is_end_stream()) {
+                self.stall = Some(Stall::begin(self.most_held(), client.clone()));
+            }
         }
         Poll::Ready(frame)
     }
@@ -80,7 +79,7 @@ impl Body for Download {
 }
 
 /// A place in the ledger, until it is dropped.
-struct Stall(u64);
+pub(crate) struct Stall(u64);
 
 struct Ledger {
     /// The bytes and the client of each stall, oldest first.
@@ -93,7 +92,7 @@ static LEDGER: Mutex<Ledger> =
     Mutex::new(Ledger { stalls: BTreeMap::new(), total: 0, next_number: 0 });
 
 impl Stall {
-    fn begin(bytes: usize, client: ConnectionPermit) -> Self {
+    pub(crate) fn begin(bytes: usize, client: ConnectionPermit) -> Self {
         let mut ledger = lock(&LEDGER);
         let mut victims = Vec::new();
         ledger.total += bytes;
@@ -145,7 +144,6 @@ fn cut_off(client: &ConnectionPermit) {
 
 /// With the rest of the process, this fits in the 128 MiB of the files in `deploy/`.
 const BUDGET: usize = 80 << 20;
-const SMALL_REPLY: usize = 16 << 10;
 /// hyper's buffer towards the client, and the frame that has filled it.
 const MAX_ON_ITS_WAY_OUT: usize = 80 << 10;
 // These three are measured.

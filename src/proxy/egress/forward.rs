@@ -209,7 +209,7 @@ impl Forwarder {
                 permit.until_cut(splice(TokioIo::new(local), TokioIo::new(upstream))).await
             });
         }
-        Ok(response.map(|body| Either::Left(Download::new(body, permit))))
+        Ok(response.map(|body| Either::Left(Download::new(body, peer.map(|_| permit.clone())))))
     }
 
     /// When the route drains, a blocking query gets the present value, as at the end of its wait.

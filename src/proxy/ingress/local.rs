@@ -27,7 +27,7 @@ use crate::proxy::egress::forward::Forwarder;
 use crate::tls::http_policy::{DRAIN_GRACE, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, mark_as_last};
 
 pub(crate) async fn serve_local(stream: Stream, forwarder: &Forwarder, permit: &ConnectionPermit) {
-    let io = LocalIo::new(stream);
+    let io = LocalIo::new(stream, permit.clone());
     // Boxed, so that the idle task has no room for it.
     while Box::pin(serve_until_idle(&io, forwarder, permit)).await == Next::Detach {
         // The start of the next request may have come with the last one.
@@ -167,7 +167,7 @@ impl<'a> Watchdog<'a> {
     /// A client that has closed its sending half may have left, or may be waiting for the reply.
     /// It always gets the reply to a write. Otherwise it counts as gone after a silence.
     fn poll_departed(&mut self, local: &mut Local, cx: &mut Context<'_>) -> Poll<()> {
-        if ready!(poll_closed(&local.stream, cx)).is_err() {
+        if ready!(poll_closed(&mut local.stream, cx)).is_err() {
             return Poll::Ready(());
         }
         let awaits_outcome = local.phase == Phase::Forwarding && !local.request.is_read;

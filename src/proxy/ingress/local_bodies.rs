@@ -65,12 +65,14 @@ impl Body for TrackedBody {
         self.unfinished = true;
         // hyper would go on filling its buffer for a client that has stalled.
         if self.io.lock().is_full() {
-            if let Either::Left(download) = &mut self.body {
-                download.note_stall();
-            }
             return Poll::Pending;
         }
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if let Either::Left(download) = &self.body
+            && !download.is_end_stream()
+        {
+            self.io.lock().held_in_a_stall = download.most_held();
+        }
         self.unfinished = match &frame {
             Some(Ok(frame)) => !frame.is_trailers() && !self.body.is_end_stream(),
             Some(Err(_)) => true,
@@ -93,6 +95,7 @@ impl Drop for TrackedBody {
     fn drop(&mut self) {
         let mut local = self.io.lock();
         local.phase = Phase::Idle;
+        local.held_in_a_stall = 0;
         // hyper stops at the length that was announced, and the client can count that far too.
         if self.unfinished && self.body.size_hint().exact().is_none() {
             local.break_off();

@@ -8,7 +8,9 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::limits::ConnectionPermit;
 use super::stream::{Stream, as_tcp, hold_until_shutdown, reset_on_close};
+use crate::proxy::egress::download::Stall;
 use crate::util::sync::lock;
 
 /// Clones share the connection: hyper has one, and whoever watches over hyper has another.
@@ -27,6 +29,10 @@ pub(crate) struct Local {
     output: Output,
     /// The socket has refused a write since it last took all that hyper held.
     is_full: bool,
+    /// The bytes of memory that the response holds if the client stops reading.
+    pub(crate) held_in_a_stall: usize,
+    stall: Option<Stall>,
+    permit: ConnectionPermit,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,7 +70,7 @@ enum Output {
 
 impl LocalIo {
     /// A client that has connected owes a head, and may send it even if we are draining.
-    pub(crate) fn new(stream: Stream) -> Self {
+    pub(crate) fn new(stream: Stream, permit: ConnectionPermit) -> Self {
         Self(Arc::new(Mutex::new(Local {
             stream,
             unread: Bytes::new(),
@@ -73,6 +79,9 @@ impl LocalIo {
             has_written: false,
             output: Output::Flushed,
             is_full: false,
+            held_in_a_stall: 0,
+            stall: None,
+            permit,
         })))
     }
 
@@ -94,6 +103,15 @@ impl Local {
 
     pub(crate) fn break_off(&mut self) {
         self.output = Output::Broken;
+    }
+
+    fn note_write(&mut self, has_ended: bool) {
+        self.is_full |= !has_ended;
+        if has_ended {
+            self.stall = None;
+        } else if self.stall.is_none() && self.held_in_a_stall > 0 {
+            self.stall = Some(Stall::begin(self.held_in_a_stall, self.permit.clone()));
+        }
     }
 
     fn set_output(&mut self, output: Output) {
@@ -158,7 +176,7 @@ impl AsyncWrite for LocalIo {
     ) -> Poll<io::Result<usize>> {
         let mut local = self.lock();
         let written = local.for_writing().poll_write(cx, buf);
-        local.is_full |= written.is_pending();
+        local.note_write(written.is_ready());
         written
     }
 
@@ -169,7 +187,7 @@ impl AsyncWrite for LocalIo {
     ) -> Poll<io::Result<usize>> {
         let mut local = self.lock();
         let written = local.for_writing().poll_write_vectored(cx, bufs);
-        local.is_full |= written.is_pending();
+        local.note_write(written.is_ready());
         written
     }
 

@@ -24,7 +24,11 @@ pub(crate) fn poll_readable(stream: &Stream, cx: &mut Context<'_>) -> Poll<io::R
 
 /// Ready once the client has closed at least its sending half. It takes no byte, and cannot see
 /// past one that is unread.
-pub(crate) fn poll_closed(stream: &Stream, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+pub(crate) fn poll_closed(stream: &mut Stream, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    if let Either::Left(tcp) = stream {
+        tcp.watch(cx)?;
+    }
+    let stream = &*stream;
     let peek = |socket: SockRef<'_>| socket.peek(&mut [MaybeUninit::uninit()]);
     loop {
         ready!(poll_readable(stream, cx))?;

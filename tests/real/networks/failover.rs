@@ -48,6 +48,13 @@ async fn calls_leave_a_sealed_node_behind_a_name() {
     assert_eq!(status(reads, "GET").await, 403);
     assert!(!vault.health().await.unwrap().sealed);
     assert_eq!(ask(reads, "GET", "/v1/sys/health").await.0, 200);
+
+    // When every node of the name is sealed, the next address has its turn.
+    let also_sealed: IpAddr = [127, 0, 0, 4].into();
+    relay((also_sealed, 9000).into(), sealed.port).await;
+    hosts.set("vault.test", &[nodes[0], also_sealed]);
+    let route = Route::new("vault", &keys, "127.0.0.1:0", url).upstream(well.url());
+    assert_eq!(status(serve(route).await, "GET").await, 403);
 }
 
 async fn relay(from: SocketAddr, port: u16) {
