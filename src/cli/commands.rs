@@ -7,18 +7,20 @@ use super::logging::LogFormat;
 /// mTLS for Nomad, Consul and Vault that never keeps an old certificate.
 #[derive(Parser)]
 #[command(name = "freshtls", version, max_term_width = 100)]
+#[command(after_help = "Example, which examines the agents on this host:\n  sudo freshtls check")]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// error, warn, info or debug [default: info for commands that keep running, none for demo, else warn]
+    /// error, warn, info or debug. Default: info if the command keeps running
     #[arg(long, global = true, value_name = "LEVEL", help_heading = "Logs")]
     pub(crate) log_level: Option<tracing::Level>,
-    /// The form of the logs on stderr
+    /// text or json
     #[arg(
         long,
         global = true,
         value_name = "FORMAT",
         default_value = "text",
+        hide_possible_values = true,
         help_heading = "Logs"
     )]
     pub(crate) log_format: LogFormat,
@@ -26,20 +28,22 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Show a rotation beside a client that loads its certificate once. Needs no set-up
+    /// Show the fault and the fix, with no set-up
     #[cfg(feature = "cli")]
+    #[command(after_help = "Example:\n  freshtls demo")]
     Demo,
-    /// Call Consul, Vault or Nomad's RPC port, once or again and again
+    /// Call Consul, Vault or Nomad's RPC port
     Call(Box<super::call::Arguments>),
-    /// Explain what is wrong with certificate files, a connection or a cluster, and whether a reload took
+    /// Say what is wrong with certificates and servers
     Check(Box<super::check::command::Arguments>),
-    /// Plain in, mTLS out: lend a rotating identity to a program that cannot reload its own. Or mTLS in, plain out
+    /// Give mTLS to a program that cannot reload, or to a plain service
     Proxy(Box<super::proxy::command::Arguments>),
-    /// Keep a Consul service registered, and its checks true, until stopped
+    /// Keep Consul services registered until stopped
     Register(Box<super::register::Arguments>),
-    /// Issue a certificate from Vault, write it, signal its process, and prove that the process serves it
+    /// Keep a server's certificate issued, written and served
     Renew(Box<super::renew::command::Arguments>),
     /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(freshtls completions bash)")]
     Completions { shell: clap_complete::Shell },
 }
 

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 
 use super::call;
 use super::check::command as check;
@@ -20,6 +20,7 @@ use super::process;
 use super::proxy::command as proxy;
 use super::register;
 use super::renew::command as renew;
+use super::summary::add_summaries;
 
 /// Runs the `freshtls` command. It is no part of the API.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -27,7 +28,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let hangup =
         signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::new(AtomicBool::new(false)));
     let arguments = Vec::from_iter(arguments);
-    let cli = match Cli::try_parse_from(&arguments) {
+    let command = add_summaries(Cli::command(), arguments.iter().any(|it| it == "-h"));
+    let matches = command.try_get_matches_from(&arguments);
+    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => {
             print_usage_error(&error);

@@ -1,6 +1,6 @@
 //! Logs on stderr, which may be a pipe that nobody reads.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::OnceLock;
 
 use prometheus_client::collector::Collector;
@@ -46,9 +46,10 @@ pub(crate) fn start(level: Option<Level>, format: LogFormat, keeps_running: bool
         .with_writer(writer)
         .with_target(false)
         .log_internal_errors(false);
+    // The journal shows a time of its own, and a person who is watching needs none.
+    let needs_time = keeps_running && !is_journal && !io::stderr().is_terminal();
     match format {
-        // The journal shows a time of its own.
-        LogFormat::Text if is_journal => registry.with(layer.without_time()).init(),
+        LogFormat::Text if !needs_time => registry.with(layer.without_time()).init(),
         LogFormat::Text => registry.with(layer).init(),
         // Programs read these, so the fields are the same everywhere.
         LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
