@@ -10,7 +10,7 @@ use crate::identity::generation::{Generation, date_fault};
 use crate::util::time::Timestamp;
 
 /// What one server has shown.
-pub(super) struct Evidence<'a> {
+pub(super) struct Shown<'a> {
     pub(super) seen: &'a Observation,
     /// It has the CAs that we know.
     pub(super) ours: &'a Generation,
@@ -20,7 +20,7 @@ pub(super) struct Evidence<'a> {
     pub(super) is_open: bool,
 }
 
-impl Evidence<'_> {
+impl Shown<'_> {
     /// Whether it accepts each CA in `file`.
     pub(super) fn trusts(&self, file: &CertFile) -> Result<(), Finding> {
         // A server that asks for no certificate refuses none.

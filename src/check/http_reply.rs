@@ -23,12 +23,12 @@ pub(super) enum HttpReply {
     Unclear(StatusCode, Option<Timestamp>),
 }
 
-pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 pub(super) async fn get(
     tls: ClientStream<WatchedTcp>,
     address: &Address,
-) -> Result<HttpReply, Failure> {
+) -> Result<HttpReply, BoxError> {
     let path = if address.prefix.is_empty() { "/" } else { &address.prefix };
     let response = if tls.alpn_protocol() == Some(b"h2") {
         let (mut sender, connection) =

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::builder::Check;
-use super::ca_trust::Evidence;
+use super::ca_trust::Shown;
 use super::files::expiring;
 use super::go_warnings::served_chain_warnings;
 use super::probe::{Observation, Probe};
@@ -189,7 +189,7 @@ impl Examiner<'_> {
                     None => {}
                 }
             }
-            let evidence = Evidence { seen, ours: &ours, trials, is_open };
+            let evidence = Shown { seen, ours: &ours, trials, is_open };
             report.answer(Question::TrustsCa, seen.is_verified.then(|| evidence.trusts(file)));
         }
         if let Some(keys) = retired {

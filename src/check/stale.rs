@@ -65,7 +65,10 @@ impl CertFile {
             if seen.chain.contains(issuer) {
                 return None;
             }
-            format!("presents the file's leaf, but not its intermediate ({})", issuer.subject())
+            format!(
+                "presents the file's leaf, but not its intermediate ({})",
+                issuer.shown_subject()
+            )
         };
         let fix = "send the server SIGHUP. If that does not help, its log says why it cannot load the file, or it reads another one";
         Some(self.stale(seen, &cause, fix))
@@ -84,7 +87,7 @@ impl CertFile {
         for ca in &self.certificates {
             match extra.iter().position(|subject| *subject == ca.raw_subject()) {
                 Some(index) => drop(extra.remove(index)),
-                None => missing.push(ca.subject()),
+                None => missing.push(ca.shown_subject()),
             }
         }
         let mut extra: Vec<_> = extra

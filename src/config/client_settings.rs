@@ -107,6 +107,17 @@ pub struct ClientSettings {
     pub vault_pki: Option<crate::config::pki::PkiSettings>,
 }
 
+impl PartialEq for ClientSettings {
+    fn eq(&self, other: &Self) -> bool {
+        fn rest(it: &ClientSettings) -> impl PartialEq {
+            let token = it.token.as_ref().map(secrecy::ExposeSecret::expose_secret);
+            let names = [&it.server_name, &it.namespace, &it.region];
+            (token, names, [&it.addresses, &it.allow_redirects], it.keeps_token)
+        }
+        self.has_same_source_as(other) && rest(self) == rest(other)
+    }
+}
+
 /// How to get a Vault token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[cfg_attr(feature = "commands", derive(clap::ValueEnum))]
@@ -187,18 +198,30 @@ impl ClientSettings {
     }
 
     /// Whether both get their identity from the same files, or the same request to Vault.
-    #[cfg(feature = "commands")]
     pub(crate) fn has_same_source_as(&self, other: &Self) -> bool {
         fn source(it: &ClientSettings) -> impl PartialEq {
             (
                 [&it.cert, &it.key, &it.key_password_file, &it.ca, &it.token_file],
-                (&it.ca_pem, &it.crls, &it.vault_pki),
+                (&it.ca_pem, &it.crls),
                 (it.vault_login, &it.vault_login_mount, &it.vault_role),
                 [&it.vault_role_id_file, &it.vault_secret_id_file, &it.vault_jwt_file],
+                #[cfg(feature = "vault-pki")]
+                &it.vault_pki,
+                #[cfg(feature = "commands")]
                 &it.vault_token_command,
             )
         }
         source(self) == source(other)
+    }
+
+    /// A host that has no token and no login, but a certificate, logs in with that to be issued one.
+    #[cfg(feature = "vault-pki")]
+    pub(crate) fn or_cert_login(mut self) -> Self {
+        let has_token = self.token.is_some() || self.token_file.is_some();
+        if !has_token && !self.logs_in() && self.cert.is_some() && self.uses_tls() {
+            self.vault_login = Some(LoginMethod::Cert);
+        }
+        self
     }
 
     /// Every file that is named.

@@ -93,10 +93,13 @@ impl Settings {
 
     /// Only the Vault client. It logs in first, if the settings ask for that.
     pub async fn vault(&self) -> Result<Vault, Error> {
-        let settings = self.resolve(Product::Vault)?;
-        let token = self.token(Product::Vault.name(), &settings).await?;
-        let vault = self.vault_client(&settings, &self.vault_keys(&settings).await?)?;
-        Ok(log_in(vault.with_optional_token(token), &settings).await?.vault)
+        self.vault_with(&self.resolve(Product::Vault)?).await
+    }
+
+    pub(super) async fn vault_with(&self, settings: &ClientSettings) -> Result<Vault, Error> {
+        let token = self.token(Product::Vault.name(), settings).await?;
+        let vault = self.vault_client(settings, &self.vault_keys(settings).await?)?;
+        Ok(log_in(vault.with_optional_token(token), settings).await?.vault)
     }
 
     /// The identity that Vault is called with.

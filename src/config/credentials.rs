@@ -81,11 +81,8 @@ impl Settings {
     ) -> Result<crate::hashicorp::vault::client::Vault, Error> {
         let sources =
             self.clone().explicit(super::client_settings::Product::Vault, identity.bootstrap());
-        let vault = Box::pin(sources.vault()).await?;
-        if vault.token().is_none() && vault.keyloader().current().leaf().is_some() {
-            return Ok(vault.with_token(vault.cert_login().start().await?));
-        }
-        Ok(vault)
+        let settings = sources.resolve(super::client_settings::Product::Vault)?;
+        Box::pin(sources.vault_with(&settings.or_cert_login())).await
     }
 
     #[cfg(feature = "vault-pki")]

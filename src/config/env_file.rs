@@ -34,7 +34,7 @@ pub(crate) fn parse_variables(bytes: &[u8], path: &Path) -> Result<Vec<(String, 
         let mistake = |problem| {
             setting(format!("line {number}: {problem}"), "write it as NAME=value").at(path)
         };
-        // Lines about other variables were never of interest, whatever their form.
+        // Only a line that names one of our variables is refused for its form.
         let mut is_ours = names_ours(line);
         let (name, value) = match without_keywords(line).split_once('=') {
             Some(pair) => pair,

@@ -221,10 +221,10 @@ faults! {
 
 /// Why an identity or a token could not be loaded.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LoadError(Arc<Failure>);
+pub struct LoadError(Arc<LoadFault>);
 
 #[derive(Debug, PartialEq, Eq)]
-struct Failure {
+struct LoadFault {
     subject: String,
     finding: Finding,
 }
@@ -232,7 +232,7 @@ struct Failure {
 impl LoadError {
     /// `subject` completes "cannot load ...".
     pub(crate) fn new(subject: impl fmt::Display, finding: Finding) -> Self {
-        Self(Arc::new(Failure { subject: printable(subject), finding }))
+        Self(Arc::new(LoadFault { subject: printable(subject), finding }))
     }
 
     pub(super) fn without_fix(&self) -> String {

@@ -23,12 +23,9 @@ pub(crate) fn printable(text: impl Display) -> String {
 
 /// A path as one word of a shell command that we suggest.
 pub(crate) fn shell_word(path: &Path) -> String {
-    let text = path.display().to_string();
-    if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+:@".contains(c)) {
-        text
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
-    }
+    let text = path.to_string_lossy();
+    // It fails only at a NUL, which no path has.
+    shlex::try_quote(&text).unwrap_or_default().into_owned()
 }
 
 #[cfg(test)]
@@ -43,6 +40,6 @@ mod tests {
     #[test]
     fn suggested_commands_quote_odd_paths() {
         assert_eq!(shell_word(Path::new("/etc/a.pem")), "/etc/a.pem");
-        assert_eq!(shell_word(Path::new("it's; x")), r"'it'\''s; x'");
+        assert_eq!(shell_word(Path::new("it's; x")), r#""it's; x""#);
     }
 }

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use rustls::pki_types::CertificateDer;
 use x509_parser::error::X509Error;
 use x509_parser::nom::Parser;
-use x509_parser::oid_registry as oids;
 use x509_parser::prelude::{
     FromDer, GeneralName, ParsedExtension, SubjectPublicKeyInfo, X509Certificate,
     X509CertificateParser, X509Version,
 };
-use x509_parser::public_key::PublicKey;
 
+use super::key_kind::KeyKind;
 use super::parse::item::Item;
 use super::validity::Validity;
 use crate::error::finding::{Fault, Finding};
@@ -42,7 +41,7 @@ struct Parsed {
     ip_addresses: Vec<IpAddr>,
     validity: Validity,
     key_type: String,
-    weak_key: bool,
+    key_kind: KeyKind,
     is_ca: bool,
     is_v1: bool,
     allows_client_auth: bool,
@@ -64,6 +63,8 @@ impl Certificate {
             .flat_map(|names| &names.value.general_names)
         {
             match *name {
+                // A blank name matches nothing, and would leave a gap in messages.
+                GeneralName::DNSName(name) | GeneralName::URI(name) if name.trim().is_empty() => {}
                 GeneralName::DNSName(name) => dns_names.push(printable(name)),
                 GeneralName::URI(uri) => uris.push(printable(uri)),
                 GeneralName::RFC822Name(address) => emails.push(printable(address)),
@@ -71,7 +72,7 @@ impl Certificate {
                 _ => {}
             }
         }
-        let (key_type, weak_key) = key_type(x509.public_key());
+        let (key_kind, key_type) = KeyKind::of(x509.public_key());
         let usage = x509.extended_key_usage().ok().flatten();
         let serial = x509.raw_serial();
         let parsed = Parsed {
@@ -93,7 +94,7 @@ impl Certificate {
             common_name: x509
                 .subject()
                 .iter_common_name()
-                .find_map(|name| name.as_str().ok())
+                .find_map(|name| name.as_str().ok().filter(|name| !name.trim().is_empty()))
                 .map(printable),
             dns_names,
             uris,
@@ -104,7 +105,7 @@ impl Certificate {
                 Timestamp::from_unix(x509.validity().not_after.timestamp()),
             ),
             key_type,
-            weak_key,
+            key_kind,
             is_ca: x509.is_ca(),
             is_v1: x509.version() != X509Version::V3,
             allows_client_auth: usage
@@ -247,18 +248,16 @@ impl Certificate {
     }
 
     pub(crate) fn has_weak_key(&self) -> bool {
-        self.0.weak_key
+        self.key_kind().is_weak()
+    }
+
+    pub(crate) fn key_kind(&self) -> KeyKind {
+        self.0.key_kind
     }
 
     /// Whether rustls can check this key's signatures.
     pub(crate) fn has_usual_key(&self) -> bool {
-        match self.key_type() {
-            "ECDSA P-256" | "ECDSA P-384" | "Ed25519" => true,
-            "ECDSA P-521" => cfg!(feature = "aws-lc-rs"),
-            other => other.strip_prefix("RSA ").is_some_and(|bits| {
-                bits.parse().is_ok_and(|bits: u32| (2048..=8192).contains(&bits))
-            }),
-        }
+        self.key_kind().is_usual()
     }
 
     pub(crate) fn raw_subject(&self) -> &[u8] {
@@ -336,39 +335,6 @@ pub(crate) fn usage_fault(leaf: &Certificate) -> Option<Finding> {
     let cause = "the certificate's extended key usage does not include client authentication";
     let fix = "issue it with clientAuth (`client_flag=true` on a Vault PKI role)";
     (!leaf.allows_client_auth()).then(|| Finding::critical(Fault::WrongUsage, cause, fix))
-}
-
-/// The key's description, and whether it is too weak to use.
-fn key_type(key: &SubjectPublicKeyInfo<'_>) -> (String, bool) {
-    let algorithm = &key.algorithm.algorithm;
-    let curve = key.algorithm.parameters.as_ref().and_then(|parameters| parameters.as_oid().ok());
-    match (key.parsed(), curve) {
-        (Ok(PublicKey::RSA(rsa)), _) => {
-            let mut digits = rsa.modulus.iter().skip_while(|byte| **byte == 0);
-            let bits = digits.next().map_or(0, |first| 8 - first.leading_zeros() as usize)
-                + digits.count() * 8;
-            (format!("RSA {bits}"), bits < 2048)
-        }
-        (_, Some(curve)) if curve == oids::OID_EC_P256 => ("ECDSA P-256".into(), false),
-        (_, Some(curve)) if curve == oids::OID_NIST_EC_P384 => ("ECDSA P-384".into(), false),
-        (_, Some(curve)) if curve == oids::OID_NIST_EC_P521 => ("ECDSA P-521".into(), false),
-        (Ok(PublicKey::EC(point)), Some(curve)) => {
-            let name = match curve.to_id_string().as_str() {
-                "1.2.840.10045.3.1.1" => "P-192".into(),
-                "1.3.132.0.33" => "P-224".into(),
-                "1.3.132.0.10" => "secp256k1".into(),
-                other if other.starts_with("1.3.36.3.3.2.8.") => "on a Brainpool curve".into(),
-                _ => format!("on an unusual {}-bit curve", point.key_size()),
-            };
-            (format!("ECDSA {name}"), point.key_size() < 256)
-        }
-        (Ok(PublicKey::EC(_)), None) => ("ECDSA with explicit curve parameters".into(), false),
-        _ if *algorithm == oids::OID_SIG_ED25519 => ("Ed25519".into(), false),
-        _ if *algorithm == oids::OID_SIG_ED448 => ("Ed448".into(), false),
-        _ if *algorithm == oids::OID_KEY_TYPE_DSA => ("DSA".into(), false),
-        _ if *algorithm == oids::OID_PKCS1_RSASSAPSS => ("RSA-PSS".into(), false),
-        _ => ("an unknown kind of key".into(), false),
-    }
 }
 
 pub(crate) fn ip_address(octets: &[u8]) -> Option<IpAddr> {

@@ -39,7 +39,7 @@ fn current(store: &Weak<Store>) -> Option<(Arc<str>, Arc<Generation>)> {
 async fn log_expiry(identity: &str, generation: &Generation) -> Option<()> {
     let in_use = generation.leaf().into_iter().chain(generation.path()).chain(generation.ca());
     let first = in_use.min_by_key(|certificate| certificate.not_after())?;
-    let subject = first.subject();
+    let subject = first.shown_subject();
     let serial = first.serial();
     let end = first.not_after();
     until(first.validity().late_from()).await;

@@ -279,7 +279,8 @@ impl Generation {
     pub(crate) fn lost_intermediate(&self, previous: &Self) -> Option<Finding> {
         let top = self.path.last().or(self.leaf()).filter(|_| self.anchor.is_none())?;
         let lost = previous.path.iter().find(|issuer| top.is_issued_by(issuer))?;
-        let cause = format!("the chain no longer holds its intermediate ({})", lost.subject());
+        let cause =
+            format!("the chain no longer holds its intermediate ({})", lost.shown_subject());
         Some(self.in_cert(Finding::critical(
             Fault::MissingIntermediate,
             cause,

@@ -7,6 +7,7 @@ pub(crate) mod crl;
 pub(crate) mod expiry;
 pub(crate) mod fall_back_keys;
 pub(crate) mod generation;
+pub(crate) mod key_kind;
 pub(crate) mod keyloader;
 pub(crate) mod material;
 pub(crate) mod name_constraints;

@@ -20,7 +20,7 @@ use super::verdicts::KnownServers;
 use crate::error::finding::{Finding, LoadError};
 use crate::error::printable::printable;
 use crate::refresh::follow::Faults;
-use crate::refresh::health::{Failure, HealthRecord};
+use crate::refresh::health::{FailedAttempt, HealthRecord};
 use crate::refresh::part::Part;
 use crate::refresh::requests::Reload;
 use crate::util::sync::lock;
@@ -196,7 +196,7 @@ impl Store {
         let mut failures = Vec::new();
         for (&part, fault) in &update.faults {
             let error = LoadError::new(self.record.subject(), fault.clone());
-            failures.push(Failure::from(&error).of(part));
+            failures.push(FailedAttempt::from(&error).of(part));
         }
         self.record.record_attempt(attempt, &good, failures);
     }

@@ -93,13 +93,7 @@ impl Collector {
             let mut leaves: Vec<_> = status.in_use().filter_map(|it| it.leaf()).collect();
             leaves.sort_by_key(|leaf| leaf.fingerprint());
             leaves.dedup();
-            Vec::from_iter(leaves.into_iter().map(|leaf| {
-                Series::new(1)
-                    .label("serial", leaf.serial())
-                    .label("fingerprint", leaf.fingerprint())
-                    .label("subject", leaf.subject())
-                    .label("issuer", leaf.issuer())
-            }))
+            Vec::from_iter(leaves.into_iter().map(Series::about))
         };
         let connections = |status: &Status| {
             let states = [

@@ -5,7 +5,6 @@ use std::fmt;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
 
-#[cfg(feature = "commands")]
 use crate::identity::certificate::Certificate;
 use crate::identity::generation::Generation;
 use crate::identity::validity::Validity;
@@ -17,6 +16,15 @@ pub(crate) struct Series {
 }
 
 impl Series {
+    /// The series of `cert_info`.
+    pub(crate) fn about(leaf: &Certificate) -> Self {
+        Self::new(1)
+            .label("serial", leaf.serial())
+            .label("fingerprint", leaf.fingerprint())
+            .label("subject", leaf.subject())
+            .label("issuer", leaf.issuer())
+    }
+
     pub(crate) fn new(value: impl TryInto<i64>) -> Self {
         Self { labels: Vec::new(), value: value.try_into().unwrap_or(i64::MAX) }
     }

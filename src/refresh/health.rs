@@ -20,7 +20,7 @@ pub struct Health {
     changes: u64,
     failures: u64,
     /// Oldest first, and one for each part at most.
-    faults: Vec<Failure>,
+    faults: Vec<FailedAttempt>,
     expires_at: Option<Timestamp>,
 }
 
@@ -51,13 +51,13 @@ impl Health {
         self.expires_at
     }
 
-    fn remove_fault(&mut self, part: Option<Part>) -> Option<Failure> {
+    fn remove_fault(&mut self, part: Option<Part>) -> Option<FailedAttempt> {
         let index = self.faults.iter().position(|fault| fault.part == part)?;
         Some(self.faults.remove(index))
     }
 
     /// Returns whether it is worth a line in the log.
-    fn set_fault(&mut self, failure: &Failure) -> bool {
+    fn set_fault(&mut self, failure: &FailedAttempt) -> bool {
         let earlier = self.remove_fault(failure.part);
         self.faults.push(failure.clone());
         earlier.is_none_or(|earlier| earlier.kind != failure.kind)
@@ -66,14 +66,14 @@ impl Health {
 
 /// One failed attempt.
 #[derive(Clone, Debug)]
-pub(crate) struct Failure {
+pub(crate) struct FailedAttempt {
     /// With `None`, any attempt that works clears it.
     part: Option<Part>,
     kind: FaultKind,
     text: String,
 }
 
-impl Failure {
+impl FailedAttempt {
     /// `attempt` completes "cannot ...".
     #[cfg(any(feature = "consul", feature = "vault"))]
     pub(crate) fn new(attempt: impl Display, error: &Error) -> Self {
@@ -91,7 +91,7 @@ impl Failure {
     }
 }
 
-impl From<&LoadError> for Failure {
+impl From<&LoadError> for FailedAttempt {
     fn from(error: &LoadError) -> Self {
         let kind = Error::from(error.clone()).fault_kind();
         Self { part: None, kind, text: error.to_string() }
@@ -134,7 +134,7 @@ impl HealthRecord {
     /// program's runtime ends at its exit.
     pub(crate) fn stopped(&self) {
         let health = &mut lock(&self.state).health;
-        health.set_fault(&Failure::from(&task_stopped(&self.subject)));
+        health.set_fault(&FailedAttempt::from(&task_stopped(&self.subject)));
         health.failures += 1;
         self.has_unlogged_stop.store(true, Relaxed);
     }
@@ -154,7 +154,7 @@ impl HealthRecord {
         self.record_attempt(0, &[], Vec::new());
     }
 
-    pub(crate) fn failed(&self, failure: impl Into<Failure>) {
+    pub(crate) fn failed(&self, failure: impl Into<FailedAttempt>) {
         self.record_attempt(0, &[], vec![failure.into()]);
     }
 
@@ -166,7 +166,7 @@ impl HealthRecord {
 
     /// Attempts are numbered as they begin. One that ends late says nothing of a part that a later one
     /// has named, and one that is judged again is not counted again.
-    pub(crate) fn record_attempt(&self, number: u64, good: &[Part], failures: Vec<Failure>) {
+    pub(crate) fn record_attempt(&self, number: u64, good: &[Part], failures: Vec<FailedAttempt>) {
         let mut state = lock(&self.state);
         let was_failing = !state.health.faults.is_empty();
         if failures.is_empty() {
@@ -191,7 +191,7 @@ impl HealthRecord {
         let has_recovered = was_failing && state.health.faults.is_empty();
         // A subscriber may block, or ask for the status.
         drop(state);
-        for Failure { part, text, .. } in news.iter().rev() {
+        for FailedAttempt { part, text, .. } in news.iter().rev() {
             match part {
                 Some(Part::Certificate) => {
                     tracing::error!("{text} (the last good certificate stays in use)");

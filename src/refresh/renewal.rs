@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::health::{Failure, HealthRecord};
+use super::health::{FailedAttempt, HealthRecord};
 use super::requests::{Outcome, Reload, Requests};
 use super::task::{Refresh, Trigger, keep_fresh};
 use crate::error::call::Error;
@@ -105,7 +105,10 @@ impl<R: Renewal> Refresh for Schedule<R> {
                 self.next_try = self.last_try + self.backoff.next_pause().min(longest);
                 let record = self.renewal.record();
                 if !R::RECORDS_FAILURES {
-                    record.failed(Failure::new(format_args!("renew {}", record.subject()), &error));
+                    record.failed(FailedAttempt::new(
+                        format_args!("renew {}", record.subject()),
+                        &error,
+                    ));
                 }
                 let fix = "restore what issues it; retries go on";
                 Err(LoadError::new(record.subject(), Finding::critical(Fault::Renewal, error, fix)))

@@ -10,7 +10,7 @@ use crate::error::finding::LoadError;
 use crate::identity::generation::Generation;
 use crate::identity::keyloader::Keyloader;
 use crate::identity::store::Store;
-use crate::refresh::health::{Failure, HealthRecord};
+use crate::refresh::health::{FailedAttempt, HealthRecord};
 use crate::refresh::part::Part;
 use crate::refresh::renewal::{Renewal, Renewed, keep_renewing};
 use crate::refresh::requests::{Reload, Reloader};
@@ -62,7 +62,8 @@ impl<I: Issuer> Renewal for Reissue<I> {
 
     async fn renew(&mut self, _replace: bool) -> Result<Renewed, Error> {
         let next = self.issuer.fetch(&self.store.current()).await.inspect_err(|error| {
-            let failure = Failure::new(format_args!("renew {}", self.record().subject()), error);
+            let failure =
+                FailedAttempt::new(format_args!("renew {}", self.record().subject()), error);
             self.sender.record_failure(Part::Certificate, failure);
         })?;
         let outcome = self.sender.set(next).await?;

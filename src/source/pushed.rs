@@ -17,7 +17,7 @@ use crate::identity::keyloader::Keyloader;
 use crate::identity::provider::default_provider;
 use crate::identity::store::Store;
 use crate::identity::update::Update;
-use crate::refresh::health::Failure;
+use crate::refresh::health::FailedAttempt;
 use crate::refresh::part::Part;
 use crate::refresh::requests::Reload;
 use crate::util::task::{blocking, spawn_logged};
@@ -102,10 +102,10 @@ impl CredentialsSender {
     /// Shows in the status, the metrics and the log that the program could not get this part. That
     /// stands until a good push names the part. `cause` must hold no secret.
     pub fn report_failure_of(&self, part: Part, cause: impl Display) {
-        self.record_failure(part, Failure::reported(self.store.record().subject(), cause));
+        self.record_failure(part, FailedAttempt::reported(self.store.record().subject(), cause));
     }
 
-    pub(super) fn record_failure(&self, part: Part, failure: Failure) {
+    pub(super) fn record_failure(&self, part: Part, failure: FailedAttempt) {
         self.store.record().record_attempt(self.next_number(), &[], vec![failure.of(part)]);
     }
 

@@ -4,6 +4,7 @@
 use super::nonconforming::{NEARER_THE_ROOT, exceeded_path_length};
 use crate::error::finding::{Fault, Finding};
 use crate::identity::certificate::Certificate;
+use crate::identity::key_kind::KeyKind;
 use crate::identity::profile::Profile;
 use crate::identity::roots::Purpose;
 
@@ -98,12 +99,7 @@ impl GoRefusal {
 }
 
 fn go_has_key(issuer: &Certificate) -> bool {
-    match issuer.key_type().strip_prefix("RSA ") {
-        Some(bits) => bits.parse().is_ok_and(|bits: u32| bits >= 1024),
-        None => {
-            issuer.has_usual_key() || ["ECDSA P-224", "ECDSA P-521"].contains(&issuer.key_type())
-        }
-    }
+    matches!(issuer.key_kind(), KeyKind::Rsa(1024..) | KeyKind::Ecdsa(224..) | KeyKind::Ed25519)
 }
 
 const NOT_CRITICAL: &str = "issue it with that extension not critical";

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use crate::error::finding::{Fault, Finding, LoadError};
 use crate::error::printable::printable;
-use crate::refresh::health::{Failure, Health, HealthRecord};
+use crate::refresh::health::{FailedAttempt, Health, HealthRecord};
 use crate::refresh::requests::{Reload, Reloader};
 use crate::util::time::Timestamp;
 
@@ -149,7 +149,7 @@ impl TokenSender {
     /// Records that the next secret could not be had. That shows in the token's health, the
     /// metrics and the log until the next [`set`](Self::set).
     pub fn report_failure(&self, cause: impl fmt::Display) {
-        self.record().failed(Failure::reported(self.record().subject(), cause));
+        self.record().failed(FailedAttempt::reported(self.record().subject(), cause));
     }
 
     /// Waits until a server calls the present secret dead. Cancel safe.

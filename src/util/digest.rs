@@ -2,14 +2,13 @@
 
 use std::fmt;
 
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use super::crypto::backend::digest::{Context, SHA256};
 
 /// It is stored in lower-case hex. That of a certificate is its fingerprint.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Digest(u128, u128);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+pub(crate) struct Digest(#[serde(with = "hex")] [u8; 32]);
 
 impl Digest {
     pub(crate) fn of(bytes: &[u8]) -> Self {
@@ -22,7 +21,7 @@ impl Digest {
     pub(crate) fn of_parts(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let mut context = Context::new(&SHA256);
         for part in parts {
-            context.update(&Self::of(part.as_ref()).to_bytes());
+            context.update(&Self::of(part.as_ref()).0);
         }
         Self::finish(context)
     }
@@ -30,39 +29,21 @@ impl Digest {
     /// Stands for nothing but `number`, which is all that a simulation needs.
     #[cfg(all(test, feature = "commands"))]
     pub(crate) fn numbered(number: u64) -> Self {
-        Self(number.into(), 0)
+        let mut bytes = [0; 32];
+        bytes[24..].copy_from_slice(&number.to_be_bytes());
+        Self(bytes)
     }
 
     fn finish(context: Context) -> Self {
-        let sum = context.finish();
-        let number = |half: &[u8]| half.iter().fold(0, |all, byte| all << 8 | u128::from(*byte));
-        let (high, low) = sum.as_ref().split_at(16);
-        Self(number(high), number(low))
-    }
-
-    fn to_bytes(self) -> Vec<u8> {
-        [self.0.to_be_bytes(), self.1.to_be_bytes()].concat()
+        let mut bytes = [0; 32];
+        bytes.copy_from_slice(context.finish().as_ref());
+        Self(bytes)
     }
 }
 
 impl fmt::Debug for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "#{:x}", self.0 as u32)
-    }
-}
-
-impl Serialize for Digest {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_str(&format_args!("{:032x}{:032x}", self.0, self.1))
-    }
-}
-
-impl<'de> Deserialize<'de> for Digest {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let text = String::deserialize(input)?;
-        let (high, low) = text.split_at_checked(32).ok_or(D::Error::custom("not a SHA-256"))?;
-        let half = |hex| u128::from_str_radix(hex, 16).map_err(D::Error::custom);
-        Ok(Self(half(high)?, half(low)?))
+        write!(f, "#{}", hex::encode(&self.0[28..]))
     }
 }
 

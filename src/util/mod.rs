@@ -12,6 +12,8 @@ pub(crate) mod encoding;
 pub(crate) mod hcl;
 pub(crate) mod keepalive;
 pub(crate) mod named_bytes;
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod replacement;
 #[cfg(any(feature = "http", feature = "nomad"))]
 pub(crate) mod single_flight;
 pub(crate) mod sync;

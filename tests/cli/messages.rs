@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use crate::support::{finish, freshtls};
+use freshtls::testing::{Authority, CertDir, Leaf, Speaks, StandIn, Writer};
+
+use crate::support::{finish, freshtls, with_files};
 
 /// The library's messages name no flag, which `tests/suite/layout.rs` checks.
 #[tokio::test]
@@ -53,4 +55,40 @@ fn flags_in(text: &str) -> Vec<&str> {
             .is_some_and(|name| name.starts_with(|it: char| it.is_ascii_lowercase()))
     };
     words.filter(is_flag).collect()
+}
+
+#[tokio::test]
+async fn each_short_help_fits_one_screen_and_ends_with_an_example() {
+    for command in ["", "call", "check", "completions", "demo", "proxy", "register", "renew"] {
+        let help = async |flag| {
+            let arguments = Vec::from_iter([command, flag].into_iter().filter(|it| !it.is_empty()));
+            finish(&mut freshtls(&arguments)).await.stdout
+        };
+        let (short, long) = (help("-h").await, help("--help").await);
+        assert!(short.lines().count() <= 24, "{short}");
+        assert!(short.lines().all(|line| line.len() <= 100), "{short}");
+        let example = short.rsplit("\n\n").next().unwrap();
+        assert!(example.starts_with("Example") && long.ends_with(example), "{short}\n{long}");
+        for flag in flags_in(&short) {
+            assert!(flags_in(&long).contains(&flag), "`{command}` has no {flag}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_error_of_a_command_that_ends_at_once_has_no_time() {
+    let ended = finish(&mut freshtls(&["call", "consul", "/", "--cert", "/missing.pem"])).await;
+    assert!(ended.stderr.starts_with("ERROR cannot "), "{}", ended.stderr);
+}
+
+#[tokio::test]
+async fn a_blank_name_is_no_name() {
+    let ca = Authority::new("ca");
+    let dir = CertDir::new(Writer::Rename, &ca.issue(Leaf::new(" ")), &ca.root_pem());
+    let server = StandIn::builder(Speaks::Http1, &ca).start().await;
+    server.reconfigure(&ca.issue(Leaf::new(" ")), &ca.root_pem());
+    let arguments = ["check", "--connect", &server.url(), "--region", "global"];
+    let said = finish(&mut with_files(&arguments, &dir)).await.stdout;
+    assert!(said.contains("has no subject alternative name"), "{said}");
+    assert!(said.contains("and ours has no name") && !said.contains("[ ]"), "{said}");
 }

@@ -8,7 +8,7 @@ use freshtls::testing::{Answer, Authority, CertDir, Leaf, Speaks, StandIn, Write
 use rustix::process::Signal;
 use tokio::process::Command;
 
-use crate::support::{Running, after, plain_get, until, with_files};
+use crate::support::{Running, after, freshtls, plain_get, until, with_files};
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
@@ -87,4 +87,23 @@ fn with_full_stdout(command: &mut Command) -> (Running, UnixStream) {
     while writer.write(&[0; 4096]).is_ok() {}
     writer.set_nonblocking(false).unwrap();
     (Running::writing_to(Stdio::from(std::os::fd::OwnedFd::from(writer)), command), reader)
+}
+
+#[tokio::test]
+async fn the_files_metrics_address_wins_over_the_flag_that_the_units_have() {
+    let ca = Authority::new("ca");
+    let leaf = ca.issue(Leaf::client());
+    let dir = CertDir::new(Writer::Rename, &leaf, &ca.root_pem());
+    let files = format!("cert = {:?}\nkey = {:?}\nca = {:?}\n", dir.cert(), dir.key(), dir.ca());
+    for (command, table) in [
+        ("proxy", "[[route]]\nlisten = \"127.0.0.1:0\"\nto = \"https://127.0.0.1:1\""),
+        ("renew", "[[certificate]]\nexec = \"true\""),
+    ] {
+        let file = dir.path().join(format!("{command}.toml"));
+        std::fs::write(&file, format!("metrics = \"[::1]:0\"\n{table}\n{files}")).unwrap();
+        let arguments = [command, "--config", file.to_str().unwrap(), "--metrics", "127.0.0.1:0"];
+        let mut running = Running::start(&mut freshtls(&arguments));
+        let address = running.logged("metrics are at http://").await;
+        assert!(address.starts_with("[::1]:"), "{command}: {address}");
+    }
 }

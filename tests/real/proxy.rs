@@ -218,3 +218,31 @@ async fn nomad_accepts_the_system_job() {
     // Without a server it validates less, and says so.
     assert_eq!(said.unwrap(), "Job validation successful");
 }
+
+/// "Vault's Consul storage" in docs/cure-nomad.md.
+#[tokio::test]
+#[ignore = "needs real servers: scripts/real-server-tests"]
+async fn vault_keeps_its_consul_storage_when_its_first_certificate_is_no_longer_accepted() {
+    let (pki, next) = (Pki::new(), Pki::named("next"));
+    let (mut consul, files) = (ConsulAgent::start(&pki).await, pki.identity("vault.test"));
+    let socket = files.path().join("consul.sock");
+    let listen = format!("unix:{}", socket.display());
+    let proxy = Running::start(&mut with_files(
+        &["proxy", "--listen", &listen, "--to", &consul.url()],
+        &files,
+    ));
+    proxy.logged("listens on", 1).await;
+    let storage =
+        format!("address = \"unix://{}\"\ntoken = {:?}", socket.display(), ConsulAgent::ROOT_TOKEN);
+    let vault = VaultServer::launch(&pki, "consul", |_| storage).await.initialize().await;
+    let write =
+        async || vault.admin.write::<Value>("cubbyhole/a", &serde_json::json!({"a": 1})).await;
+    write().await.unwrap();
+
+    let renewed = next.issuer.issue(Leaf::client());
+    files.rotate(&renewed);
+    proxy.logged(renewed.serial(), 1).await;
+    consul.identity.set_ca(&next.roots());
+    consul.process.restart();
+    eventually("Vault stores again", write).await;
+}

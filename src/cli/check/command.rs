@@ -10,9 +10,9 @@ use tokio::time::MissedTickBehavior;
 
 use super::describe::describe_all;
 use super::exporter::Exporter;
-use super::flags::Survey;
+use super::flags::CheckFlags;
 use super::operands::Operands;
-use super::output::{Outcome, Verdict, as_json, as_text, headline};
+use super::output::{Outcome, Overall, as_json, as_text, headline};
 use crate::cli::args::{Identity, serve_metrics, shell};
 use crate::cli::output::RepeatedOutput;
 use crate::cli::process::{Failure, print_line, read_input, stop_signal};
@@ -38,7 +38,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "HOST:PORT", requires = "every")]
     metrics: Option<String>,
     #[command(flatten)]
-    survey: Survey,
+    survey: CheckFlags,
     #[command(flatten)]
     identity: Identity,
 }
@@ -58,7 +58,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         // This leaves the colours out unless it is a terminal that wants them.
         writeln!(anstream::stdout(), "{}", as_text(&outcome))?;
     }
-    Ok(Verdict::of(&outcome.reports).exit_code())
+    Ok(Overall::of(&outcome.reports).exit_code())
 }
 
 async fn repeat(arguments: &Arguments, every: Duration) -> Result<ExitCode, Failure> {

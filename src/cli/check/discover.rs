@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::flags::Survey;
+use super::flags::CheckFlags;
 use super::identity::SurveyedIdentity;
 use super::members::{Found, NomadApi, Port, from_consul, from_nomad};
 use super::shell::for_nomads_http_api;
@@ -18,7 +18,7 @@ use crate::net::address::Address;
 use crate::net::options::Options;
 
 pub(super) struct Discovery<'a> {
-    pub(super) survey: &'a Survey,
+    pub(super) survey: &'a CheckFlags,
     pub(super) sources: &'a Settings,
     pub(super) flags: &'a ClientSettings,
 }

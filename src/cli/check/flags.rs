@@ -8,7 +8,7 @@ use crate::config::values::{duration, positive_duration};
 
 /// Checks of several identities, each with its servers.
 #[derive(Clone, Debug, clap::Args)]
-pub(crate) struct Survey {
+pub(crate) struct CheckFlags {
     /// Also examine https://, tls://, nomad:// or consul://HOST:PORT. A final #NAME is its name (repeatable)
     #[arg(long, value_name = "URL")]
     pub(super) connect: Vec<String>,

@@ -35,9 +35,9 @@ impl Outcome {
 
 /// The worst severity, where a note counts as fine.
 #[derive(Clone, Copy)]
-pub(crate) struct Verdict(Severity);
+pub(crate) struct Overall(Severity);
 
-impl Verdict {
+impl Overall {
     pub(crate) fn of(reports: &Reports) -> Self {
         Self(
             reports.iter().filter_map(|(_, report)| report.worst()).max().unwrap_or(Severity::Note),
@@ -68,7 +68,7 @@ pub(super) fn as_json(outcome: &Outcome) -> Value {
             "servers": report.servers.iter().map(|it| server_json(it, outcome.node(it))).collect::<Value>(),
         })
     });
-    json!({"status": Verdict::of(reports).name(), "scope": outcome.scope, "identities": identities.collect::<Value>()})
+    json!({"status": Overall::of(reports).name(), "scope": outcome.scope, "identities": identities.collect::<Value>()})
 }
 
 fn finding_json(finding: &Finding) -> Value {
@@ -100,7 +100,7 @@ fn server_json(server: &ServerReport, node: Option<&str>) -> Value {
 
 /// The first line, which is all that Nagios and Consul show.
 pub(super) fn headline(outcome: &Outcome) -> String {
-    let verdict = Verdict::of(&outcome.reports);
+    let verdict = Overall::of(&outcome.reports);
     let findings = outcome.reports.iter().flat_map(|(_, report)| &report.findings);
     let is_worst = |it: &&Finding| it.severity() == verdict.0 && verdict.0 > Severity::Note;
     let worst = outcome.causes.iter().chain(findings).find(is_worst);
@@ -172,11 +172,11 @@ fn causes_text(outcome: &Outcome, is_explained: impl Fn(&Report) -> bool) -> Str
 fn certificate_text(role: Role, certificate: &Certificate) -> String {
     let names = certificate.names();
     let end = certificate.not_after();
-    let mut lines = vec![format!("  {:<7} {}", role.name(), certificate.subject())];
+    let mut lines = vec![format!("  {:<7} {}", role.name(), certificate.shown_subject())];
     if !names.is_empty() {
         lines.push(format!("names   {}", names.join(", ")));
     }
-    lines.push(format!("issuer  {}", certificate.issuer()));
+    lines.push(format!("issuer  {}", certificate.shown_issuer()));
     lines.push(format!("serial  {}, key {}", certificate.serial(), certificate.key_type()));
     lines.push(format!("expiry  {end} ({})", end.relative_to(Timestamp::now())));
     lines.join("\n          ") + "\n"

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use super::agent::{agent_identities, is_listening, of_running};
 use super::cause::expired_ca;
 use super::discover::{Discovery, excuse_auto_encrypt};
-use super::flags::Survey;
+use super::flags::CheckFlags;
 use super::identity::{Holder, Kind, SurveyedIdentity};
 use super::output::Outcome;
 use super::routes::Routes;
@@ -45,7 +45,7 @@ struct Subjects {
     is_whole_host: bool,
 }
 
-impl Survey {
+impl CheckFlags {
     /// Whether it names anything beyond an identity.
     pub(super) fn names_servers_or_routes(&self) -> bool {
         !self.connect.is_empty() || self.config.is_some() || self.asks_for_more()
@@ -320,9 +320,9 @@ impl Survey {
         {
             match &surveyed.kind {
                 Kind::Agent { suites } => {
-                    report.findings.extend(key_fault(leaf.key_type(), suites.as_deref()))
+                    report.findings.extend(key_fault(leaf.key_kind(), suites.as_deref()))
                 }
-                Kind::Client => report.findings.extend(key_fault(leaf.key_type(), None)),
+                Kind::Client => report.findings.extend(key_fault(leaf.key_kind(), None)),
                 Kind::Shell { .. } | Kind::Listener => {}
             }
         }

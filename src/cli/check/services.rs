@@ -43,7 +43,7 @@ impl Service {
                 "proxy" => RouteFile::read(file).ok()?.metrics().map(String::from),
                 _ => RenewFile::read(file).ok()?.metrics,
             });
-            let address = process.value("metrics").map(String::from).or(in_file);
+            let address = in_file.or(process.value("metrics").map(String::from));
             let admin = address.filter(|_| process.shares_our_network()).and_then(|address| {
                 let (host, port) = address.rsplit_once(':')?;
                 Some(url("http", host, port.parse().ok().filter(|port| *port > 0)?, Some(&process)))

@@ -30,7 +30,7 @@ pub(crate) struct LoadOnce {
     rpc: Mutex<Option<Channel<Compat<TlsStream<TcpStream>>>>>,
 }
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 impl LoadOnce {
     /// Reads the three PEM files.
@@ -62,7 +62,7 @@ impl LoadOnce {
     ///
     /// # Errors
     /// When there is no response, or its status is not 2xx.
-    pub(crate) async fn get(&self, url: &str) -> Result<String, Failure> {
+    pub(crate) async fn get(&self, url: &str) -> Result<String, BoxError> {
         let response = self.http.get(url.parse()?).await.map_err(|error| root_cause(&error))?;
         if !response.status().is_success() {
             return Err(response.status().to_string().into());
@@ -74,7 +74,7 @@ impl LoadOnce {
     ///
     /// # Errors
     /// When there is no reply, or it is an error.
-    pub(crate) async fn rpc(&self, server: SocketAddr, method: &str) -> Result<Value, Failure> {
+    pub(crate) async fn rpc(&self, server: SocketAddr, method: &str) -> Result<Value, BoxError> {
         let mut kept = self.rpc.lock().await;
         let mut request = rmp_serde::to_vec(&json!({"ServiceMethod": method, "Seq": 1}))?;
         request.extend(rmp_serde::to_vec(&json!({"Region": "global"}))?);
@@ -102,7 +102,7 @@ impl LoadOnce {
     async fn dial(
         &self,
         server: SocketAddr,
-    ) -> Result<Channel<Compat<TlsStream<TcpStream>>>, Failure> {
+    ) -> Result<Channel<Compat<TlsStream<TcpStream>>>, BoxError> {
         let mut tcp = TcpStream::connect(server).await?;
         tcp.set_nodelay(true)?;
         tcp.write_u8(4).await?;

@@ -8,6 +8,7 @@ use crate::check::target::Target;
 use crate::config::agent::{Agent, config_files};
 use crate::config::settings::Settings;
 use crate::error::finding::{Fault, Finding, LoadError};
+use crate::identity::key_kind::KeyKind;
 
 pub(crate) struct NomadAgent {
     pub(crate) process: Process,
@@ -134,16 +135,22 @@ pub(crate) fn own_port(
 }
 
 /// Set if an agent with these `tls_cipher_suites` cannot load a key of this type.
-pub(crate) fn key_fault(key_type: &str, suites: Option<&str>) -> Option<Finding> {
-    let family = key_type.split(' ').next().unwrap_or_default();
+pub(crate) fn key_fault(key: KeyKind, suites: Option<&str>) -> Option<Finding> {
+    let family = match key {
+        KeyKind::Rsa(_) => Some("RSA"),
+        KeyKind::Ecdsa(_) | KeyKind::EcdsaOnOtherCurve { .. } => Some("ECDSA"),
+        KeyKind::Ed25519 | KeyKind::Other => None,
+    };
     let suites = suites.filter(|suites| !suites.trim().is_empty());
-    let (cause, fix) = if !["RSA", "ECDSA"].contains(&family) {
-        ("Nomad loads only RSA and ECDSA keys".into(), "issue the certificate for one of those")
-    } else if suites.is_some_and(|suites| !suites.contains(&format!("_{family}_"))) {
-        let cause = format!("Nomad's tls_cipher_suites has no suite for an {family} key");
-        (cause, "add such a suite, or issue the certificate for the other type of key")
-    } else {
-        return None;
+    let (cause, fix) = match family {
+        None => {
+            ("Nomad loads only RSA and ECDSA keys".into(), "issue the certificate for one of those")
+        }
+        Some(family) if suites.is_some_and(|suites| !suites.contains(&format!("_{family}_"))) => {
+            let cause = format!("Nomad's tls_cipher_suites has no suite for an {family} key");
+            (cause, "add such a suite, or issue the certificate for the other type of key")
+        }
+        Some(_) => return None,
     };
     let cause = format!("{cause}, so it would stop at its next reload or start");
     Some(Finding::critical(Fault::Unsupported, cause, fix))

@@ -88,7 +88,8 @@ pub(crate) async fn run(
         return Ok(ExitCode::SUCCESS);
     }
 
-    arguments.operation.metrics = arguments.operation.metrics.or(routes.metrics().map(Into::into));
+    // The file wins, since the unit has the flag.
+    arguments.operation.metrics = routes.metrics().map(Into::into).or(arguments.operation.metrics);
     let supervisor = arguments.supervisor(settings, sockets);
     let admin = bind_metrics(arguments.operation.metrics.as_deref(), |admin| {
         admin.proxy(supervisor.monitor())

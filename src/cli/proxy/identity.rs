@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use tokio::sync::{Mutex, OnceCell};
 
+use crate::cli::logins::Logins;
 use crate::config::client_settings::{ClientSettings, Product};
 use crate::config::settings::Settings;
 use crate::error::call::Error;
@@ -28,27 +29,15 @@ pub(super) struct RouteIdentity {
     deadline: Mutex<ReadDeadline>,
 }
 
-/// One login to Vault. Routes with the same login share it, since a secret ID may be good only once.
-pub(super) struct Session {
-    login: ClientSettings,
-    vault: OnceCell<Vault>,
-}
+/// The client that has logged in.
+pub(super) type Session = OnceCell<Vault>;
 
 impl RouteIdentity {
     /// Takes its session from `sessions`, or adds one.
-    pub(super) fn new(
-        name: &str,
-        source: &ClientSettings,
-        sessions: &mut Vec<Arc<Session>>,
-    ) -> Self {
+    pub(super) fn new(name: &str, source: &ClientSettings, sessions: &mut Logins<Session>) -> Self {
         let session = source.vault_pki.as_ref().map(|_| {
             let login = source.bootstrap();
-            let known = sessions.iter().find(|it| it.login.has_same_source_as(&login)).cloned();
-            known.unwrap_or_else(|| {
-                let session = Arc::new(Session { login, vault: OnceCell::new() });
-                sessions.push(session.clone());
-                session
-            })
+            sessions.find(&login).unwrap_or_else(|| sessions.add(login, Session::new()))
         });
         let (keys, deadline) = Default::default();
         Self { name: name.into(), source: source.clone(), session, keys, deadline }
@@ -75,7 +64,7 @@ impl RouteIdentity {
         self.touch_files(sources, &mut deadline).await?;
         let keys = match (&self.session, &self.source.vault_pki) {
             (Some(session), Some(asked)) => {
-                let vault = session.vault.get_or_try_init(|| sources.issuing_vault(&self.source));
+                let vault = session.get_or_try_init(|| sources.issuing_vault(&self.source));
                 sources.issue(vault.await?, &self.name, &self.source, asked).await?
             }
             (None, _) | (_, None) => sources.keyloader(&self.name, &self.source).await?,

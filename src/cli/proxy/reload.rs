@@ -11,6 +11,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::identity::{RouteIdentity, Session};
 use super::route_task::{Report, RouteTask, SupervisedRoute};
+use crate::cli::logins::Logins;
 use crate::cli::routes::file::RouteFile;
 use crate::config::settings::Settings;
 use crate::error::call::Error;
@@ -32,7 +33,9 @@ pub(super) struct Supervision {
     routes: BTreeMap<String, Running>,
     /// Those of the last file that was refused. The next try goes on from what they have gained.
     refused: BTreeMap<String, SupervisedRoute>,
-    sessions: Vec<Arc<Session>>,
+    sessions: Logins<Session>,
+    /// Those of every file that was refused since the last good one, whose secret IDs may be spent.
+    refused_sessions: Vec<Arc<Session>>,
     deadline: ReadDeadline,
 }
 
@@ -59,7 +62,8 @@ impl Supervision {
             metrics: None,
             routes: BTreeMap::new(),
             refused: BTreeMap::new(),
-            sessions: Vec::new(),
+            sessions: Logins::new(),
+            refused_sessions: Vec::new(),
             deadline: ReadDeadline::default(),
         }
     }
@@ -89,11 +93,12 @@ impl Supervision {
         let routes = self.check(file)?;
         if let Err(error) = self.commit(&routes).await {
             self.table.settle().await;
+            self.refused_sessions = self.sessions.all();
             self.refused = routes.into_iter().map(|it| (it.spec.name().into(), it)).collect();
             return Err(error);
         }
         self.refused.clear();
-        self.sessions.retain(|session| Arc::strong_count(session) > 1);
+        self.refused_sessions.clear();
         if metrics != self.metrics {
             self.metrics = metrics;
             tracing::warn!(

@@ -39,10 +39,10 @@ pub(super) struct RouteTask {
 
 pub(super) struct Report {
     pub(super) name: String,
-    pub(super) outcome: Result<(), Failure>,
+    pub(super) outcome: Result<(), StartFailure>,
 }
 
-pub(super) struct Failure {
+pub(super) struct StartFailure {
     pub(super) error: Error,
     /// Waiting is unlikely to help, so a start that meets it at the first attempt gives up.
     pub(super) is_lasting: bool,
@@ -54,13 +54,16 @@ impl SupervisedRoute {
         table: &Table,
         sources: &Arc<Settings>,
         location: &Location,
-    ) -> Result<Entry, Failure> {
-        let keys = self.identity.load(sources).await.map_err(|error| Failure {
+    ) -> Result<Entry, StartFailure> {
+        let keys = self.identity.load(sources).await.map_err(|error| StartFailure {
             is_lasting: error.kind() == ErrorKind::InvalidInput
                 || error.finding().map(Finding::fault) == Some(Fault::Setting),
             error: self.spec.placed(error),
         })?;
-        table.prepare(&self.spec, &keys, location, &self.socket).await.map_err(Failure::of_socket)
+        table
+            .prepare(&self.spec, &keys, location, &self.socket)
+            .await
+            .map_err(StartFailure::of_socket)
     }
 }
 
@@ -76,7 +79,7 @@ impl RouteTask {
         let location = loop {
             match self.locate().await {
                 Ok(location) => break location,
-                Err(error) => self.wait(Failure::of_socket(error), &mut retries).await,
+                Err(error) => self.wait(StartFailure::of_socket(error), &mut retries).await,
             }
         };
         let failures = retries.latest.subscribe();
@@ -102,12 +105,12 @@ impl RouteTask {
         Ok(location)
     }
 
-    async fn start(&self, location: &Location) -> Result<(), Failure> {
+    async fn start(&self, location: &Location) -> Result<(), StartFailure> {
         let entry = self.route.prepare(&self.table, &self.sources, location).await?;
-        self.table.start_route(entry).await.map_err(Failure::of_socket)
+        self.table.start_route(entry).await.map_err(StartFailure::of_socket)
     }
 
-    async fn wait(&self, failure: Failure, retries: &mut Retries) {
+    async fn wait(&self, failure: StartFailure, retries: &mut Retries) {
         let spec = &self.route.spec;
         let error = &failure.error;
         self.table.report_waiting(spec, error);
@@ -118,7 +121,7 @@ impl RouteTask {
             let what = if is_socket { "socket" } else { "identity" };
             tracing::warn!("route {} is waiting for its {what}: {error}", spec.name());
         }
-        self.report(Err(Failure {
+        self.report(Err(StartFailure {
             is_lasting: failure.is_lasting && earlier.is_none(),
             ..failure
         }));
@@ -130,7 +133,7 @@ impl RouteTask {
         }
     }
 
-    fn report(&self, outcome: Result<(), Failure>) {
+    fn report(&self, outcome: Result<(), StartFailure>) {
         if let Some(reports) = &self.reports {
             // Nobody listens once the start has returned.
             let _ = reports.send(Report { name: self.route.spec.name().into(), outcome });
@@ -138,7 +141,7 @@ impl RouteTask {
     }
 }
 
-impl Failure {
+impl StartFailure {
     fn of_socket(error: Error) -> Self {
         Self { is_lasting: error.kind() != ErrorKind::TimedOut, error }
     }

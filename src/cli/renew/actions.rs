@@ -8,7 +8,7 @@ use super::explain::reason_text;
 use super::issuance::issue;
 use super::job::{Issuing, Job};
 use super::plan::action::{Action, LeafSource, Reason};
-use super::plan::facts::{Earlier, RoleAccess, Slot, Verdict};
+use super::plan::facts::{Acceptance, Earlier, RoleAccess, Slot};
 use super::poll::{PollReport, Routine};
 use super::probes::{look, survey, try_on_peers};
 use super::progress::{Progress, Step};
@@ -245,9 +245,9 @@ impl<'a> Actor<'a> {
         let mut accepting = 0;
         for peer in peers {
             match (peer.verdict.verdict, &peer.error) {
-                (Verdict::Accepts, _) => accepting += 1,
-                (Verdict::Refuses | Verdict::Unknown, None) => {}
-                (Verdict::Refuses | Verdict::Unknown, Some(error)) => tracing::warn!(
+                (Acceptance::Accepts, _) => accepting += 1,
+                (Acceptance::Refuses | Acceptance::Unknown, None) => {}
+                (Acceptance::Refuses | Acceptance::Unknown, Some(error)) => tracing::warn!(
                     identity = self.job.name,
                     "{} has not accepted the new certificate: {error}",
                     peer.name

@@ -42,7 +42,7 @@ pub(crate) struct Arguments {
     /// Print a config that keeps the files of --nomad-config, or of --cert, --key and --ca, as they are
     #[arg(long, conflicts_with_all = ["config", "once", "force", "write_only", "dry_run", "PkiFlags", "out"])]
     print_config: bool,
-    /// Serve /metrics, /health and /status
+    /// Serve /metrics, /health and /status here, unless the config has `metrics`
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["once", "write_only"])]
     metrics: Option<String>,
     /// Wait this long for files that do not exist yet
@@ -79,7 +79,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         dry_run: arguments.dry_run,
     };
     let work = async {
-        let mut renewer = Renewer::with_mode(&file.certificates, &sources, mode).await?;
+        let mut renewer = Renewer::new(&file.certificates, &sources, mode).await?;
         if mode.dry_run {
             let (lines, is_fine) = renewer.dry_run().await;
             print_line(lines.join("\n"))?;
@@ -100,7 +100,8 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
             return Ok(ExitCode::SUCCESS);
         }
         let monitor = renewer.monitor();
-        let metrics = arguments.metrics.as_deref().or(file.metrics.as_deref());
+        // The file wins, since the unit has the flag.
+        let metrics = file.metrics.as_deref().or(arguments.metrics.as_deref());
         serve_metrics(metrics, |admin| monitor.clone().shown_by(admin)).await?;
         if std::env::var_os("NOTIFY_SOCKET").is_some() {
             tokio::spawn(async move {
@@ -110,7 +111,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         }
         // A pipe cannot be read twice.
         let config = arguments.config.filter(|path| path.is_file());
-        renewer.run_with_config(config.map(|path| (path, file.metrics))).await;
+        renewer.run(config.map(|path| (path, file.metrics))).await;
         Ok(ExitCode::SUCCESS)
     };
     // What a later run must know is stored before each action, so that run takes up a signal or a

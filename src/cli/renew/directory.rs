@@ -20,6 +20,7 @@ use crate::error::call::Error;
 use crate::error::finding::{Fault, Finding};
 use crate::error::kind::ErrorKind;
 use crate::refresh::read::read_file;
+use crate::util::replacement::{Replacement, remove_leftovers};
 use crate::util::time::Timestamp;
 
 pub(super) struct Directory {
@@ -112,15 +113,9 @@ impl Directory {
 
     /// Replaces the memory in one step.
     pub(super) fn remember(&self, content: &[u8]) -> Result<(), Error> {
-        let temporary = self.home.join("memory.new");
         let write = || {
-            let mut options = OpenOptions::new();
-            let _ = fs::remove_file(&temporary);
-            let mut file = options.write(true).create_new(true).mode(0o600).open(&temporary)?;
-            file.write_all(content)?;
-            file.sync_all()?;
-            fs::rename(&temporary, self.home.join(MEMORY))?;
-            File::open(&self.home)?.sync_all()
+            remove_leftovers(&self.home)?;
+            Replacement::of(&self.home.join(MEMORY))?.commit(content)
         };
         write().map_err(|error| cannot_write(&self.path, &error))
     }

@@ -101,13 +101,7 @@ fn local_faults(job: &Job) -> Vec<String> {
         .extend(password.and_then(|file| read_file(file).err()).map(|finding| finding.to_string()));
     for line in job.settings.exec.iter().chain(&job.settings.identity.vault_token_command) {
         let program = Path::new(line.program());
-        let search = std::env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
-        let is_found = if line.program().contains('/') {
-            program.is_file()
-        } else {
-            std::env::split_paths(&search).any(|directory| directory.join(program).is_file())
-        };
-        if !is_found {
+        if which::which(program).is_err() {
             faults.push(format!("there is no program {program:?}. Fix: correct the command"));
         }
     }

@@ -77,7 +77,7 @@ impl Explainer<'_> {
     }
 
     pub(super) fn subject(&self, ca: Digest) -> &str {
-        self.facts.pool.certificate(ca).map_or("", |ca| ca.subject())
+        self.facts.pool.certificate(ca).map_or("an earlier CA", |ca| ca.shown_subject())
     }
 
     fn failure(&self, task: Task) -> Fault {

@@ -68,9 +68,10 @@ pub(super) async fn issue(
         return Err(unusable(fault).processed(true));
     }
     if !has_names(&chain[0], &issuing.asked) {
+        let names = chain[0].names();
         let why = format!(
-            "Vault has given other names than were asked for: [{}]. Fix: check the role",
-            chain[0].names().join(", ")
+            "Vault has given other names than were asked for: {}. Fix: check the role",
+            if names.is_empty() { "none".into() } else { format!("[{}]", names.join(", ")) }
         );
         return Err(Error::new(ErrorKind::Rejected, why));
     }

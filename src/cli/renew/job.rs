@@ -65,7 +65,7 @@ impl Job {
                 names: settings.file_names(),
                 asked: asked.clone(),
                 peers: settings.targets(&settings.try_on)?,
-                session: sessions.find_or_add(settings, sources, mode.once)?,
+                session: Session::find_or_add(sessions, settings, sources, mode.once)?,
             });
         }
         let signal = Signal::of(settings);

@@ -6,6 +6,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::vault::dialect::KeyType;
 use crate::identity::certificate::Certificate;
+use crate::identity::key_kind::KeyKind;
 use crate::util::task::blocking;
 
 pub(super) struct KeyChoice {
@@ -35,13 +36,14 @@ impl KeyChoice {
 
     /// Whether to follow a role that demands another type.
     pub(super) fn allow(&self, wanted: KeyType) -> Result<(), Error> {
-        let family = match wanted {
-            KeyType::P256 | KeyType::P384 | KeyType::P521 => "ECDSA",
-            KeyType::Rsa2048 | KeyType::Rsa3072 | KeyType::Rsa4096 => "RSA",
-            KeyType::Ed25519 => "Ed25519",
+        // Nomad does not mind the size.
+        let (kind, family) = match wanted {
+            KeyType::P256 | KeyType::P384 | KeyType::P521 => (KeyKind::Ecdsa(256), "ECDSA"),
+            KeyType::Rsa2048 | KeyType::Rsa3072 | KeyType::Rsa4096 => (KeyKind::Rsa(2048), "RSA"),
+            KeyType::Ed25519 => (KeyKind::Ed25519, "Ed25519"),
         };
         let suites = self.nomad_suites.as_deref();
-        let fault = key_fault(family, suites).filter(|_| self.is_for_nomad || suites.is_some());
+        let fault = key_fault(kind, suites).filter(|_| self.is_for_nomad || suites.is_some());
         let why = match fault {
             Some(finding) => finding.cause().to_owned(),
             None if wanted == KeyType::Ed25519 && self.in_use.is_some() => {

@@ -43,6 +43,13 @@ impl prometheus_client::collector::Collector for RenewMonitor {
             each(&|view| by_role(view, Validity::not_after)),
         )?;
         out.gauge(
+            "cert_info",
+            "The certificate on disk.",
+            each(&|view| {
+                Vec::from_iter(view.keys.as_ref().and_then(|keys| keys.leaf()).map(Series::about))
+            }),
+        )?;
+        out.gauge(
             "cert_refused",
             "Servers that refuse the new certificate, or the one in use.",
             each(&|view| vec![Series::new(view.refusals)]),

@@ -17,6 +17,7 @@ use crate::hashicorp::vault::mount::IssuerList;
 use crate::hashicorp::vault::signing::PkiRole;
 use crate::hashicorp::wire::record;
 use crate::identity::certificate::Certificate;
+use crate::identity::key_kind::KeyKind;
 use crate::identity::profile::Profile;
 use crate::refresh::deadline::ReadDeadline;
 use crate::source::files::paths::Files;
@@ -182,12 +183,12 @@ impl Role {
     }
 
     pub(super) fn allows_key_of(&self, leaf: &Certificate) -> bool {
-        let has = leaf.key_type();
-        let bits: Option<u64> = has.rsplit([' ', '-']).next().and_then(|bits| bits.parse().ok());
-        match self.key_type.as_str() {
-            "rsa" => has.starts_with("RSA ") && bits >= Some(self.key_bits),
-            "ec" => has.starts_with("ECDSA ") && bits >= Some(self.key_bits),
-            "ed25519" => has == "Ed25519",
+        match (self.key_type.as_str(), leaf.key_kind()) {
+            ("rsa", KeyKind::Rsa(bits)) | ("ec", KeyKind::Ecdsa(bits)) => {
+                u64::from(bits) >= self.key_bits
+            }
+            ("ed25519", KeyKind::Ed25519) => true,
+            ("rsa" | "ec" | "ed25519", _) => false,
             // "any", or a type that we do not know. Vault judges the key when it signs.
             _ => true,
         }

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::job::{Issuing, Job};
-use super::plan::facts::{Condition, PeerVerdict, Verdict};
+use super::plan::facts::{Acceptance, Condition, PeerVerdict};
 use super::plan::time::Time;
 use crate::check::probe::{Observation, Probe};
 use crate::check::target::Target;
@@ -58,7 +58,7 @@ pub(super) async fn look(
     let look_at = async |listener| {
         let seen = observe(listener, new, timeout).await;
         let mut answer = verdict(&seen);
-        if let Some(old) = old.filter(|_| seen.is_verified && answer != Verdict::Accepts) {
+        if let Some(old) = old.filter(|_| seen.is_verified && answer != Acceptance::Accepts) {
             answer = verdict(&observe(listener, old, timeout).await);
         }
         (Condition::of(answer, seen.is_verified, !seen.chain.is_empty()), seen)
@@ -75,12 +75,12 @@ pub(super) async fn try_on_peers(
     earlier: Option<&TrialReport>,
 ) -> TrialReport {
     let mut peers = show(issuing, &current.with_chain_of(candidate)).await;
-    let refuses = |peer: &PeerReport| peer.verdict.verdict == Verdict::Refuses;
+    let refuses = |peer: &PeerReport| peer.verdict.verdict == Acceptance::Refuses;
     // Our clock may be wrong in saying that the current leaf has expired.
     if peers.iter().any(refuses) && !current.date_faults(Timestamp::now()).is_empty() {
         for (peer, on_current) in peers.iter_mut().zip(show(issuing, current).await) {
             peer.verdict.takes_current =
-                refuses(peer) && on_current.verdict.verdict == Verdict::Accepts;
+                refuses(peer) && on_current.verdict.verdict == Acceptance::Accepts;
         }
     }
     for (peer, earlier) in peers.iter_mut().zip(earlier.iter().flat_map(|trial| &trial.peers)) {
@@ -132,15 +132,16 @@ async fn try_on_vault(issuing: &Issuing, candidate: &Generation) -> Vec<PeerRepo
         PeerReport::of(name, true, observe(&target, &keys, PEER_TIMEOUT).await)
     };
     let mut reports = join_all(issuing.session.targets().into_iter().map(on_vault)).await;
-    if reports.iter().any(|report| report.verdict.verdict == Verdict::Accepts)
+    if reports.iter().any(|report| report.verdict.verdict == Acceptance::Accepts)
         && let Err(error) = issuing.session.try_login(&Keyloader::fixed("renew", keys)).await
     {
         let is_refusal = matches!(
             error.kind(),
             ErrorKind::Rejected | ErrorKind::TokenTooWeak | ErrorKind::CertificateRefused
         );
-        for report in reports.iter_mut().filter(|it| it.verdict.verdict == Verdict::Accepts) {
-            report.verdict.verdict = if is_refusal { Verdict::Refuses } else { Verdict::Unknown };
+        for report in reports.iter_mut().filter(|it| it.verdict.verdict == Acceptance::Accepts) {
+            report.verdict.verdict =
+                if is_refusal { Acceptance::Refuses } else { Acceptance::Unknown };
             report.error = Some(error.clone());
         }
     }
@@ -168,11 +169,11 @@ async fn observe(target: &Target, keys: &Generation, timeout: Duration) -> Obser
         .await
 }
 
-fn verdict(seen: &Observation) -> Verdict {
+fn verdict(seen: &Observation) -> Acceptance {
     match seen.accepts() {
-        Some(true) => Verdict::Accepts,
-        Some(false) => Verdict::Refuses,
-        None => Verdict::Unknown,
+        Some(true) => Acceptance::Accepts,
+        Some(false) => Acceptance::Refuses,
+        None => Acceptance::Unknown,
     }
 }
 

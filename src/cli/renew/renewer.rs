@@ -40,14 +40,14 @@ impl Renewer {
     ///
     /// # Errors
     /// When a setting is wrong, or when no certificate's files can be used.
-    pub(crate) async fn with_mode(
+    pub(crate) async fn new(
         certificates: &[RenewSettings],
         sources: &Settings,
         mode: RenewMode,
     ) -> Result<Self, Error> {
         let hangups =
             Reloader::with_sighup(true).map_err(|it| LoadError::new("the certificates", it))?;
-        let mut sessions = Sessions::default();
+        let mut sessions = Sessions::new();
         let mut workers = Vec::new();
         for settings in certificates {
             let job = Job::new(settings, sources, mode, &mut sessions)?;
@@ -83,8 +83,8 @@ impl Renewer {
         (reports.into_iter().flat_map(|(lines, _)| lines).collect(), is_fine)
     }
 
-    /// The same, and SIGHUP first has it read `config` again, which it came from.
-    pub(crate) async fn run_with_config(mut self, config: Option<(PathBuf, Option<String>)>) {
+    /// Keeps running. At SIGHUP it reads `config` again, which comes with the `metrics` that it had.
+    pub(crate) async fn run(mut self, config: Option<(PathBuf, Option<String>)>) {
         let mut loops = FuturesUnordered::new();
         let mut running = Vec::new();
         for worker in std::mem::take(&mut self.workers) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::directory::MEMORY;
 use super::explain::Explainer;
-use super::plan::facts::{Observed, Verdict};
+use super::plan::facts::{Acceptance, Observed};
 use super::plan::planner::Plan;
 use super::progress::{Cause, Fault, Step, View};
 use super::session::Session;
@@ -69,7 +69,7 @@ fn refusals_of_held(seen: &Observed, plan: &Plan) -> usize {
     for slot in plan.held_slots() {
         let trial = seen.candidate(slot).and_then(|it| it.trial.as_ref());
         let verdicts = trial.map_or(&[][..], |trial| &trial.verdicts);
-        most = most.max(verdicts.iter().filter(|it| it.verdict == Verdict::Refuses).count());
+        most = most.max(verdicts.iter().filter(|it| it.verdict == Acceptance::Refuses).count());
     }
     most
 }

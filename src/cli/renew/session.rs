@@ -3,8 +3,8 @@
 //! A secret ID or a token may be good for only a few uses, and those are for issuing.
 
 use std::net::UdpSocket;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use secrecy::ExposeSecret;
@@ -14,8 +14,8 @@ use super::mounts::Mounts;
 use super::plan::facts::RoleAccess;
 use super::settings::RenewSettings;
 use crate::check::target::Target;
+use crate::cli::logins::Logins;
 use crate::config::client_settings::{ClientSettings, LoginMethod, Product};
-use crate::config::command_line::CommandLine;
 use crate::config::login::log_in;
 use crate::config::settings::Settings;
 use crate::error::call::Error;
@@ -28,18 +28,7 @@ use crate::util::digest::Digest;
 use crate::util::sync::lock;
 use crate::util::time::Timestamp;
 
-#[derive(Default)]
-pub(super) struct Sessions(Vec<(LoginKey, Weak<Session>)>);
-
-/// All that the settings of a certificate say of its way into Vault.
-#[derive(PartialEq)]
-struct LoginKey {
-    method: Option<LoginMethod>,
-    command: Option<CommandLine>,
-    names: [Option<String>; 2],
-    files: [Option<PathBuf>; 4],
-    addresses: [Vec<String>; 2],
-}
+pub(super) type Sessions = Logins<Session>;
 
 pub(super) struct Session {
     sources: Settings,
@@ -77,70 +66,42 @@ pub(super) struct LoginView {
     gives_limited_tokens: bool,
 }
 
-impl Sessions {
+impl Session {
     pub(super) fn find_or_add(
-        &mut self,
+        sessions: &mut Sessions,
         certificate: &RenewSettings,
         sources: &Settings,
         is_once: bool,
-    ) -> Result<Arc<Session>, Error> {
+    ) -> Result<Arc<Self>, Error> {
         let explicit = ClientSettings {
             addresses: certificate.vault_address.clone(),
             allow_redirects: certificate.allow_redirect.clone(),
             keeps_token: true,
             ..certificate.identity.bootstrap()
         };
-        let key = LoginKey::of(&explicit);
-        self.0.retain(|(_, session)| session.strong_count() > 0);
-        let known = self.0.iter().find(|(other, _)| *other == key);
-        if let Some(session) = known.and_then(|(_, session)| session.upgrade()) {
+        if let Some(session) = sessions.find(&explicit) {
             return Ok(session);
         }
-        let mut sources = sources.clone().explicit(Product::Vault, explicit);
+        let mut sources = sources.clone().explicit(Product::Vault, explicit.clone());
         if !is_once {
             // The planner decides when to try again, for the sake of a Vault that a fleet calls.
             sources.options = sources.options.retry_window(Duration::ZERO);
         }
-        let mut settings = sources.resolve(Product::Vault)?;
+        let settings = sources.resolve(Product::Vault)?.or_cert_login();
         for address in settings.addresses.iter().chain(&settings.allow_redirects) {
             Address::url(address)?;
         }
-        let has_token = settings.token.is_some() || settings.token_file.is_some();
-        if !has_token && !settings.logs_in() && settings.cert.is_some() && settings.uses_tls() {
-            settings.vault_login.get_or_insert(LoginMethod::Cert);
-        }
-        let session = Arc::new(Session {
+        let session = Self {
             sources,
             settings,
             client: OnceCell::new(),
             login: tokio::sync::Mutex::default(),
             view: Mutex::default(),
             mounts: Mounts::default(),
-        });
-        self.0.push((key, Arc::downgrade(&session)));
-        Ok(session)
+        };
+        Ok(sessions.add(explicit, session))
     }
-}
 
-impl LoginKey {
-    fn of(settings: &ClientSettings) -> Self {
-        let files = [
-            &settings.token_file,
-            &settings.vault_role_id_file,
-            &settings.vault_secret_id_file,
-            &settings.vault_jwt_file,
-        ];
-        Self {
-            method: settings.vault_login,
-            command: settings.vault_token_command.clone(),
-            names: [settings.vault_login_mount.clone(), settings.vault_role.clone()],
-            files: files.map(Clone::clone),
-            addresses: [settings.addresses.clone(), settings.allow_redirects.clone()],
-        }
-    }
-}
-
-impl Session {
     /// A client that sends no token.
     pub(super) async fn anonymous(&self) -> Result<&Vault, Error> {
         let connect = async {

@@ -1,12 +1,9 @@
 //! Routes for the Consul and Vault of a Nomad agent's config.
 
 use std::fs::{Metadata, Permissions};
-use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-
-use tempfile::NamedTempFile;
 
 use super::cure_advice::Change;
 use super::file::{RouteFile, to_toml};
@@ -24,6 +21,7 @@ use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::refresh::read::read_config;
 use crate::util::encoding::to_utf8;
+use crate::util::replacement::Replacement;
 
 /// What puts the proxy between a Nomad agent and its Consul and Vault.
 #[derive(Clone, Debug)]
@@ -379,17 +377,15 @@ fn as_comment(text: &str) -> String {
 /// By rename, so that a proxy never reads a part of it.
 fn replace_file(path: &Path, text: &str) -> std::io::Result<()> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let mut temporary = NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    let new = Replacement::of(&path)?;
     let old = path.metadata().ok();
-    temporary.as_file().set_permissions(
+    new.file().set_permissions(
         old.as_ref().map_or(Permissions::from_mode(0o644), Metadata::permissions),
     )?;
     if let Some(old) = old {
-        fchown(temporary.as_file(), Some(old.uid()), Some(old.gid()))?;
+        fchown(new.file(), Some(old.uid()), Some(old.gid()))?;
     }
-    temporary.write_all(text.as_bytes())?;
-    temporary.as_file().sync_all()?;
-    Ok(temporary.persist(path).map(drop)?)
+    new.commit(text.as_bytes())
 }
 
 fn absolute(path: &Path) -> Result<PathBuf, Error> {

@@ -14,7 +14,7 @@ use crate::error::redact::Redacted;
 use crate::net::address::Unparsed;
 
 /// One route of the proxy, as flags or a route file give it.
-#[derive(Clone, Default, Deserialize, Serialize, clap::Args)]
+#[derive(Clone, Default, PartialEq, Deserialize, Serialize, clap::Args)]
 #[command(next_help_heading = "Route")]
 #[serde(default, deny_unknown_fields)]
 #[must_use]
@@ -138,7 +138,7 @@ impl RouteSettings {
 
     /// Whether both say the same, on whichever line.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        are_written_alike(self, other) && self.has_same_identity_as(other)
+        *self == Self { origin: self.origin.clone(), ..other.clone() }
     }
 
     pub(crate) fn has_same_identity_as(&self, other: &Self) -> bool {
@@ -163,10 +163,6 @@ impl fmt::Debug for RouteSettings {
             .field("identity", &self.identity)
             .finish_non_exhaustive()
     }
-}
-
-fn are_written_alike<T: Serialize>(a: &T, b: &T) -> bool {
-    toml::to_string(a).ok() == toml::to_string(b).ok()
 }
 
 /// Only the form is checked here, while the line is still known.

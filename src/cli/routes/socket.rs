@@ -4,7 +4,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 /// A value that is checked as it is read, so that a mistake has its line, and kept as written.
-#[derive(Clone, Serialize)]
+#[derive(Clone, PartialEq, Serialize)]
 #[serde(transparent, bound = "")]
 pub(crate) struct Checked<T> {
     text: String,
@@ -39,16 +39,16 @@ impl<'de, T: Parse> Deserialize<'de> for Checked<T> {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Mode(pub(crate) u32);
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct User(pub(crate) u32);
 #[derive(Clone, PartialEq)]
 pub(crate) enum AllowedUser {
     Any,
     Id(u32),
 }
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Group(pub(crate) u32);
 
 impl Parse for Mode {

@@ -17,7 +17,7 @@ use crate::error::kind::ErrorKind;
 use crate::error::printable::printable;
 use crate::hashicorp::api::escape_name;
 use crate::hashicorp::shutdown::Shutdown;
-use crate::refresh::health::{Failure, HealthRecord};
+use crate::refresh::health::{FailedAttempt, HealthRecord};
 use crate::refresh::renewal::{Renewal, Renewed};
 use crate::refresh::requests::Reload;
 use crate::token::value::{Secret, Token, TokenChanges};
@@ -74,7 +74,8 @@ impl ServiceReconciler {
             .then(|| Heartbeat::start(self.registrar.clone(), self.registered.clone()));
         // The service is registered, so this fails no start. The next round tries again.
         if let Err(error) = self.prune(&consul).await {
-            self.record.failed(Failure::new("remove the checks of an earlier definition", &error));
+            self.record
+                .failed(FailedAttempt::new("remove the checks of an earlier definition", &error));
         }
         Ok(())
     }

@@ -330,11 +330,11 @@ impl Feed {
 
 record! {
     struct Frame {
-        "Error" error: Option<Failure>,
+        "Error" error: Option<StreamError>,
         "Event" event: Data,
     }
 
-    struct Failure {
+    struct StreamError {
         "Message" message: String,
     }
 

@@ -45,9 +45,12 @@ pub(crate) fn nomad_name_fault(leaf: &Certificate, region: &str) -> Option<Findi
     } else {
         ""
     };
+    let ours = match names.is_empty() {
+        true => "has no name".into(),
+        false => format!("is for [{}]", names.join(", ")),
+    };
     let cause = format!(
-        "Nomad's RPC port takes only {client} or server.<region>.nomad, and ours is for [{}]{hint}",
-        names.join(", ")
+        "Nomad's RPC port takes only {client} or server.<region>.nomad, and ours {ours}{hint}"
     );
     Some(Finding::critical(Fault::NomadName, cause, format!("use a certificate for {client}")))
 }

@@ -188,10 +188,13 @@ impl<T: DeserializeOwned> Reply<T> {
             let names = Vec::from_iter(
                 reply.as_object().into_iter().flatten().map(|(name, _)| name.as_str()),
             );
-            return Err(Error::new(
-                ErrorKind::InvalidReply,
-                format!("the reply has no field {field}, but {}", names.join(", ")),
-            ));
+            let others = if names.is_empty() {
+                "nor any other".into()
+            } else {
+                format!("but {}", names.join(", "))
+            };
+            let message = format!("the reply has no field {field}, {others}");
+            return Err(Error::new(ErrorKind::InvalidReply, message));
         };
         Ok(Self {
             value: Option::deserialize(value).map_err(undecodable)?,

@@ -45,14 +45,16 @@ pub(crate) enum KeyType {
 impl KeyType {
     /// `None` for a key that we could not make.
     pub(crate) fn of(leaf: &crate::identity::certificate::Certificate) -> Option<Self> {
-        Some(match leaf.key_type() {
-            "ECDSA P-256" => Self::P256,
-            "ECDSA P-384" => Self::P384,
-            "ECDSA P-521" => Self::P521,
-            "Ed25519" => Self::Ed25519,
-            "RSA 2048" => Self::Rsa2048,
-            "RSA 3072" => Self::Rsa3072,
-            "RSA 4096" => Self::Rsa4096,
+        use crate::identity::key_kind::KeyKind;
+
+        Some(match leaf.key_kind() {
+            KeyKind::Ecdsa(256) => Self::P256,
+            KeyKind::Ecdsa(384) => Self::P384,
+            KeyKind::Ecdsa(521) => Self::P521,
+            KeyKind::Ed25519 => Self::Ed25519,
+            KeyKind::Rsa(2048) => Self::Rsa2048,
+            KeyKind::Rsa(3072) => Self::Rsa3072,
+            KeyKind::Rsa(4096) => Self::Rsa4096,
             _ => return None,
         })
     }

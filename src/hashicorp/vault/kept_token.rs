@@ -2,9 +2,7 @@
 //!
 //! The file lies beside the secret ID, whose reader could get such a token anyway. It blocks.
 
-use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::PathBuf;
 
 use secrecy::ExposeSecret;
@@ -13,6 +11,7 @@ use zeroize::Zeroizing;
 use crate::refresh::read::read_file;
 use crate::token::value::{Secret, validate};
 use crate::util::digest::Digest;
+use crate::util::replacement::Replacement;
 
 #[derive(Clone, Debug)]
 pub(crate) struct KeptToken(PathBuf);
@@ -33,17 +32,11 @@ impl KeptToken {
     }
 
     pub(super) fn write(&self, login: Digest, token: &Secret) {
-        let temporary = self.0.with_extension(format!("{}.new", std::process::id()));
         let write = || -> io::Result<()> {
             let content = Zeroizing::new(serde_json::to_vec(&(login, token.expose_secret()))?);
-            let mut options = OpenOptions::new();
-            let mut file = options.write(true).create_new(true).mode(0o600).open(&temporary)?;
-            file.write_all(&content)?;
-            file.sync_all()?;
-            fs::rename(&temporary, &self.0)
+            Replacement::of(&self.0)?.commit(&content)
         };
         if let Err(error) = write() {
-            let _ = fs::remove_file(&temporary);
             tracing::info!(
                 "cannot keep the token in {:?}, so the next run logs in again: {error}",
                 self.0

@@ -1,76 +1,53 @@
 //! `freshtls renew` when something goes wrong, with nginx as the process.
 
+use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use freshtls::{Files, Keyloader};
 use tokio::process::{Child, Command};
 
 use super::*;
+use crate::renew::rig::{Rig, WEB, ends_with};
 
-struct Rig {
-    vault: VaultServer,
-    bootstrap: Identity,
+/// The usual rig, and the port of the nginx that serves its certificate.
+struct Site {
+    rig: Rig,
     port: u16,
 }
 
-impl Rig {
-    async fn new() -> Self {
-        let pki = Pki::new();
-        let (vault, bootstrap) = (VaultServer::start(&pki).await, pki.identity("bootstrap"));
-        mount_pki(&vault, &pki).await;
-        Self { vault, bootstrap, port: free_port() }
-    }
+impl Deref for Site {
+    type Target = Rig;
 
-    fn path(&self, name: &str) -> PathBuf {
-        self.bootstrap.path().join(name)
+    fn deref(&self) -> &Rig {
+        &self.rig
+    }
+}
+
+impl Site {
+    async fn new() -> Self {
+        Self { rig: Rig::new().await, port: free_port() }
     }
 
     /// `flags` are split at spaces, and `URL` stands for nginx's.
     fn command(&self, flags: &str) -> Command {
-        let mut command = freshtls(&["renew"]);
-        if !flags.contains("--config") {
-            command.args(
-                "--vault-pki pki/ec --common-name web.test --out out --verify-timeout 2s"
-                    .split(' '),
-            );
-        }
-        command.args(
-            flags
-                .replace("URL", &format!("https://127.0.0.1:{}#a.test", self.port))
-                .split_whitespace(),
-        );
-        command.env("VAULT_ADDR", self.vault.url()).env("VAULT_TOKEN", &self.vault.root_token);
-        command
-            .env("VAULT_CLIENT_CERT", self.bootstrap.cert())
-            .env("VAULT_CLIENT_KEY", self.bootstrap.key());
-        command.env("VAULT_CACERT", self.bootstrap.ca()).current_dir(self.bootstrap.path());
-        command
+        let web =
+            if flags.contains("--config") { "" } else { &format!("{WEB} --verify-timeout 2s") };
+        let flags = flags.replace("URL", &format!("https://127.0.0.1:{}#a.test", self.port));
+        self.rig.renew(&format!("{web} {flags}"))
     }
 
     /// Asserts the exit code and a phrase, and returns the serial on disk.
     async fn once(&self, flags: &str, code: i32, says: &str) -> String {
-        let ended = soon("renew", self.command(flags).arg("--once").output()).await.unwrap();
-        let said = String::from_utf8(ended.stderr).unwrap();
-        assert!(
-            ended.status.code() == Some(code) && said.contains(says),
-            "{flags}: {:?}\n{said}",
-            ended.status
-        );
+        ends_with(self.command(flags).arg("--once"), code, &[says]).await;
         self.serial().await
     }
 
     async fn serial(&self) -> String {
-        let files = Files::new(
-            self.path("out/cert.pem"),
-            self.path("out/key.pem"),
-            self.path("out/ca.pem"),
-        );
-        Keyloader::builder(files).start().await.unwrap().current().leaf().unwrap().serial().into()
+        self.leaf("out").await.serial().into()
     }
 
     async fn nginx(&self) -> Nginx {
-        let (dir, port) = (self.bootstrap.path().display(), self.port);
+        let (dir, port) = (self.path("").display().to_string(), self.port);
         let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|name| format!("{name}_temp_path {dir}/tmp;"))
             .concat();
@@ -100,7 +77,7 @@ impl Drop for Nginx {
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
 async fn a_good_certificate_is_kept_and_any_difference_brings_another() {
-    let rig = Rig::new().await;
+    let rig = Site::new().await;
     let mut serials = vec![rig.once("", 0, "no usable certificate").await];
     let modes = ["out", "out/cert.pem", "out/key.pem"]
         .map(|name| rig.path(name).metadata().unwrap().mode() & 0o777);
@@ -134,12 +111,12 @@ async fn a_good_certificate_is_kept_and_any_difference_brings_another() {
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
 async fn a_leaf_that_nginx_refuses_with_a_400_replaces_no_valid_one() {
-    let rig = Rig::new().await;
+    let rig = Site::new().await;
     rig.once("", 0, "wrote serial").await;
     let first = fs::read(rig.path("out/cert.pem")).unwrap();
-    // It has our bootstrap CA, and not Vault's.
-    let peer = front::nginx(&rig.bootstrap, "ssl_verify_client on; return 200;").await;
-    let flags = format!("--force --try-on {} --ca {}", peer.url, rig.bootstrap.ca().display());
+    let stranger = Pki::named("other").identity("peer");
+    let peer = front::nginx(&stranger, "ssl_verify_client on; return 200;").await;
+    let flags = format!("--force --try-on {} --ca {}", peer.url, stranger.ca().display());
     rig.once(&flags, 1, "refuses it").await;
     assert_eq!(fs::read(rig.path("out/cert.pem")).unwrap(), first);
 }
@@ -147,7 +124,7 @@ async fn a_leaf_that_nginx_refuses_with_a_400_replaces_no_valid_one() {
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
 async fn a_lost_signal_heals_an_ignored_one_is_reported_and_a_harmful_set_is_taken_back() {
-    let rig = Rig::new().await;
+    let rig = Site::new().await;
     rig.once("--alt-name a.test --pid-file nginx.pid", 1, "start it, or correct its pid file")
         .await;
     rig.once("--alt-name a.test --pid-file nginx.pid --verify URL", 1, "cannot connect").await;
@@ -175,7 +152,7 @@ async fn a_lost_signal_heals_an_ignored_one_is_reported_and_a_harmful_set_is_tak
 #[tokio::test]
 #[ignore = "needs real servers: scripts/real-server-tests"]
 async fn a_kill_at_any_point_leaves_a_usable_set() {
-    let rig = Rig::new().await;
+    let rig = Site::new().await;
     let began = std::time::Instant::now();
     let (mut serials, whole) = (vec![rig.once("", 0, "").await], began.elapsed());
     let plain = ["cert.pem", "key.pem", "ca.pem"]
@@ -209,7 +186,7 @@ async fn a_full_disk_and_a_sealed_vault_lose_nothing() {
     {
         return;
     }
-    let rig = Rig::new().await;
+    let rig = Site::new().await;
     let out = rig.path("out").display().to_string();
     shell(&format!("mkdir {out} && mount -t tmpfs -o size=64k small {out}")).await;
     let first = rig.once("", 0, "").await;

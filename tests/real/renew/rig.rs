@@ -13,7 +13,7 @@ use crate::credentials::{add_issuer, allow_approle, mount_pki};
 use crate::support::*;
 
 /// The flags for one certificate in `out`.
-pub(super) const WEB: &str = "--vault-pki pki/ec --common-name web.test --out out";
+pub(crate) const WEB: &str = "--vault-pki pki/ec --common-name web.test --out out";
 /// The flags for the login that [`Rig::allow_approle`] sets up.
 pub(super) const APPROLE: &str =
     "--vault-login approle --vault-role-id-file role-id --vault-secret-id-file secret-id";
@@ -67,7 +67,7 @@ impl Rig {
         command
     }
 
-    pub(super) fn renew(&self, flags: &str) -> Command {
+    pub(crate) fn renew(&self, flags: &str) -> Command {
         self.command(&format!("renew {flags}"))
     }
 
@@ -86,7 +86,7 @@ impl Rig {
         self.write("renew.toml", &config);
     }
 
-    pub(super) async fn leaf(&self, directory: impl AsRef<Path>) -> Certificate {
+    pub(crate) async fn leaf(&self, directory: impl AsRef<Path>) -> Certificate {
         let [cert, key, ca] = ["cert.pem", "key.pem", "ca.pem"]
             .map(|name| self.dir.path().join(&directory).join(name));
         let load = async || Keyloader::builder(Files::new(&cert, &key, &ca)).start().await;
@@ -201,7 +201,7 @@ impl Rig {
 }
 
 /// Asserts the exit code and the phrases, and returns all that it has logged.
-pub(super) async fn ends_with(command: &mut Command, code: i32, phrases: &[&str]) -> String {
+pub(crate) async fn ends_with(command: &mut Command, code: i32, phrases: &[&str]) -> String {
     let ended = soon("the command", command.output()).await.unwrap();
     let said = String::from_utf8(ended.stderr).unwrap();
     let line = Vec::from_iter(command.as_std().get_args());

@@ -112,7 +112,7 @@ impl VaultServer {
         serde_json::from_slice(reply.bytes()).unwrap_or_default()
     }
 
-    async fn launch(
+    pub(crate) async fn launch(
         pki: &Pki,
         storage: &str,
         storage_settings: impl FnOnce(&Path) -> String,
@@ -155,7 +155,7 @@ impl VaultServer {
         server
     }
 
-    async fn initialize(mut self) -> Self {
+    pub(crate) async fn initialize(mut self) -> Self {
         let made = self.post("sys/init", json!({"secret_shares": 1, "secret_threshold": 1})).await;
         self.adopt(made["keys"][0].as_str().unwrap(), made["root_token"].as_str().unwrap());
         self.unseal().await;

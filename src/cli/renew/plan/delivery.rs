@@ -40,7 +40,7 @@ impl<'a> Agenda<'a> {
             }
             return;
         }
-        // A retry that fails when the first try's time is up leaves nothing to watch.
+        // The command has failed for the whole timeout, so do not blame later outages on these files.
         if let Some(failure) = self.memory.failure(Task::Signal)
             && !failure.first_at.is_within(self.spec.verify_timeout, failure.at)
             && self.stage().since() == Some(failure.first_at)
@@ -169,7 +169,7 @@ impl<'a> Agenda<'a> {
         self.report(Problem::Listener(index, ListenerFault::Harmed));
         for (which, set) in self.seen.earlier() {
             let Some(set) = set.filter(|set| set.id != self.seen.current.id) else { continue };
-            // Before a set that was confirmed there is nothing better.
+            // Never roll back from a confirmed set.
             if self.spec.writes && !self.seen.is_confirmed && self.may_restore(set, leaf) {
                 // Its leaf may have been revoked since it was replaced.
                 let is_fresh = self.seen.poll.iter().any(|poll| poll.at.is_within(FRESH, self.now));

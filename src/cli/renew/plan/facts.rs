@@ -167,13 +167,13 @@ pub(crate) struct Trial {
 pub(crate) struct PeerVerdict {
     /// It is the Vault that we call with this certificate.
     pub(crate) is_vault: bool,
-    pub(crate) verdict: Verdict,
+    pub(crate) verdict: Acceptance,
     /// It has just refused the candidate, and accepted the leaf on disk.
     pub(crate) takes_current: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum Acceptance {
     Accepts,
     Refuses,
     Unknown,
@@ -316,17 +316,17 @@ impl Poll {
 impl Condition {
     /// `verdict` is on the current set or else on the one before, since a listener that does not
     /// know the new files' CA yet still works for everybody else.
-    pub(crate) fn of(verdict: Verdict, is_verified: bool, has_shown_chain: bool) -> Self {
+    pub(crate) fn of(verdict: Acceptance, is_verified: bool, has_shown_chain: bool) -> Self {
         match verdict {
-            Verdict::Accepts => Self::Working,
-            Verdict::Refuses | Verdict::Unknown if is_verified => Self::Refusing,
-            Verdict::Refuses | Verdict::Unknown if has_shown_chain => Self::Unverified,
-            Verdict::Refuses | Verdict::Unknown => Self::Silent,
+            Acceptance::Accepts => Self::Working,
+            Acceptance::Refuses | Acceptance::Unknown if is_verified => Self::Refusing,
+            Acceptance::Refuses | Acceptance::Unknown if has_shown_chain => Self::Unverified,
+            Acceptance::Refuses | Acceptance::Unknown => Self::Silent,
         }
     }
 }
 
-impl Verdict {
+impl Acceptance {
     /// A refusal stands until the peer accepts. Its silence does not end that.
     pub(crate) fn after(self, earlier: Self) -> Self {
         if self == Self::Unknown && earlier == Self::Refuses { earlier } else { self }

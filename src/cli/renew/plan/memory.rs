@@ -54,7 +54,7 @@ pub(crate) struct RemovedRoot {
 pub(crate) struct ThisRun {
     /// The leaf that was there when `--force` was given.
     pub(crate) forced: Option<Digest>,
-    pub(crate) failures: Vec<Failure>,
+    pub(crate) failures: Vec<FailedTask>,
     /// Those for the current set.
     pub(crate) signals: Option<Signals>,
     pub(crate) tally: Tally,
@@ -69,7 +69,7 @@ pub(crate) struct ThisRun {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Failure {
+pub(crate) struct FailedTask {
     pub(crate) task: Task,
     pub(crate) outcome: Outcome,
     pub(crate) count: u32,
@@ -104,7 +104,7 @@ impl Memory {
         if outcome != Outcome::Done {
             let count = earlier.map_or(1, |earlier| earlier.count.saturating_add(1));
             let first_at = earlier.map_or(now, |earlier| earlier.first_at);
-            self.run.failures.push(Failure { task, outcome, count, first_at, at: now });
+            self.run.failures.push(FailedTask { task, outcome, count, first_at, at: now });
         }
         match (task, outcome) {
             (Task::Issue(slot), Outcome::NotDone) => {
@@ -141,7 +141,7 @@ impl Memory {
         self.stored.pauses.clear();
     }
 
-    pub(crate) fn failure(&self, task: Task) -> Option<Failure> {
+    pub(crate) fn failure(&self, task: Task) -> Option<FailedTask> {
         self.run.failures.iter().find(|failure| failure.task == task).copied()
     }
 
@@ -196,7 +196,7 @@ impl Memory {
     }
 }
 
-impl Failure {
+impl FailedTask {
     /// The pause doubles from half a second up to `longest`.
     pub(super) fn next_try(self, longest: Duration) -> Time {
         self.at + Duration::from_millis(250 << self.count.min(16)).min(longest)

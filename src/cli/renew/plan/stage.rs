@@ -80,7 +80,7 @@ impl Delivery {
         match event {
             Event::Files { set, .. } => self.set = Some(set),
             Event::Verdict => self.baseline.clear(),
-            // A signal that has disturbed nobody leaves nothing to watch.
+            // The signal never reached the process, so do not blame later outages on these files.
             Event::Signalled { outcome: Outcome::NotDone, .. } if !earlier.is_told() => {
                 self.baseline.clear();
             }

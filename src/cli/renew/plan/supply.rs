@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::action::{Action, Hold, LeafSource, Problem, Reason, Task};
 use super::agenda::{Agenda, FRESH, ISSUANCE_BURST};
-use super::facts::{Candidate, FileState, Leaf, Poll, RoleAccess, RoleState, Slot, Trial, Verdict};
+use super::facts::{
+    Acceptance, Candidate, FileState, Leaf, Poll, RoleAccess, RoleState, Slot, Trial,
+};
 use super::time::Time;
 use crate::hashicorp::vault::anchors::{Ca, has, has_any};
 use crate::hashicorp::vault::signing::LONGEST_CLOCK_WAIT;
@@ -269,7 +271,7 @@ impl<'a> Agenda<'a> {
     /// Why `candidate` may not replace `leaf`, which is valid.
     fn hold(&self, candidate: &Candidate, trial: &Trial, leaf: &Leaf) -> Option<Hold> {
         let place_of = |verdict| trial.verdicts.iter().position(|it| it.verdict == verdict);
-        if let Some(peer) = place_of(Verdict::Refuses) {
+        if let Some(peer) = place_of(Acceptance::Refuses) {
             return Some(Hold::Refused(peer));
         }
         let current = &self.seen.current;
@@ -291,14 +293,14 @@ impl<'a> Agenda<'a> {
         }
         let vault = trial.verdicts.iter().position(|peer| peer.is_vault);
         let vault_accepts =
-            trial.verdicts.iter().any(|peer| peer.is_vault && peer.verdict == Verdict::Accepts);
+            trial.verdicts.iter().any(|peer| peer.is_vault && peer.verdict == Acceptance::Accepts);
         if let Some(vault) = vault.filter(|_| !vault_accepts) {
             return Some(Hold::NoVerdict(vault));
         }
         if !is_new_root {
             return None;
         }
-        if let Some(peer) = place_of(Verdict::Unknown) {
+        if let Some(peer) = place_of(Acceptance::Unknown) {
             return Some(Hold::NoVerdict(peer));
         }
         if is_loaded.is_none() {

@@ -1,13 +1,13 @@
 use std::fs::Permissions;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use secrecy::{ExposeSecret, SecretString};
-use tempfile::NamedTempFile;
 
 use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
+use crate::util::replacement::Replacement;
 
 /// Where a task's token goes. The file is replaced by a rename, so a reader never sees a part of
 /// it, and a link that the task has put there is not followed.
@@ -44,11 +44,10 @@ impl TokenFile {
 
     /// Does all that can fail for lack of a directory or a right, before there is a secret. Blocks.
     pub(super) fn stage(self) -> Result<Staged, Error> {
-        let directory = self.path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."));
         let prepare = || {
-            let temporary = NamedTempFile::new_in(directory)?;
-            temporary.as_file().set_permissions(Permissions::from_mode(self.mode))?;
-            fchown(temporary.as_file(), self.owner, self.group).map(|()| temporary)
+            let temporary = Replacement::of(&self.path)?;
+            temporary.file().set_permissions(Permissions::from_mode(self.mode))?;
+            fchown(temporary.file(), self.owner, self.group).map(|()| temporary)
         };
         Ok(Staged {
             temporary: prepare().map_err(|error| unwritable(&self.path, error))?,
@@ -58,20 +57,15 @@ impl TokenFile {
 }
 
 pub(super) struct Staged {
-    temporary: NamedTempFile,
+    temporary: Replacement,
     path: PathBuf,
 }
 
 impl Staged {
     /// Blocks.
     pub(super) fn commit(self, secret: &SecretString) -> Result<(), Error> {
-        let Self { mut temporary, path } = self;
-        let written = temporary
-            .write_all(secret.expose_secret().as_bytes())
-            .and_then(|()| temporary.as_file().sync_all());
-        written
-            .and_then(|()| Ok(temporary.persist(&path).map(drop)?))
-            .map_err(|error| unwritable(&path, error))
+        let written = self.temporary.commit(secret.expose_secret().as_bytes());
+        written.map_err(|error| unwritable(&self.path, error))
     }
 }
 

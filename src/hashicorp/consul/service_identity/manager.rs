@@ -17,7 +17,7 @@ use crate::error::printable::printable;
 use crate::hashicorp::consul::client::Consul;
 use crate::hashicorp::consul::dialect::Complaint;
 use crate::hashicorp::wire::record;
-use crate::refresh::health::{Failure, Health, HealthRecord};
+use crate::refresh::health::{FailedAttempt, Health, HealthRecord};
 use crate::token::value::validate;
 use crate::util::backoff::Backoff;
 use crate::util::task::blocking;
@@ -135,7 +135,7 @@ impl ServiceIdentities {
         });
         match &outcome {
             Ok(_) => self.record.changed(None),
-            Err(error) => self.record.failed(Failure::new(
+            Err(error) => self.record.failed(FailedAttempt::new(
                 format_args!("derive a token for service \"{service}\""),
                 error,
             )),

@@ -49,7 +49,7 @@ impl Mark {
 
 /// The first 16 of `bytes`, as Consul writes an ID.
 pub(super) fn uuid(bytes: &[u8]) -> String {
-    let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+    let hex = hex::encode(bytes);
     [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..32]].join("-")
 }
 

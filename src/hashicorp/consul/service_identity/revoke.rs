@@ -14,7 +14,7 @@ use crate::error::call::Error;
 use crate::error::kind::ErrorKind;
 use crate::hashicorp::consul::client::Consul;
 use crate::hashicorp::consul::dialect::Complaint;
-use crate::refresh::health::{Failure, HealthRecord};
+use crate::refresh::health::{FailedAttempt, HealthRecord};
 use crate::token::value::{Secret, Token};
 use crate::util::backoff::Backoff;
 use crate::util::sync::lock;
@@ -109,7 +109,9 @@ impl Work {
         let _ = (|| self.delete(accessor))
             .retry(Backoff::patient_pauses())
             .sleep(sleep)
-            .notify(|error, _| self.record.failed(Failure::new("revoke a task's token", error)))
+            .notify(|error, _| {
+                self.record.failed(FailedAttempt::new("revoke a task's token", error))
+            })
             .await;
         self.record.changed(None);
         lock(&self.pending).remove(accessor).inspect(|done| done.cancel());

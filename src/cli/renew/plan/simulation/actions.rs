@@ -15,8 +15,8 @@ use super::world::World;
 use crate::cli::renew::plan::action::{Action, LeafSource, Reason};
 use crate::cli::renew::plan::driver::{self, Change, Next, Outdated, Reading};
 use crate::cli::renew::plan::facts::{
-    Candidate, Earlier, FileState, ListenerSnapshot, Observed, PeerVerdict, Poll, RoleAccess,
-    RoleState, SetFacts, Slot, Spec, Survey, Trial, Verdict,
+    Acceptance, Candidate, Earlier, FileState, ListenerSnapshot, Observed, PeerVerdict, Poll,
+    RoleAccess, RoleState, SetFacts, Slot, Spec, Survey, Trial,
 };
 use crate::cli::renew::plan::memory::Stored;
 use crate::cli::renew::plan::planner::Plan;
@@ -188,11 +188,11 @@ impl World {
     /// A call that gets no answer takes a while.
     fn call_vault(&mut self, index: usize) -> Result<(), Error> {
         let kind = match self.handshake_with_vault(index) {
-            Verdict::Accepts if self.vault.is_sealed => ErrorKind::Sealed,
-            Verdict::Accepts => return Ok(()),
-            Verdict::Refuses => ErrorKind::CertificateRefused,
-            Verdict::Unknown if self.hosts[0].process.is_up => ErrorKind::ServerUntrusted,
-            Verdict::Unknown => ErrorKind::Unreachable,
+            Acceptance::Accepts if self.vault.is_sealed => ErrorKind::Sealed,
+            Acceptance::Accepts => return Ok(()),
+            Acceptance::Refuses => ErrorKind::CertificateRefused,
+            Acceptance::Unknown if self.hosts[0].process.is_up => ErrorKind::ServerUntrusted,
+            Acceptance::Unknown => ErrorKind::Unreachable,
         };
         self.hosts[index].wake.0 += self.rng.i64(0..2_000);
         Err(Error::new(kind, ""))
@@ -375,13 +375,14 @@ impl World {
         let host = &self.hosts[index];
         let at = host.clock(host.wake);
         let earlier = host.seen.candidates[slot as usize].as_ref().and_then(|it| it.trial.as_ref());
-        let mut last_words = host.history.verdicts[slot as usize].unwrap_or([Verdict::Unknown; 2]);
+        let mut last_words =
+            host.history.verdicts[slot as usize].unwrap_or([Acceptance::Unknown; 2]);
         let mut verdicts: Vec<PeerVerdict> = Vec::new();
         for (last_word, (server, is_vault)) in
             last_words.iter_mut().zip([((index > 0).then_some(0), true), (host.peer, false)])
         {
             let Some(server) = server else {
-                *last_word = Verdict::Accepts;
+                *last_word = Acceptance::Accepts;
                 continue;
             };
             let roots = if is_vault { &host.client.facts.roots } else { &host.current.facts.roots };
@@ -389,13 +390,13 @@ impl World {
                 self.hosts[server].process.call(roots, at, leaf.as_ref().unwrap(), self.now)
             };
             let verdict = call(&host.candidates[slot as usize]);
-            if verdict != Verdict::Unknown || *last_word == Verdict::Accepts {
+            if verdict != Acceptance::Unknown || *last_word == Acceptance::Accepts {
                 *last_word = verdict;
             }
             let takes_current =
-                verdict == Verdict::Refuses && call(&host.current.leaf) == Verdict::Accepts;
+                verdict == Acceptance::Refuses && call(&host.current.leaf) == Acceptance::Accepts;
             let earlier =
-                earlier.map_or(Verdict::Unknown, |it| it.verdicts[verdicts.len()].verdict);
+                earlier.map_or(Acceptance::Unknown, |it| it.verdicts[verdicts.len()].verdict);
             verdicts.push(PeerVerdict { is_vault, verdict: verdict.after(earlier), takes_current });
         }
         let host = &mut self.hosts[index];

@@ -1,7 +1,7 @@
 //! Planted bugs, which show that the simulation would catch them.
 
 use super::rules::Rule;
-use crate::cli::renew::plan::facts::{Condition, Observed, Spec, Verdict};
+use crate::cli::renew::plan::facts::{Acceptance, Condition, Observed, Spec};
 use crate::cli::renew::plan::memory::Memory;
 use crate::cli::renew::plan::planner::State;
 use crate::hashicorp::vault::anchors::TrustLevel;
@@ -64,7 +64,7 @@ impl Bug {
                 for trial in seen.candidates.iter_mut().flatten().filter_map(|it| it.trial.as_mut())
                 {
                     for peer in &mut trial.verdicts {
-                        peer.verdict = Verdict::Accepts;
+                        peer.verdict = Acceptance::Accepts;
                     }
                 }
             }

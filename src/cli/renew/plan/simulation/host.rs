@@ -6,7 +6,7 @@ use super::process::{CertificateSet, Process};
 use super::vault::RealLeaf;
 use crate::cli::renew::plan::action::LeafSource;
 use crate::cli::renew::plan::driver::Driver;
-use crate::cli::renew::plan::facts::{FileState, Observed, Slot, Spec, Verdict};
+use crate::cli::renew::plan::facts::{Acceptance, FileState, Observed, Slot, Spec};
 use crate::cli::renew::plan::memory::Stored;
 use crate::cli::renew::plan::time::Time;
 use crate::hashicorp::vault::anchors::Ca;
@@ -82,7 +82,7 @@ pub(super) struct History {
     /// What each server served at the latest survey, if all of them answered.
     pub(super) surveyed: Option<Vec<Rc<RealLeaf>>>,
     /// For each candidate that was tried, the last word of Vault and of the named peer.
-    pub(super) verdicts: [Option<[Verdict; 2]>; 2],
+    pub(super) verdicts: [Option<[Acceptance; 2]>; 2],
     /// At its latest trial, a peer has refused it and accepted the leaf on disk.
     pub(super) is_worse: [bool; 2],
     pub(super) issuances: Vec<(Time, Slot)>,

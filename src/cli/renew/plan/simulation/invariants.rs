@@ -6,7 +6,7 @@ use super::rules::{Checks, Rule};
 use super::vault::{Layout, RealLeaf, end_of};
 use super::world::World;
 use crate::cli::renew::plan::action::{Action, Hold, LeafSource, Problem};
-use crate::cli::renew::plan::facts::{Earlier, FileState, Slot, Verdict};
+use crate::cli::renew::plan::facts::{Acceptance, Earlier, FileState, Slot};
 use crate::cli::renew::plan::planner::{Plan, State};
 use crate::cli::renew::plan::time::Time;
 use crate::hashicorp::vault::anchors::Ca;
@@ -35,7 +35,7 @@ impl World {
         }
         let clock = host.clock(*now);
         for slot in [Slot::Preferred, Slot::Stopgap] {
-            if let (Some([Verdict::Unknown, _]), Some(_), Some(old)) = (
+            if let (Some([Acceptance::Unknown, _]), Some(_), Some(old)) = (
                 host.history.verdicts[slot as usize],
                 &host.candidates[slot as usize],
                 &host.current.leaf,
@@ -283,7 +283,7 @@ fn check_leaf(
     let LeafSource::Candidate(slot) = source else { return Ok(()) };
     let verdicts = history.verdicts[slot as usize];
     checks.require(Rule::TriesEachLeaf, verdicts.is_some())?;
-    checks.require(Rule::WritesNoRefusedLeaf, !verdicts.unwrap().contains(&Verdict::Refuses))?;
+    checks.require(Rule::WritesNoRefusedLeaf, !verdicts.unwrap().contains(&Acceptance::Refuses))?;
     let mut its_roots = new.facts.anchors.clone();
     its_roots.retain(|anchor| roots.contains(anchor));
     if old.chains_to(&its_roots) {

@@ -7,7 +7,7 @@ use super::process::CertificateSet;
 use super::rules::Rule;
 use super::vault::{Layout, Listing, NEVER, end_of};
 use super::world::World;
-use crate::cli::renew::plan::facts::{FileState, Verdict};
+use crate::cli::renew::plan::facts::{Acceptance, FileState};
 use crate::cli::renew::plan::time::Time;
 
 #[derive(Clone, Copy, Debug)]
@@ -221,7 +221,7 @@ impl World {
 
     /// Only an operator can help it, or the peer that it names.
     fn is_cut_off(&self, index: usize) -> bool {
-        let is_locked_out = |index| self.handshake_with_vault(index) != Verdict::Accepts;
+        let is_locked_out = |index| self.handshake_with_vault(index) != Acceptance::Accepts;
         !self.is_calm && (is_locked_out(index) || self.hosts[index].peer.is_some_and(is_locked_out))
     }
 

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::vault::RealLeaf;
-use crate::cli::renew::plan::facts::{Condition, ListenerState, Served, SetFacts, Verdict};
+use crate::cli::renew::plan::facts::{Acceptance, Condition, ListenerState, Served, SetFacts};
 use crate::cli::renew::plan::time::Time;
 use crate::hashicorp::vault::anchors::Ca;
 
@@ -61,11 +61,11 @@ impl Process {
     }
 
     /// What a client learns that has these roots and this clock, and shows `leaf`.
-    pub(super) fn call(&self, roots: &[Ca], clock: Time, leaf: &RealLeaf, now: Time) -> Verdict {
+    pub(super) fn call(&self, roots: &[Ca], clock: Time, leaf: &RealLeaf, now: Time) -> Acceptance {
         if !self.is_up || !self.listeners[0].is_trusted_by(roots, clock) {
-            return Verdict::Unknown;
+            return Acceptance::Unknown;
         }
-        if self.accepts(leaf, now) { Verdict::Accepts } else { Verdict::Refuses }
+        if self.accepts(leaf, now) { Acceptance::Accepts } else { Acceptance::Refuses }
     }
 
     /// `own` are the leaves of the current set, and of the one before.
@@ -77,7 +77,7 @@ impl Process {
         (clock, now): (Time, Time),
     ) -> ListenerState {
         if !self.is_up || listener.is_closed {
-            let condition = Condition::of(Verdict::Unknown, false, false);
+            let condition = Condition::of(Acceptance::Unknown, false, false);
             return ListenerState { condition, served: None, listed_cas: Vec::new() };
         }
         let leaf = &listener.leaf.facts;
@@ -94,7 +94,7 @@ impl Process {
             listed_cas.extend(self.client_cas.iter().map(|ca| ca.subject));
         }
         let is_accepted = is_verified && own.iter().any(|leaf| self.accepts(leaf, now));
-        let verdict = if is_accepted { Verdict::Accepts } else { Verdict::Refuses };
+        let verdict = if is_accepted { Acceptance::Accepts } else { Acceptance::Refuses };
         let condition = Condition::of(verdict, is_verified, true);
         ListenerState { condition, served: Some(served), listed_cas }
     }

@@ -11,7 +11,7 @@ use super::host::{Host, Login};
 use super::process::{CertificateSet, Listener, Process};
 use super::rules::{Checks, Rule};
 use super::vault::{Layout, Vault};
-use crate::cli::renew::plan::facts::{FileState, SetFacts, Spec, Verdict};
+use crate::cli::renew::plan::facts::{Acceptance, FileState, SetFacts, Spec};
 use crate::cli::renew::plan::time::{Time, Turn};
 use crate::hashicorp::vault::anchors::Ca;
 
@@ -100,15 +100,15 @@ impl World {
     }
 
     /// What a call of that host's to Vault's listener comes to.
-    pub(super) fn handshake_with_vault(&self, index: usize) -> Verdict {
+    pub(super) fn handshake_with_vault(&self, index: usize) -> Acceptance {
         let server = &self.hosts[0].process;
         let host = &self.hosts[index];
         match host.client.leaf.as_ref().filter(|_| host.client.is_whole()) {
-            _ if index == 0 && server.is_up => Verdict::Accepts,
+            _ if index == 0 && server.is_up => Acceptance::Accepts,
             Some(leaf) => {
                 server.call(&host.client.facts.roots, host.clock(self.now), leaf, self.now)
             }
-            None => Verdict::Unknown,
+            None => Acceptance::Unknown,
         }
     }
 

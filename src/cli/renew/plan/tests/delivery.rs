@@ -197,7 +197,7 @@ fn with_no_confirmed_set_the_previous_one_is_the_way_back_and_else_there_is_none
 #[test]
 fn what_fails_after_the_verdict_or_by_the_old_leafs_expiry_is_not_rolled_back() {
     let (mut scene, mut old, _) = signalled();
-    while scene.look_until_action(std::slice::from_ref(&old), Done) == Action::Signal {}
+    assert_eq!(scene.count_signals(std::slice::from_ref(&old)), 2);
     assert!(matches!(scene.look_until_action(&[silent()], Done), Action::Wait { .. }));
     assert_eq!(scene.plan().problems, [Problem::Listener(0, ListenerFault::Silent)]);
 
@@ -219,7 +219,7 @@ fn the_worst_listener_is_named_and_one_that_is_silent_confirms_nothing() {
     new.served.as_mut().unwrap().has_intermediates = false;
     let listeners = [silent(), new, old];
     scene.look(&listeners);
-    while scene.look_until_action(&listeners, Done) == Action::Signal {}
+    assert_eq!(scene.count_signals(&listeners), 3);
     assert_eq!(scene.plan().problems, [Problem::Listener(1, ListenerFault::NoIntermediates)]);
 }
 
@@ -241,7 +241,7 @@ fn a_listener_with_old_client_cas_is_the_way_back_and_is_reported_until_it_has_t
     assert_eq!((scene.look_until_action(&lacking, Done), scene.now), (Action::Confirm, at(110.0)));
     scene.seen.is_confirmed = true;
     scene.seen.confirmed = None;
-    while scene.look_until_action(&lacking, Done) == Action::Signal {}
+    assert_eq!(scene.count_signals(&lacking), 2);
     let keeps = vec![Problem::Listener(0, ListenerFault::KeepsCa(id(OLD)))];
     assert_eq!((scene.plan().problems, scene.plan().state), (keeps.clone(), State::Unconfirmed));
 

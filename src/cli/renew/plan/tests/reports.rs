@@ -4,7 +4,7 @@ use super::scene::{NEW, OLD, Scene, at, id, leaf, root, serving, silent, timeout
 use crate::cli::renew::plan::action::Outcome::{Done, Failed, NotDone};
 use crate::cli::renew::plan::action::{Action, ListenerFault, Problem};
 use crate::cli::renew::plan::facts::Condition::{Refusing, Silent, Unverified, Working};
-use crate::cli::renew::plan::facts::{Condition, Earlier, ListenerState, Verdict};
+use crate::cli::renew::plan::facts::{Acceptance, Condition, Earlier, ListenerState};
 use crate::cli::renew::plan::memory::RemovedRoot;
 use crate::cli::renew::plan::planner::State;
 use crate::cli::renew::plan::stage::{Delivery, Event, Stage};
@@ -81,7 +81,10 @@ fn an_expired_root_with_its_successors_name_shows_only_in_a_refusal() {
         let listener =
             ListenerState { listed_cas: vec![id(OLD)], ..serving(scene.leaf(), condition) };
         scene.look(std::slice::from_ref(&listener));
-        while scene.look_until_action(std::slice::from_ref(&listener), Done) == Action::Signal {}
+        assert_eq!(
+            scene.count_signals(std::slice::from_ref(&listener)),
+            if is_kept { 3 } else { 0 }
+        );
         let fault = Problem::Listener(0, ListenerFault::KeepsCa(id(OLD)));
         assert_eq!(scene.plan().problems.contains(&fault), is_kept);
     }
@@ -90,7 +93,7 @@ fn an_expired_root_with_its_successors_name_shows_only_in_a_refusal() {
 #[test]
 fn a_listeners_condition_is_how_far_a_client_gets() {
     let conditions = [(false, false), (false, true), (true, true)]
-        .map(|(is_verified, has_chain)| Condition::of(Verdict::Unknown, is_verified, has_chain));
+        .map(|(is_verified, has_chain)| Condition::of(Acceptance::Unknown, is_verified, has_chain));
     assert_eq!(conditions, [Silent, Unverified, Refusing]);
 }
 

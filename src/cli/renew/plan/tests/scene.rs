@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::cli::renew::plan::action::{Action, Outcome};
 use crate::cli::renew::plan::facts::{
-    Candidate, Condition, FileState, Leaf, ListenerSnapshot, ListenerState, Observed, PeerVerdict,
-    Poll, RoleState, Served, SetFacts, Slot, Spec, Trial, Verdict,
+    Acceptance, Candidate, Condition, FileState, Leaf, ListenerSnapshot, ListenerState, Observed,
+    PeerVerdict, Poll, RoleState, Served, SetFacts, Slot, Spec, Trial,
 };
 use crate::cli::renew::plan::memory::Memory;
 use crate::cli::renew::plan::planner::{Plan, plan};
@@ -185,6 +185,12 @@ impl Scene {
         panic!("it never stops looking");
     }
 
+    /// How many signals it sends before it does something else.
+    pub(super) fn count_signals(&mut self, listeners: &[ListenerState]) -> usize {
+        let actions = std::iter::repeat_with(|| self.look_until_action(listeners, Outcome::Done));
+        actions.take_while(|action| *action == Action::Signal).count()
+    }
+
     pub(super) fn look(&mut self, listeners: &[ListenerState]) {
         self.spec.listeners = (0..listeners.len() as u64).map(id).collect();
         let set = self.seen.current.id;
@@ -222,7 +228,7 @@ impl Scene {
     }
 
     /// A leaf from `ca` that has just been tried. Each verdict says whether it is Vault's.
-    pub(super) fn offer(&mut self, ca: u64, verdicts: &[(bool, Verdict)]) -> &mut Candidate {
+    pub(super) fn offer(&mut self, ca: u64, verdicts: &[(bool, Acceptance)]) -> &mut Candidate {
         let verdicts = verdicts.iter().map(|&(is_vault, verdict)| PeerVerdict {
             is_vault,
             verdict,

@@ -1,7 +1,7 @@
 //! Why a leaf is issued, and when it is held back.
 
 use crate::cli::renew::plan::action::{Action, Hold, LeafSource, Outcome, Problem, Reason};
-use crate::cli::renew::plan::facts::Verdict::{Accepts, Refuses, Unknown};
+use crate::cli::renew::plan::facts::Acceptance::{Accepts, Refuses, Unknown};
 use crate::cli::renew::plan::facts::{Condition, FileState, RoleAccess, RoleState, Slot};
 use crate::cli::renew::plan::memory::Pause;
 use crate::cli::renew::plan::planner::State;
