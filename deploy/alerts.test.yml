@@ -20,13 +20,17 @@ tests:
         exp_alerts:
           - exp_labels: {identity: hour, role: leaf, severity: critical}
             exp_annotations:
-              summary: The certificate of hour was not renewed. Check its writer.
+              summary: The certificate of hour was not renewed.
+              action: Find out why its writer has stopped, and have it renew now.
+              manual: docs/reloading.md#when-no-new-files-come
       - eval_time: 65m
         alertname: FreshtlsRenewalOverdue
         exp_alerts:
           - exp_labels: {identity: hour, role: leaf, severity: critical}
             exp_annotations:
-              summary: The certificate of hour was not renewed. Check its writer.
+              summary: The certificate of hour was not renewed.
+              action: Find out why its writer has stopped, and have it renew now.
+              manual: docs/reloading.md#when-no-new-files-come
 
   - name: a one-year certificate is late with 14 days left, and not with 19
     interval: 1m
@@ -45,7 +49,9 @@ tests:
         exp_alerts:
           - exp_labels: {identity: late, role: leaf, severity: critical}
             exp_annotations:
-              summary: The certificate of late was not renewed. Check its writer.
+              summary: The certificate of late was not renewed.
+              action: Find out why its writer has stopped, and have it renew now.
+              manual: docs/reloading.md#when-no-new-files-come
 
   - name: a reload that keeps failing alerts until it works
     interval: 1m
@@ -61,7 +67,9 @@ tests:
         exp_alerts:
           - exp_labels: {identity: a, severity: warning}
             exp_annotations:
-              summary: a cannot load its new files. The log says why.
+              summary: a cannot load its new files.
+              action: Repair the file that the log names.
+              manual: docs/reloading.md#when-the-new-files-are-bad
       - eval_time: 6m
         alertname: FreshtlsReloadFailing
         exp_alerts: []
@@ -85,6 +93,8 @@ tests:
           - exp_labels: {identity: a, result: refused, severity: warning}
             exp_annotations:
               summary: Handshakes of a keep ending as refused.
+              action: Run freshtls check on that host, and do what it says.
+              manual: docs/check.md#findings
 
   - name: a CA alerts at a tenth of its life, or at 30 days
     interval: 1m
@@ -112,15 +122,21 @@ tests:
           - exp_labels: {identity: late, role: ca, severity: warning}
             exp_annotations:
               summary: The ca of late expires soon.
+              action: Rotate that CA now, since every certificate under it ends with it.
+              manual: docs/rotating-a-ca.md#rotating-a-ca
       - eval_time: 55m
         alertname: FreshtlsCaNearExpiry
         exp_alerts:
           - exp_labels: {identity: late, role: ca, severity: warning}
             exp_annotations:
               summary: The ca of late expires soon.
+              action: Rotate that CA now, since every certificate under it ends with it.
+              manual: docs/rotating-a-ca.md#rotating-a-ca
           - exp_labels: {identity: hour, role: chain, severity: warning}
             exp_annotations:
               summary: The chain of hour expires soon.
+              action: Rotate that CA now, since every certificate under it ends with it.
+              manual: docs/rotating-a-ca.md#rotating-a-ca
 
   - name: a token that keeps failing to renew alerts
     interval: 1m
@@ -136,7 +152,9 @@ tests:
         exp_alerts:
           - exp_labels: {identity: a, kind: token, severity: warning}
             exp_annotations:
-              summary: The token a cannot be renewed. The log says why.
+              summary: The token a cannot be renewed.
+              action: Unseal Vault, or give the process a new token or secret ID.
+              manual: docs/credentials.md#logging-in-to-vault
       - eval_time: 4m
         alertname: FreshtlsTokenRenewalFailing
         exp_alerts: []
@@ -155,7 +173,9 @@ tests:
         exp_alerts:
           - exp_labels: {identity: a, severity: warning}
             exp_annotations:
-              summary: A revocation list of a is overdue. Fetch it again.
+              summary: A revocation list of a is overdue.
+              action: Fetch each issuer's list again, and find out why that has stopped.
+              manual: docs/servers.md#revocation
       - eval_time: 11m
         alertname: FreshtlsCrlOverdue
         exp_alerts: []
@@ -171,7 +191,9 @@ tests:
         exp_alerts:
           - exp_labels: {identity: web, severity: critical}
             exp_annotations:
-              summary: Servers refuse the current certificate of web. The log says which, and why.
+              summary: Servers refuse the current certificate of web.
+              action: Have the servers that the log names load the new CA, which for Vault takes a restart.
+              manual: docs/reloading.md#when-a-server-refuses-the-new-certificate
       - eval_time: 3m
         alertname: FreshtlsCertificateRefused
         exp_alerts: []
@@ -195,18 +217,24 @@ tests:
           - exp_labels: {job: freshtls-proxy, instance: a, severity: critical}
             exp_annotations:
               summary: The proxy at a is down, so its clients wait or fail.
+              action: Read journalctl -p err -u freshtls-proxy, and start the unit.
+              manual: docs/proxy.md#stops-and-restarts
       - eval_time: 5m
         alertname: FreshtlsRouteWaiting
         exp_alerts:
           - exp_labels: {route: vault, severity: critical}
             exp_annotations:
-              summary: Route vault cannot load its identity or listen. /status says why.
+              summary: Route vault cannot load its identity or listen.
+              action: Supply the file or free the address that /status names.
+              manual: docs/proxy.md#the-route-file
       - eval_time: 5m
         alertname: FreshtlsRouteFileFailing
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: The route file has a mistake, and the proxy would not start with it. /status says why.
+              summary: The route file has a mistake, and the proxy would not start with it.
+              action: Correct the line that /status names, and reload the unit.
+              manual: docs/proxy.md#the-route-file
 
   - name: a route that fails a fifth of its requests, beside one that fails a hundredth
     interval: 1m
@@ -221,7 +249,9 @@ tests:
         exp_alerts:
           - exp_labels: {route: bad, severity: critical}
             exp_annotations:
-              summary: Over a tenth of the requests on route bad fail. /status says why.
+              summary: Over a tenth of the requests on route bad fail.
+              action: Mend the upstream error that /status shows for that route.
+              manual: docs/proxy.md#watching-it
 
   - name: a check that stays critical, beside one that only warns
     interval: 1m
@@ -234,7 +264,9 @@ tests:
         exp_alerts:
           - exp_labels: {identity: nomad, severity: critical}
             exp_annotations:
-              summary: freshtls check finds a fault with nomad. Run it by hand for the fix.
+              summary: freshtls check finds a fault with nomad.
+              action: Run freshtls check on that host, and do what it says.
+              manual: docs/check.md#findings
 
   - name: a renewal that is taken back, and whose step then keeps failing
     interval: 1m
@@ -250,12 +282,16 @@ tests:
           - exp_labels: {identity: nomad, step: roll_back, result: done, severity: critical}
             exp_annotations:
               summary: New files of nomad broke their process, and the old ones are back.
+              action: Correct the role or the names before the old certificate ends, and reload the unit.
+              manual: docs/renew.md#what-it-does
       - eval_time: 8m
         alertname: FreshtlsRenewStepFailing
         exp_alerts:
           - exp_labels: {identity: nomad, step: write, severity: warning}
             exp_annotations:
-              summary: The write step of nomad keeps failing. /status says why.
+              summary: The write step of nomad keeps failing.
+              action: Mend what /status reports for that step, such as a sealed Vault or a dead secret ID.
+              manual: docs/running-a-cluster.md#being-on-call
 
   - name: a one-hour certificate that renew has not renewed is late with a quarter of an hour left
     interval: 1m
@@ -269,7 +305,9 @@ tests:
         exp_alerts:
           - exp_labels: {identity: nomad, severity: critical}
             exp_annotations:
-              summary: The certificate of nomad is overdue for renewal. /status says why.
+              summary: The certificate of nomad is overdue for renewal.
+              action: Mend what /status reports for the step issue or try, and reload the unit.
+              manual: docs/running-a-cluster.md#being-on-call
 
   - name: a renewal that is confirmed within a minute is no alert, and one that is not is
     interval: 1m
@@ -282,4 +320,6 @@ tests:
         exp_alerts:
           - exp_labels: {identity: nomad, severity: critical}
             exp_annotations:
-              summary: The process of nomad is not known to use valid files. /status says why.
+              summary: The process of nomad is not known to use valid files.
+              action: Start the process, or mend what /status reports for the step signal or verify.
+              manual: docs/running-a-cluster.md#being-on-call

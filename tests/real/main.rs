@@ -10,6 +10,7 @@ mod client_agent;
 mod commands;
 mod consul_calls;
 mod credentials;
+mod dashboard;
 mod dead_mounts;
 mod discovery;
 mod drill;

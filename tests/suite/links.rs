@@ -71,3 +71,18 @@ fn each_file_that_the_architecture_names_exists() {
         assert!(all.iter().any(|path| path.ends_with(name)), "there is no {name}");
     }
 }
+
+#[test]
+fn each_alert_says_what_to_do_and_names_a_section_that_exists() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let rules = fs::read_to_string(root.join("deploy/alerts.yml")).unwrap();
+    let alerts = Vec::from_iter(rules.split("- alert: ").skip(1));
+    assert!(alerts.len() > 10);
+    for alert in alerts {
+        let value =
+            |key| alert.lines().find_map(|line| line.trim().strip_prefix(key)).expect(alert);
+        assert!(value("action: ").ends_with(".\""), "{alert}");
+        let (page, anchor) = value("manual: ").split_once('#').expect(alert);
+        assert!(anchors(&root.join(page)).iter().any(|it| it == anchor), "{alert}");
+    }
+}
