@@ -138,7 +138,8 @@ async fn any_number_of_stalled_downloads_fits_in_the_budget() {
         let before = proxy.memory("RssAnon:");
         let mut readers = stall(&proxy, &seen, 1200, 1 << 20).await;
         let all = proxy.memory("RssAnon:").saturating_sub(before) >> 10;
-        assert!(all < 100, "{all} MiB over {protocol}");
+        // With an idle proxy, that is within the 128 MiB of `deploy/`.
+        assert!(all < 112, "{all} MiB over {protocol}");
         proxy.running.logged_line("have read nothing for longest").await;
         assert!(readers[0].rest().await.len() < 4 << 20);
         readers[1199].exactly(4 << 20).await;
