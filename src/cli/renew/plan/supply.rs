@@ -84,7 +84,13 @@ impl<'a> Agenda<'a> {
             poll.is_worth_repeating().then(|| run.polls_fail_since.unwrap_or(poll.at));
         // While a leaf is wanted, a quota that has refused a poll is left to the issuance.
         let yields = access == RoleAccess::None && poll.has_met_quota();
-        let gap = match run.polls_fail_since.filter(|_| !yields) {
+        let failing_since = run.polls_fail_since.filter(|_| !yields);
+        // A quota may block for a while once it is hit, so no poll comes just before an issuance.
+        let failed_issuance = self.memory.failure(Task::Issue(Slot::Preferred));
+        if yields && failed_issuance.is_some_and(|failure| self.now - failure.at > JUST_AFTER) {
+            return;
+        }
+        let gap = match failing_since {
             Some(since) => self.vault_retry_gap(poll.at - since),
             None => self.vault_poll_gap(),
         };
@@ -324,3 +330,4 @@ impl<'a> Agenda<'a> {
 const LONGEST_REISSUE_GAP: Duration = Duration::from_secs(600);
 /// The end of a lease is worked out from two times in whole seconds.
 const ROUNDING_OF_ENDS: Duration = Duration::from_secs(2);
+const JUST_AFTER: Duration = Duration::from_millis(100);
